@@ -1,0 +1,133 @@
+//! The file as typed. Plain structs only, since `flatten` and untagged enums lose the position of a mistake.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::kinds::{Address, Count, FailureRate, FilePath, Key, Methods, Period, Size, StatusList, Text};
+use super::problem::{Problem, closest};
+use super::{Pattern, Url};
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct File {
+    /// The address that the service sends its calls to. Default: 127.0.0.1:8480.
+    pub listen: Key<Address>,
+    /// The port for state and metrics.
+    pub admin: Admin,
+    /// The gateways, by name.
+    pub upstreams: BTreeMap<String, Upstream>,
+    /// Settings for every route, which a route overrides key by key.
+    pub defaults: Route,
+    /// The routes, by name. Each has a breaker of its own.
+    pub routes: BTreeMap<String, Route>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Admin {
+    /// The admin address. Default: 127.0.0.1:8481.
+    pub listen: Key<Address>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Upstream {
+    /// The gateway's address, with a base path if it has one. Required.
+    pub url: Key<Url>,
+    /// The limit for DNS, TCP and TLS together. Default: 3s.
+    pub connect_timeout: Key<Period>,
+    /// PEM certificates to trust instead of the system's roots.
+    pub ca_file: Key<FilePath>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Route {
+    /// The upstream's name. May be left out where there is only one.
+    pub upstream: Key<Text>,
+    /// A prefix of whole segments; {name} matches any one segment. Default: "/".
+    pub path: Key<Pattern>,
+    /// The methods to match. Default: all.
+    pub methods: Key<Methods>,
+    /// The limit from the whole request's arrival to the answer's head, and for a silence in a body. Default: 60s.
+    pub timeout: Key<Period>,
+    /// The largest request body. Default: 16MiB.
+    pub max_request_body: Key<Size>,
+    /// When the circuit opens and closes.
+    pub breaker: Breaker,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Breaker {
+    /// This many failed calls in a row open the circuit. Default: 5.
+    pub consecutive_failures: Key<Count>,
+    /// This share of failures within the window opens the circuit. Default: 0.8.
+    pub failure_rate: Key<FailureRate>,
+    /// The sliding window of failure_rate. Default: 10s.
+    pub window: Key<Period>,
+    /// The calls that the window must hold before failure_rate applies. Default: 20.
+    pub min_calls: Key<Count>,
+    /// How long the circuit stays open before a probe. Default: 2s.
+    pub cooldown: Key<Period>,
+    /// The longest cooldown. Default: the cooldown itself.
+    pub max_cooldown: Key<Period>,
+    /// The successful probes that close the circuit. Default: 2.
+    pub successes_to_close: Key<Count>,
+    /// The answers that count as failures. Default: ["5xx"].
+    pub failure_statuses: Key<StatusList>,
+}
+
+impl File {
+    pub fn parse(text: &str) -> Result<Self, Problem> {
+        toml::from_str(text).map_err(|error| {
+            let message = explain(error.message());
+            Problem::at_offset(error.span().map_or(0, |span| span.start), message)
+        })
+    }
+
+    pub fn for_upstream(url: Url) -> Self {
+        let upstream = Upstream { url: Key(Some(url)), ..Upstream::default() };
+        Self { upstreams: [("default".to_owned(), upstream)].into(), ..Self::default() }
+    }
+}
+
+/// Rewrites the parser's message to name the mend. Values are left out, since one may be a credential.
+fn explain(message: &str) -> String {
+    if let Some((key, known)) = unknown_key(message) {
+        let homes = [
+            ("at the top of the file, above the first table", keys_of::<File>()),
+            ("under [admin]", keys_of::<Admin>()),
+            ("under [upstreams.NAME]", keys_of::<Upstream>()),
+            ("under [routes.NAME]", keys_of::<Route>()),
+            ("under [routes.NAME.breaker] or [defaults.breaker]", keys_of::<Breaker>()),
+        ];
+        let home = homes.iter().find(|(_, keys)| keys.iter().any(|other| other == key));
+        let near = closest(key, known.iter().copied());
+        return match (near, home) {
+            (Some(near), None) => format!("unknown key: did you mean `{near}`?"),
+            (Some(near), Some((home, _))) => format!("unknown key here: did you mean `{near}`? `{key}` belongs {home}"),
+            (None, Some((home, _))) => format!("unknown key here: it belongs {home}"),
+            (None, None) => format!("unknown key: the keys here are {}", known.join(", ")),
+        };
+    }
+    if message.starts_with("invalid type") || message.starts_with("invalid length") {
+        return "expected a table, under a header in single brackets such as [upstreams.gateway] or [routes.charge]".into();
+    }
+    message.trim().to_owned()
+}
+
+/// The key and the known keys in serde's message about an unknown field.
+fn unknown_key(message: &str) -> Option<(&str, Vec<&str>)> {
+    let (key, known) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected ")?;
+    Some((key, known.split('`').skip(1).step_by(2).collect()))
+}
+
+/// A table's keys, which serde lists when it meets an unknown one.
+fn keys_of<T: DeserializeOwned>() -> Vec<String> {
+    let error = toml::from_str::<T>("'?' = 0").err();
+    let known = error.as_ref().and_then(|error| unknown_key(error.message()));
+    known.into_iter().flat_map(|(_, known)| known).map(str::to_owned).collect()
+}

@@ -1,0 +1,231 @@
+//! The kinds of value that a key can take, each with its own check and message.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use hyper::Method;
+use serde::{Deserialize, Deserializer};
+use toml::Value;
+
+use crate::policy::outcome::Statuses;
+use crate::units;
+
+pub trait Kind {
+    type Value: Clone;
+
+    fn read(value: &Value) -> Result<Self::Value, String>;
+}
+
+/// A key that the file may leave out.
+pub struct Key<K: Kind>(pub Option<K::Value>);
+
+impl<K: Kind> Key<K> {
+    pub fn get(&self) -> Option<K::Value> {
+        self.0.clone()
+    }
+
+    pub fn or(&self, inherited: &Self) -> Option<K::Value> {
+        self.get().or_else(|| inherited.get())
+    }
+}
+
+impl<K: Kind> Default for Key<K> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+impl<'de, K: Kind> Deserialize<'de> for Key<K> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        K::read(&Value::deserialize(deserializer)?).map(|value| Self(Some(value))).map_err(serde::de::Error::custom)
+    }
+}
+
+pub fn text<'a>(value: &'a Value, example: &str) -> Result<&'a str, String> {
+    value.as_str().map(str::trim).ok_or_else(|| format!("expected text in quotes, such as \"{example}\""))
+}
+
+/// A number, whether or not it was put in quotes.
+fn number(value: &Value) -> Option<f64> {
+    match value {
+        Value::Integer(number) => Some(*number as f64),
+        Value::Float(number) => Some(*number),
+        Value::String(text) => text.trim().parse().ok(),
+        _ => None,
+    }
+}
+
+fn is_word(value: &Value, word: &str) -> bool {
+    value.as_str().is_some_and(|text| text.trim().eq_ignore_ascii_case(word))
+}
+
+/// The items of a list. A lone value is a list of one.
+fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+pub struct Text;
+
+impl Kind for Text {
+    type Value = String;
+
+    fn read(value: &Value) -> Result<String, String> {
+        text(value, "gateway").map(str::to_owned)
+    }
+}
+
+pub struct FilePath;
+
+impl Kind for FilePath {
+    type Value = PathBuf;
+
+    fn read(value: &Value) -> Result<PathBuf, String> {
+        match text(value, "certs/gateway.pem")? {
+            "" => Err("the path is empty: name a file, or remove the key".to_owned()),
+            path => Ok(path.into()),
+        }
+    }
+}
+
+pub struct Address;
+
+impl Kind for Address {
+    type Value = SocketAddr;
+
+    fn read(value: &Value) -> Result<SocketAddr, String> {
+        parse_address(text(value, "127.0.0.1:8480")?)
+    }
+}
+
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let numeric = text.trim().to_lowercase().replacen("localhost:", "127.0.0.1:", 1);
+    numeric.parse().map_err(|_| "expected an IP address and a port, such as \"127.0.0.1:8480\"".to_owned())
+}
+
+/// A duration that may be zero.
+pub struct Delay;
+
+impl Kind for Delay {
+    type Value = Duration;
+
+    fn read(value: &Value) -> Result<Duration, String> {
+        match value {
+            Value::Integer(_) | Value::Float(_) => units::parse_duration(&value.to_string()),
+            _ => units::parse_duration(text(value, "5s")?),
+        }
+    }
+}
+
+/// A duration of a millisecond or more.
+pub struct Period;
+
+impl Kind for Period {
+    type Value = Duration;
+
+    fn read(value: &Value) -> Result<Duration, String> {
+        match Delay::read(value)? {
+            period if period < Duration::from_millis(1) => Err("too short: the least is \"1ms\"".to_owned()),
+            period => Ok(period),
+        }
+    }
+}
+
+pub struct Size;
+
+impl Kind for Size {
+    type Value = usize;
+
+    fn read(value: &Value) -> Result<usize, String> {
+        let bytes = match value {
+            Value::Integer(bytes) => units::parse_size(&bytes.to_string())?,
+            _ => units::parse_size(text(value, "16MiB")?)?,
+        };
+        usize::try_from(bytes).ok().filter(|_| bytes <= 64 << 30).ok_or("too large: the most is \"64GiB\"".to_owned())
+    }
+}
+
+/// A whole number from 1 to `MOST`.
+pub struct Count<const MOST: u32 = 1_000_000_000>;
+
+impl<const MOST: u32> Kind for Count<MOST> {
+    type Value = u32;
+
+    fn read(value: &Value) -> Result<u32, String> {
+        let count = number(value).filter(|count| count.fract() == 0.0 && (1.0..=MOST.into()).contains(count));
+        count.map(|count| count as u32).ok_or_else(|| format!("expected a whole number from 1 to {MOST}"))
+    }
+}
+
+/// A share from 0 to 1, or a percentage with its sign.
+pub struct Share;
+
+impl Kind for Share {
+    type Value = f64;
+
+    fn read(value: &Value) -> Result<f64, String> {
+        let percent = value.as_str().and_then(|text| text.trim().strip_suffix('%')?.trim().parse::<f64>().ok());
+        let share = percent.map(|percent| percent / 100.0).or_else(|| number(value));
+        share.filter(|share| (0.0..=1.0).contains(share)).ok_or("expected a share from 0 to 1: 0.5 is 50%".to_owned())
+    }
+}
+
+pub struct FailureRate;
+
+impl Kind for FailureRate {
+    type Value = Option<f64>;
+
+    fn read(value: &Value) -> Result<Option<f64>, String> {
+        match Share::read(value) {
+            _ if is_word(value, "off") => Ok(None),
+            Ok(share) if share > 0.0 => Ok(Some(share)),
+            _ => Err("expected a share above 0 and up to 1 (0.5 is 50%), or \"off\"".to_owned()),
+        }
+    }
+}
+
+pub struct Methods;
+
+impl Kind for Methods {
+    type Value = Vec<Method>;
+
+    fn read(value: &Value) -> Result<Vec<Method>, String> {
+        const USUAL: [&str; 7] = ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
+        let mut methods = Vec::new();
+        for item in items(value) {
+            let name = text(item, "POST")?.to_uppercase();
+            let misspelt = USUAL.iter().find(|usual| strsim::osa_distance(usual, &name) == 1);
+            match (Method::from_bytes(name.as_bytes()), misspelt) {
+                (_, Some(usual)) => return Err(format!("{name:?} is not a method: did you mean \"{usual}\"?")),
+                _ if ["*", "ALL", "ANY"].contains(&&*name) => return Err("remove the key to match every method".into()),
+                (Ok(Method::CONNECT), _) => return Err("CONNECT is never relayed: remove it".to_owned()),
+                (Ok(method), _) => methods.push(method),
+                (Err(_), _) => return Err("expected a list of methods, such as [\"GET\", \"POST\"]".to_owned()),
+            }
+        }
+        if methods.is_empty() {
+            return Err("an empty list matches nothing: remove the key to match every method".to_owned());
+        }
+        Ok(methods)
+    }
+}
+
+pub struct StatusList;
+
+impl Kind for StatusList {
+    type Value = Statuses;
+
+    fn read(value: &Value) -> Result<Statuses, String> {
+        let mut statuses = Vec::new();
+        for item in items(value) {
+            let class = (3..6).find(|class| is_word(item, &format!("{class}xx")));
+            let status = Count::<599>::read(item).ok().map(|status| status as u16);
+            match (class, status.filter(|status| Statuses::RANGE.contains(status))) {
+                (Some(class), _) => statuses.extend(Statuses::class(class)),
+                (_, Some(status)) => statuses.push(status),
+                _ => return Err("expected statuses from 300 to 599 or classes, such as [408, \"5xx\"]".to_owned()),
+            }
+        }
+        Ok(statuses.into_iter().collect())
+    }
+}

@@ -1,0 +1,64 @@
+//! A route's `path`.
+
+use std::fmt;
+
+use percent_encoding::percent_decode_str;
+use toml::Value;
+use unicode_normalization::UnicodeNormalization;
+
+use super::kinds::{Kind, text};
+
+#[derive(Clone, Debug, Default)]
+pub struct Pattern {
+    typed: String,
+    pub segments: Vec<Segment>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Segment {
+    /// Percent-decoded, as a request's segments are before they are compared.
+    Literal(Box<[u8]>),
+    Any,
+}
+
+impl Kind for Pattern {
+    type Value = Self;
+
+    fn read(value: &Value) -> Result<Self, String> {
+        let typed: String = text(value, "/v1/charges")?.nfc().collect();
+        if typed.contains("://") {
+            return Err("expected only a path, such as \"/v1/charges\": the host goes in the upstream's url".to_owned());
+        }
+        if typed.contains(['?', '#']) {
+            return Err("routes match on the path alone: remove the part from the ? or # on".to_owned());
+        }
+        if !typed.starts_with('/') {
+            return Err(format!("a path starts with a slash: write {:?}", format!("/{typed}")));
+        }
+        let segments = typed.split('/').filter(|part| !part.is_empty()).map(segment).collect::<Result<_, _>>()?;
+        Ok(Self { typed, segments })
+    }
+}
+
+fn segment(typed: &str) -> Result<Segment, String> {
+    let name = typed.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+    if typed.contains('*') {
+        Err("there is no * wildcard: a path already matches everything below it, and {name} matches one segment".into())
+    } else if name.unwrap_or(typed).contains(['{', '}']) {
+        Err(format!("{{name}} must be a whole segment, which {typed:?} is not"))
+    } else if name.is_some() {
+        Ok(Segment::Any)
+    } else if let Some(name) = typed.strip_prefix(':') {
+        Err(format!("write {{{name}}} to match any one segment, or %3A for a colon"))
+    } else if matches!(typed, "." | "..") {
+        Err("a request with a . or .. segment is refused, so this would never match: remove it".to_owned())
+    } else {
+        Ok(Segment::Literal(percent_decode_str(typed).collect()))
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if self.typed.is_empty() { "/" } else { &self.typed })
+    }
+}

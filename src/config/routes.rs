@@ -1,0 +1,146 @@
+//! Routes: their inherited settings, the implied ones, and ties.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use unicode_normalization::UnicodeNormalization;
+
+use super::problem::{Problem, closest};
+use super::{RouteConfig, UpstreamConfig, file};
+use crate::policy::breaker;
+use crate::units;
+
+pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<RouteConfig>, Problem> {
+    let defaults = &file.defaults;
+    let misplaced = [
+        ("upstream", defaults.upstream.0.is_some()),
+        ("path", defaults.path.0.is_some()),
+        ("methods", defaults.methods.0.is_some()),
+    ];
+    if let Some((key, _)) = misplaced.into_iter().find(|&(_, given)| given) {
+        return Err(Problem::at(&["defaults", key], "can't have a default: set it under [routes.NAME]"));
+    }
+    let catch_all = route(&["defaults"], "".into(), 0, defaults, defaults)?;
+
+    let mut routes = Vec::new();
+    for ((key, typed), name) in file.routes.iter().zip(checked_names("routes", file.routes.keys())?) {
+        let upstream = upstream_of(key, typed, upstreams)?;
+        routes.push(route(&["routes", key], name, upstream, typed, defaults)?);
+    }
+    refuse_ties(file, &routes)?;
+
+    for (index, (key, upstream)) in file.upstreams.keys().zip(upstreams).enumerate() {
+        let own = || routes.iter().filter(|route| route.upstream == index);
+        if upstreams.len() > 1 {
+            if own().next().is_none() {
+                let mend = "no route leads here, and none is implied where upstreams share an address: add a route";
+                return Err(Problem::at(&["upstreams", key], mend));
+            }
+        } else if !own().any(|route| route.path.segments.is_empty() && route.methods.is_none())
+            && !routes.iter().any(|route| route.name == upstream.name)
+        {
+            routes.push(RouteConfig { name: upstream.name.clone(), upstream: index, implied: true, ..catch_all.clone() });
+        }
+    }
+    Ok(routes)
+}
+
+/// A name in the one form that is compared and shown, however its accents were encoded.
+pub fn normalized_name(typed: &str) -> String {
+    typed.nfc().collect()
+}
+
+/// Names go into URLs, metrics and terminals, so they keep out what can't be written there.
+pub fn checked_names<'a>(table: &str, keys: impl Iterator<Item = &'a String>) -> Result<Vec<Arc<str>>, Problem> {
+    let mut seen = HashSet::new();
+    keys.map(|key| {
+        let name = normalized_name(key);
+        let unusable = name.contains(|letter: char| letter.is_control() || "/\\".contains(letter));
+        if unusable || name.trim_matches('.').is_empty() || name.trim() != name || name.chars().count() > 100 {
+            let mend = "a name has 1 to 100 characters, with no slash, control character or space at an end: rename it";
+            return Err(Problem::at(&[table, key], mend));
+        }
+        if !seen.insert(name.clone()) {
+            return Err(Problem::at(&[table, key], "this name is used twice: rename one"));
+        }
+        Ok(name.into())
+    })
+    .collect()
+}
+
+fn upstream_of(key: &str, typed: &file::Route, upstreams: &[UpstreamConfig]) -> Result<usize, Problem> {
+    let problem = |message| Problem::at(&["routes", key, "upstream"], message);
+    let names = || upstreams.iter().map(|upstream| &*upstream.name);
+    let choices = || names().map(|name| format!("{name:?}")).collect::<Vec<_>>().join(", ");
+    match typed.upstream.0.as_deref().map(normalized_name) {
+        None if upstreams.len() == 1 => Ok(0),
+        None => Err(problem(format!("is missing, and there are several upstreams: set it to one of {}", choices()))),
+        Some(wanted) => names().position(|name| name == wanted).ok_or_else(|| {
+            problem(match closest(&wanted, names()) {
+                Some(near) => format!("there is no upstream {wanted:?}: did you mean {near:?}?"),
+                None => format!("there is no upstream {wanted:?}: set it to one of {}", choices()),
+            })
+        }),
+    }
+}
+
+fn route(
+    table: &[&str],
+    name: Arc<str>,
+    upstream: usize,
+    typed: &file::Route,
+    defaults: &file::Route,
+) -> Result<RouteConfig, Problem> {
+    Ok(RouteConfig {
+        name,
+        upstream,
+        implied: false,
+        path: typed.path.get().unwrap_or_default(),
+        methods: typed.methods.get(),
+        timeout: typed.timeout.or(&defaults.timeout).unwrap_or(Duration::from_secs(60)),
+        max_request_body: typed.max_request_body.or(&defaults.max_request_body).unwrap_or(16 << 20),
+        breaker: breaker(table, &typed.breaker, &defaults.breaker)?,
+    })
+}
+
+fn breaker(table: &[&str], typed: &file::Breaker, defaults: &file::Breaker) -> Result<breaker::Settings, Problem> {
+    let usual = breaker::Settings::default();
+    let cooldown = typed.cooldown.or(&defaults.cooldown).unwrap_or(usual.cooldown);
+    let max_cooldown = typed.max_cooldown.or(&defaults.max_cooldown).unwrap_or(cooldown);
+    if max_cooldown < cooldown {
+        let key = if typed.max_cooldown.0.is_some() { "max_cooldown" } else { "cooldown" };
+        let (cooldown, most) = (units::duration(cooldown), units::duration(max_cooldown));
+        let message = format!("cooldown ({cooldown}) is longer than max_cooldown ({most}): raise max_cooldown");
+        return Err(Problem::at(&[table, &["breaker", key]].concat(), message));
+    }
+    Ok(breaker::Settings {
+        consecutive_failures: (typed.consecutive_failures.or(&defaults.consecutive_failures))
+            .unwrap_or(usual.consecutive_failures),
+        failure_rate: typed.failure_rate.or(&defaults.failure_rate).unwrap_or(usual.failure_rate),
+        window: typed.window.or(&defaults.window).unwrap_or(usual.window),
+        min_calls: typed.min_calls.or(&defaults.min_calls).unwrap_or(usual.min_calls),
+        cooldown,
+        max_cooldown,
+        successes_to_close: typed.successes_to_close.or(&defaults.successes_to_close).unwrap_or(usual.successes_to_close),
+        failure_statuses: typed.failure_statuses.or(&defaults.failure_statuses).unwrap_or(usual.failure_statuses),
+    })
+}
+
+/// Two routes tie when their paths have the same shape and they share a method, or neither names any.
+fn refuse_ties(file: &file::File, routes: &[RouteConfig]) -> Result<(), Problem> {
+    let mut claimed = HashMap::new();
+    for (key, route) in file.routes.keys().zip(routes) {
+        let methods = route.methods.as_ref().map_or(vec![None], |methods| methods.iter().map(Some).collect());
+        for method in methods {
+            let other = *claimed.entry((&route.path.segments, method)).or_insert(&route.name);
+            if *other != route.name {
+                let method = method.map_or("any request to", |method| method.as_str());
+                let message =
+                    format!("ties with route {other:?} for {method} {}: give one a different path or methods", route.path);
+                return Err(Problem::at(&["routes", key, "path"], message));
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! The states, and why a circuit moves between them.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Moment;
+use crate::units;
+
+/// Ordered from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Closed,
+    HalfOpen,
+    Open,
+}
+
+impl State {
+    pub const ALL: [Self; 3] = [Self::Closed, Self::HalfOpen, Self::Open];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Closed => "closed",
+            Self::HalfOpen => "half_open",
+            Self::Open => "open",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Change {
+    pub from: State,
+    pub to: State,
+    pub at: Moment,
+    pub reason: Reason,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Reason {
+    Started,
+    FailuresInARow { failures: u32 },
+    FailureRate { failures: u64, calls: u64, window: Duration },
+    CooldownEnded,
+    ProbeFailed,
+    ProbesSucceeded(u32),
+    NoCalls,
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Started => write!(formatter, "started"),
+            Self::FailuresInARow { failures: 1 } => write!(formatter, "a call failed"),
+            Self::FailuresInARow { failures } => write!(formatter, "{failures} failures in a row"),
+            Self::FailureRate { failures, calls, window } => {
+                let (percent, window) = (failures * 100 / calls.max(1), units::duration(window));
+                write!(formatter, "{failures} of {calls} calls ({percent}%) failed within {window}")
+            }
+            Self::CooldownEnded => write!(formatter, "the cooldown ended"),
+            Self::ProbeFailed => write!(formatter, "a probe failed"),
+            Self::ProbesSucceeded(1) => write!(formatter, "a probe succeeded"),
+            Self::ProbesSucceeded(probes) => write!(formatter, "{probes} probes succeeded"),
+            Self::NoCalls => write!(formatter, "no call arrived for five minutes"),
+        }
+    }
+}

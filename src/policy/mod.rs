@@ -1,0 +1,15 @@
+//! Decisions only. Nothing here does I/O or reads a clock: time and the seed of any randomness are arguments.
+
+pub mod breaker;
+pub mod outcome;
+mod window;
+
+/// A point in time, as the time since an origin of the caller's choosing.
+pub type Moment = std::time::Duration;
+
+/// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
