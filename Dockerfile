@@ -1,0 +1,29 @@
+# Any image with Rust, a C compiler, a static C library and CA certificates will do.
+ARG BUILD_IMAGE=docker.io/library/rust:1.95-slim-bookworm
+
+FROM ${BUILD_IMAGE} AS build
+WORKDIR /breakerd
+COPY Cargo.toml Cargo.lock proxy.toml ./
+COPY src src
+# touch: cargo goes by file times, and could take the cached build of other sources for a current one.
+# --target: keeps static linking away from procedural macros, which the compiler loads as shared libraries.
+RUN --mount=type=cache,target=/breakerd/target,sharing=locked \
+    touch src/lib.rs src/main.rs \
+    && target="$(rustc --print host-tuple)" \
+    && RUSTFLAGS='-C target-feature=+crt-static' cargo build --release --locked --target "$target" \
+    && cp "target/$target/release/breakerd" /usr/local/bin/breakerd
+
+FROM scratch
+LABEL org.opencontainers.image.title="breakerd" \
+      org.opencontainers.image.description="A circuit-breaker sidecar for payment gateways"
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
+COPY --from=build /usr/local/bin/breakerd /usr/local/bin/breakerd
+ENV PATH=/usr/local/bin
+# `run` and `health` find a proxy.toml mounted here. Setting BREAKERD_CONFIG instead would rule out BREAKERD_UPSTREAM.
+WORKDIR /etc/breakerd
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 65532:65532
+EXPOSE 8480 8481
+HEALTHCHECK --interval=5s --timeout=3s --start-period=5s CMD ["breakerd", "health"]
+ENTRYPOINT ["breakerd"]
+CMD ["run"]

@@ -1,0 +1,54 @@
+import os
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import pytest
+from support import ROOT, Localstripe, Process, ReservedPort, Sidecar
+
+
+@pytest.fixture(scope="session")
+def binary():
+    path = Path(os.environ.get("BREAKERD_BINARY", ROOT / "target/debug/breakerd")).resolve()
+    assert path.is_file(), f"{path} is missing: run `cargo build`, or set BREAKERD_BINARY"
+    return path
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def reserve_port(cleanup):
+    return lambda: cleanup.enter_context(closing(ReservedPort()))
+
+
+@pytest.fixture
+def spawn(cleanup, tmp_path):
+    """Starts a program in an empty folder, and ends it with the test."""
+
+    def start(*command, env=None):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        return cleanup.enter_context(closing(Process(command, folder, env)))
+
+    return start
+
+
+@pytest.fixture
+def start_sidecar(binary, spawn, tmp_path):
+    """Runs breakerd on free ports with the given configuration."""
+
+    def start(toml):
+        config = Path(tempfile.mkdtemp(dir=tmp_path)) / "proxy.toml"
+        config.write_text(toml)
+        ports = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
+        return Sidecar(spawn(binary, "run", "--config", config, *ports))
+
+    return start
+
+
+@pytest.fixture
+def localstripe(spawn, reserve_port):
+    return Localstripe(spawn, reserve_port())

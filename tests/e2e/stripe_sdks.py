@@ -1,0 +1,66 @@
+"""Stripe's Python and Node SDKs behind one interface. Both have their own retries on."""
+
+import json
+import subprocess
+
+import stripe
+from support import HERE, PATIENCE, Localstripe, clean_environment, direct_session
+
+RETRIES = 2
+
+
+class SdkError(Exception):
+    """What an SDK raised. `kind` is its class under the Python SDK's name for it, `body` the reply's `error` object."""
+
+    def __init__(self, kind, status, body):
+        super().__init__(kind, status, body)
+        self.kind, self.status, self.body = kind, status, body
+        self.code = body.get("code")
+
+
+class PythonSdk:
+    def __init__(self, address):
+        stripe.enable_telemetry = False
+        self._session = direct_session()
+        self._client = stripe.StripeClient(
+            Localstripe.KEY,
+            base_addresses={"api": f"http://{address}"},
+            max_network_retries=RETRIES,
+            http_client=stripe.RequestsClient(timeout=PATIENCE, session=self._session),
+        )
+
+    def call(self, resource, method, *arguments):
+        try:
+            return getattr(getattr(self._client.v1, resource), method)(*arguments).to_dict()
+        except stripe.StripeError as error:
+            body = error.error.to_dict() if error.error else {}
+            raise SdkError(type(error).__name__, error.http_status, body) from error
+
+    def close(self):
+        self._session.close()
+
+
+class NodeSdk:
+    def __init__(self, address):
+        self._node = subprocess.Popen(
+            ["node", HERE / "stripe_sdk.js", f"http://{address}", Localstripe.KEY, str(RETRIES)],
+            env=clean_environment(),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def call(self, resource, method, *arguments):
+        first, *others = resource.split("_")
+        camel_case = first + "".join(map(str.title, others))
+        print(json.dumps([camel_case, method, arguments]), file=self._node.stdin, flush=True)
+        line = self._node.stdout.readline()
+        assert line, "node ended: has `npm ci` been run in tests/e2e?"
+        reply = json.loads(line)
+        if error := reply.get("error"):
+            raise SdkError(error["type"].removeprefix("Stripe"), error.get("status"), error["body"])
+        return reply["value"]
+
+    def close(self):
+        self._node.kill()
+        self._node.communicate()

@@ -1,0 +1,45 @@
+"""`cargo install` gives a binary that needs nothing from the checkout."""
+
+import json
+import re
+import shutil
+
+import pytest
+from support import ROOT, http, run
+
+pytestmark = pytest.mark.install
+
+TARGET = ("--target-dir", ROOT / "target/install")
+
+
+def from_git(folder):
+    """Commits the working tree to a new repository, so that uncommitted changes are tested too."""
+    run("git", "init", "--quiet", "--bare", folder)
+    git = ("git", f"--git-dir={folder}", f"--work-tree={ROOT}", "-c", "commit.gpgsign=false")
+    run(*git, "add", "--all", cwd=ROOT)
+    run(*git, "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "--quiet", "-m", "Test")
+    return ("--git", folder.as_uri(), "breakerd")
+
+
+def from_package(folder):
+    run("cargo", "package", "--locked", "--allow-dirty", "--no-verify", *TARGET, cwd=ROOT)
+    packages = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))["packages"]
+    version = next(package["version"] for package in packages if package["name"] == "breakerd")
+    folder.mkdir()
+    # -m: with the archive's fixed file times, cargo would take an earlier build for a current one.
+    run("tar", "-xmf", TARGET[1] / f"package/breakerd-{version}.crate", "--strip-components=1", "-C", folder)
+    return ("--path", folder)
+
+
+@pytest.mark.parametrize("source", [from_git, from_package])
+def test_an_installed_demo_shows_an_outage_and_keeps_serving(source, spawn, reserve_port, tmp_path):
+    folder = tmp_path / "source"
+    run("cargo", "install", "--locked", "--debug", *TARGET, "--root", tmp_path, *source(folder), cwd=tmp_path)
+    shutil.rmtree(folder)
+
+    admin = reserve_port().address
+    demo = spawn(tmp_path / "bin/breakerd", "demo", "--listen", "127.0.0.1:0", "--admin-listen", admin)
+    demo.wait_for(lambda: "curl " in demo.stdout(), "the end of the story")
+
+    assert re.search(r"\bopen\b.*\bhalf_open\b.*\bclosed\b", demo.stdout(), re.DOTALL)
+    assert http("GET", f"http://{admin}/internal/circuit-breaker").json()["state"] == "closed"
