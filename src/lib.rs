@@ -1,6 +1,16 @@
-//! A circuit-breaker sidecar for payment gateways.
+//! A circuit-breaker sidecar for payment gateways. `docs/architecture.md` is the map of this crate.
+//!
+//! The command line is the supported interface. What is public here serves the tests and benchmarks.
 
-pub mod clock;
-pub mod config;
+mod admin;
+mod call;
+pub mod cli;
+mod clock;
+mod config;
+mod payload;
 pub mod policy;
-pub mod units;
+mod report;
+mod route;
+mod server;
+mod units;
+mod upstream;

@@ -114,7 +114,8 @@ fn explain(message: &str) -> String {
         };
     }
     if message.starts_with("invalid type") || message.starts_with("invalid length") {
-        return "expected a table, under a header in single brackets such as [upstreams.gateway] or [routes.charge]".into();
+        return "expected a table, under a header in single brackets such as [upstreams.gateway] or [routes.charge]"
+            .into();
     }
     message.trim().to_owned()
 }

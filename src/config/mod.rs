@@ -6,6 +6,7 @@ mod pattern;
 mod problem;
 mod resolve;
 mod routes;
+mod show;
 mod tls;
 mod url;
 

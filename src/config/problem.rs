@@ -58,7 +58,8 @@ impl Problem {
         let (offset, key) = match self.place {
             // A key that is missing is shown at its table.
             Place::Key(key) => {
-                let nearest = entries.iter().filter(|entry| key.starts_with(&entry.key)).max_by_key(|entry| entry.key.len());
+                let nearest =
+                    entries.iter().filter(|entry| key.starts_with(&entry.key)).max_by_key(|entry| entry.key.len());
                 (nearest.map(|entry| entry.name.start), dotted(&key))
             }
             Place::Offset(offset) if syntax_errors.is_empty() => {

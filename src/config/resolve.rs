@@ -23,7 +23,10 @@ pub fn config(file: &file::File, source: &Source, folder: &Path, files: &mut Fil
 fn upstreams(file: &file::File, tls: &mut TlsReader<'_>) -> Result<Vec<UpstreamConfig>, Problem> {
     const EXAMPLE: &str = "url = \"https://api.gateway.example\"";
     if file.upstreams.is_empty() {
-        return Err(Problem::at(&["upstreams"], format!("there is no upstream: add [upstreams.gateway] with {EXAMPLE}")));
+        return Err(Problem::at(
+            &["upstreams"],
+            format!("there is no upstream: add [upstreams.gateway] with {EXAMPLE}"),
+        ));
     }
     let mut upstreams = Vec::new();
     for ((key, typed), name) in file.upstreams.iter().zip(checked_names("upstreams", file.upstreams.keys())?) {

@@ -40,7 +40,12 @@ pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<Ro
         } else if !own().any(|route| route.path.segments.is_empty() && route.methods.is_none())
             && !routes.iter().any(|route| route.name == upstream.name)
         {
-            routes.push(RouteConfig { name: upstream.name.clone(), upstream: index, implied: true, ..catch_all.clone() });
+            routes.push(RouteConfig {
+                name: upstream.name.clone(),
+                upstream: index,
+                implied: true,
+                ..catch_all.clone()
+            });
         }
     }
     Ok(routes)
@@ -122,7 +127,10 @@ fn breaker(table: &[&str], typed: &file::Breaker, defaults: &file::Breaker) -> R
         min_calls: typed.min_calls.or(&defaults.min_calls).unwrap_or(usual.min_calls),
         cooldown,
         max_cooldown,
-        successes_to_close: typed.successes_to_close.or(&defaults.successes_to_close).unwrap_or(usual.successes_to_close),
+        successes_to_close: typed
+            .successes_to_close
+            .or(&defaults.successes_to_close)
+            .unwrap_or(usual.successes_to_close),
         failure_statuses: typed.failure_statuses.or(&defaults.failure_statuses).unwrap_or(usual.failure_statuses),
     })
 }
@@ -136,8 +144,10 @@ fn refuse_ties(file: &file::File, routes: &[RouteConfig]) -> Result<(), Problem>
             let other = *claimed.entry((&route.path.segments, method)).or_insert(&route.name);
             if *other != route.name {
                 let method = method.map_or("any request to", |method| method.as_str());
-                let message =
-                    format!("ties with route {other:?} for {method} {}: give one a different path or methods", route.path);
+                let message = format!(
+                    "ties with route {other:?} for {method} {}: give one a different path or methods",
+                    route.path
+                );
                 return Err(Problem::at(&["routes", key, "path"], message));
             }
         }

@@ -38,7 +38,9 @@ impl<'a> TlsReader<'a> {
         let key = |key| ["upstreams", name, key];
         if !url.is_https() {
             return match typed.ca_file.0 {
-                Some(_) => Err(Problem::at(&key("ca_file"), "has no effect on an http:// url: use https://, or remove it")),
+                Some(_) => {
+                    Err(Problem::at(&key("ca_file"), "has no effect on an http:// url: use https://, or remove it"))
+                }
                 None => Ok(None),
             };
         }

@@ -47,7 +47,9 @@ impl FromStr for Url {
             return Err("the URL must not have a query or a fragment: remove the part from the ? or # on".to_owned());
         }
         if !rest.is_ascii() {
-            return Err("the URL must be ASCII: write the host in its xn-- form, and percent-encode the path".to_owned());
+            return Err(
+                "the URL must be ASCII: write the host in its xn-- form, and percent-encode the path".to_owned()
+            );
         }
         let uri: Uri = format!("{scheme}://{rest}").parse().map_err(|_| malformed())?;
         let host = uri.host().filter(|host| !host.is_empty()).ok_or_else(malformed)?;

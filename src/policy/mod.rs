@@ -1,6 +1,7 @@
 //! Decisions only. Nothing here does I/O or reads a clock: time and the seed of any randomness are arguments.
 
 pub mod breaker;
+pub mod code;
 pub mod outcome;
 mod window;
 

@@ -72,11 +72,14 @@ impl FromIterator<u16> for Statuses {
 /// As a TOML array.
 impl fmt::Display for Statuses {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let classes: Vec<u16> = (3..6).filter(|&class| Self::class(class).all(|status| self.contains(status))).collect();
+        let classes: Vec<u16> =
+            (3..6).filter(|&class| Self::class(class).all(|status| self.contains(status))).collect();
         let covered: Self = classes.iter().flat_map(|&class| Self::class(class)).collect();
         let numbers = Self::RANGE.filter(|&status| self.contains(status) && !covered.contains(status));
-        let items: Vec<String> =
-            numbers.map(|status| status.to_string()).chain(classes.iter().map(|class| format!("\"{class}xx\""))).collect();
+        let items: Vec<String> = numbers
+            .map(|status| status.to_string())
+            .chain(classes.iter().map(|class| format!("\"{class}xx\"")))
+            .collect();
         write!(formatter, "[{}]", items.join(", "))
     }
 }

@@ -2,6 +2,8 @@
 
 mod change;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 
@@ -200,8 +202,11 @@ impl Breaker {
         }
         let (calls, failures) = self.window(now);
         let too_many = failures as f64 / calls as f64 >= self.settings.failure_rate?;
-        (too_many && calls >= self.settings.min_calls.into())
-            .then_some(Reason::FailureRate { failures, calls, window: self.settings.window })
+        (too_many && calls >= self.settings.min_calls.into()).then_some(Reason::FailureRate {
+            failures,
+            calls,
+            window: self.settings.window,
+        })
     }
 
     fn cooldown(&self) -> Duration {

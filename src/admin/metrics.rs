@@ -1,0 +1,161 @@
+//! Prometheus text, written from the live counters at each scrape. Labels come from the configuration and fixed sets.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use axum::extract::State as Shared;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use metrics::{Key, Label};
+use metrics_exporter_prometheus::LabelSet;
+use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
+
+use super::Admin;
+use crate::policy::breaker::State;
+use crate::policy::code::Code;
+use crate::policy::outcome::Outcome;
+use crate::report::{self, BUCKETS, Tally};
+use crate::route::View;
+
+pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
+    let routing = admin.proxy.routing.load();
+    let routes: Vec<_> = (routing.routes.iter())
+        .map(|route| RouteNow {
+            labels: label("route", &route.config.name),
+            view: route.circuit.view(),
+            tally: &route.circuit.tally,
+        })
+        .collect();
+    let mut page = Page::default();
+    circuits(&mut page, &routes);
+    calls(&mut page, &routes, &admin.proxy.unrouted);
+    durations(&mut page, &routes);
+    sidecar(&mut page, &admin);
+    process(&mut page);
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], page.text)
+}
+
+struct RouteNow<'a> {
+    labels: LabelSet,
+    view: View,
+    tally: &'a Tally,
+}
+
+fn circuits(page: &mut Page, routes: &[RouteNow<'_>]) {
+    page.gauge("breakerd_circuit_state", "1 for the state that the route's circuit is in, 0 for the others.");
+    for route in routes {
+        for state in State::ALL {
+            page.sample(&route.labels, Some(("state", state.name())), u8::from(route.view.state == state));
+        }
+    }
+    page.counter("breakerd_circuit_transitions_total", "Changes of state, by the state entered.");
+    for route in routes {
+        for state in State::ALL {
+            page.sample(&route.labels, Some(("to", state.name())), route.tally.transitions[state as usize].get());
+        }
+    }
+}
+
+fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Tally) {
+    page.counter("breakerd_calls_total", "Calls, by what they counted as.");
+    for route in routes {
+        for outcome in Outcome::ALL {
+            page.sample(&route.labels, Some(("outcome", outcome.name())), route.tally.calls[outcome as usize].get());
+        }
+    }
+    page.counter("breakerd_errors_total", "Errors that breakerd made itself. The route is empty where none matched.");
+    let no_route = label("route", "");
+    for (labels, tally) in routes.iter().map(|route| (&route.labels, route.tally)).chain([(&no_route, unrouted)]) {
+        for code in Code::ALL {
+            page.sample(labels, Some(("code", code.name())), tally.errors[code as usize].get());
+        }
+    }
+    page.gauge("breakerd_calls_in_flight", "Calls that were admitted and have not ended.");
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.view.in_flight));
+}
+
+fn durations(page: &mut Page, routes: &[RouteNow<'_>]) {
+    const NAME: &str = "breakerd_call_duration_seconds";
+    page.family(NAME, "histogram", "How long calls took, leaving out those refused without an attempt.");
+    let bounds: Vec<String> =
+        BUCKETS.iter().map(|&millis| (millis as f64 / 1e3).to_string()).chain(["+Inf".into()]).collect();
+    for RouteNow { labels, tally, .. } in routes {
+        let mut line = |suffix, bound, value: &dyn Display| {
+            write_metric_line::<&String, _>(&mut page.text, NAME, Some(suffix), labels, bound, value, None);
+        };
+        let mut calls = 0;
+        for (bound, count) in bounds.iter().zip(&tally.durations) {
+            calls += count.get();
+            line("bucket", Some(("le", bound)), &calls);
+        }
+        line("sum", None, &(tally.total_micros.get() as f64 / 1e6));
+        line("count", None, &calls);
+    }
+}
+
+fn sidecar(page: &mut Page, admin: &Admin) {
+    let connections = admin.proxy.connections.load(Relaxed);
+    page.gauge("breakerd_connections", "Callers' connections, with those closed whose call runs on.").only(connections);
+    page.counter("breakerd_log_lines_dropped_total", "Log lines that could not be written.")
+        .only(report::dropped_lines());
+    page.gauge("breakerd_build_info", "Always 1.").sample(&label("version", env!("CARGO_PKG_VERSION")), None, 1);
+}
+
+fn process(page: &mut Page) {
+    let process = metrics_process::collector::collect();
+    if let Some(seconds) = process.cpu_seconds_total {
+        page.counter("process_cpu_seconds_total", "CPU time used, in user and system mode.").only(seconds);
+    }
+    let gauges = [
+        ("process_resident_memory_bytes", "Resident memory.", process.resident_memory_bytes),
+        ("process_virtual_memory_bytes", "Virtual memory.", process.virtual_memory_bytes),
+        ("process_open_fds", "Open file descriptors.", process.open_fds),
+        ("process_max_fds", "The limit on file descriptors.", process.max_fds),
+        ("process_threads", "Threads.", process.threads),
+        ("process_start_time_seconds", "When the process started, as Unix time.", process.start_time_seconds),
+    ];
+    for (name, help, value) in gauges {
+        value.inspect(|value| page.gauge(name, help).only(value));
+    }
+}
+
+fn label(name: &'static str, value: &str) -> LabelSet {
+    label_set(vec![Label::new(name, value.to_owned())])
+}
+
+fn label_set(labels: Vec<Label>) -> LabelSet {
+    LabelSet::from_key_and_global(&Key::from_parts("", labels), &Default::default())
+}
+
+#[derive(Default)]
+struct Page {
+    text: String,
+    /// The family that samples now belong to.
+    name: &'static str,
+}
+
+impl Page {
+    fn counter(&mut self, name: &'static str, help: &str) -> &mut Self {
+        self.family(name, "counter", help)
+    }
+
+    fn gauge(&mut self, name: &'static str, help: &str) -> &mut Self {
+        self.family(name, "gauge", help)
+    }
+
+    fn family(&mut self, name: &'static str, kind: &str, help: &str) -> &mut Self {
+        write_help_line(&mut self.text, name, None, None, help);
+        write_type_line(&mut self.text, name, None, None, kind);
+        self.name = name;
+        self
+    }
+
+    fn sample(&mut self, labels: &LabelSet, fixed: Option<(&'static str, &'static str)>, value: impl Display) {
+        write_metric_line(&mut self.text, self.name, None, labels, fixed, value, None);
+    }
+
+    fn only(&mut self, value: impl Display) {
+        self.sample(&label_set(Vec::new()), None, value);
+    }
+}

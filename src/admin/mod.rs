@@ -1,0 +1,73 @@
+//! The admin port: state, metrics and health.
+
+mod metrics;
+mod state;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use hyper::server::conn::http1::Builder;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+use crate::call::Proxy;
+
+/// Bounded, so that the admin port can't take the descriptors that calls need.
+pub const MOST_CONNECTIONS: usize = 32;
+
+pub struct Admin {
+    proxy: Arc<Proxy>,
+    pub stopping: AtomicBool,
+}
+
+impl Admin {
+    pub fn new(proxy: Arc<Proxy>) -> Self {
+        Self { proxy, stopping: AtomicBool::new(false) }
+    }
+}
+
+pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
+    let router = Router::new()
+        .route("/internal/circuit-breaker", get(state::all))
+        .route("/internal/circuit-breaker/{route}", get(state::one))
+        .route("/metrics", get(metrics::scrape))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .fallback(async || refusal(StatusCode::NOT_FOUND, "no such page: this is breakerd's admin port"))
+        .with_state(admin);
+    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            tokio::time::sleep(crate::server::PAUSE_AFTER_ERROR).await;
+            continue;
+        };
+        let _ = stream.set_nodelay(true);
+        let connection = Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(Duration::from_secs(5))
+            .max_buf_size(32 << 10)
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        tokio::spawn(async move { drop((connection.await, place)) });
+    }
+}
+
+/// Ready whatever the circuits do: a gateway's outage is no reason to take the service out of its pool.
+async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    if admin.stopping.load(Relaxed) {
+        (StatusCode::SERVICE_UNAVAILABLE, "stopping\n")
+    } else {
+        (StatusCode::OK, "ok\n")
+    }
+}
+
+fn refusal(status: StatusCode, message: &str) -> Response {
+    (status, Json(serde_json::json!({ "error": message }))).into_response()
+}

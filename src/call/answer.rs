@@ -1,0 +1,160 @@
+//! An upstream's answer: what it says, and holding it back while it could still turn into a clean error.
+
+use std::future::poll_fn;
+use std::io;
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
+
+use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue};
+use hyper::http::response::Parts;
+use hyper::{Response, StatusCode, Version};
+use tokio::time::{Instant, timeout_at};
+
+use super::error::Error;
+use super::headers;
+use crate::payload::{Collector, Payload};
+use crate::route::Route;
+use crate::upstream::{Link, causes};
+
+const HOLD_BYTES: usize = 64 << 10;
+const HOLD_TIME: Duration = Duration::from_secs(1);
+
+pub struct Answer {
+    pub head: Parts,
+    pub facts: Facts,
+    pub held: Payload,
+    /// What is still to come of an answer that was too large or too slow to hold.
+    pub rest: Option<Rest>,
+}
+
+pub struct Rest {
+    pub body: Incoming,
+    pub link: Box<Link>,
+    pub last_heard: Instant,
+}
+
+/// What the headers tell breakerd itself.
+#[derive(Default)]
+pub struct Facts {
+    pub replayed: bool,
+    pub retry_after: Option<Duration>,
+}
+
+pub async fn hold(
+    answer: Response<Incoming>,
+    mut link: Box<Link>,
+    route: &Route,
+    worker: usize,
+) -> Result<Answer, Error> {
+    let (mut head, mut body) = answer.into_parts();
+    let facts = read_and_rewrite(&mut head)?;
+    let capacity = body.size_hint().lower().min(HOLD_BYTES as u64) as usize;
+    let mut held = Collector::default();
+    // The clock is read only if the body has to be waited for.
+    let mut release = None;
+    while !body.is_end_stream() {
+        let arrived = match held.len() < HOLD_BYTES {
+            true => poll_fn(|context| Poll::Ready(link.poll_frame(&mut body, context))).await,
+            false => Poll::Pending,
+        };
+        let frame = match arrived {
+            Poll::Ready(frame) => frame,
+            Poll::Pending => {
+                let last_heard = Instant::now();
+                let release = *release.get_or_insert(last_heard + HOLD_TIME);
+                let silence = last_heard + route.config.timeout;
+                let next = poll_fn(|context| link.poll_frame(&mut body, context));
+                let waited = match held.len() >= HOLD_BYTES || is_event_stream(&head) {
+                    true => None,
+                    false => Some(Box::pin(timeout_at(release.min(silence), next)).await),
+                };
+                match waited {
+                    Some(Ok(frame)) => frame,
+                    Some(Err(_)) if silence <= release => return Err(Error::TIMED_OUT),
+                    _ => {
+                        return Ok(Answer {
+                            head,
+                            facts,
+                            held: held.finish(),
+                            rest: Some(Rest { body, link, last_heard }),
+                        });
+                    }
+                }
+            }
+        };
+        let Some(frame) = frame.transpose().map_err(|cause| failure(&cause, route))? else { break };
+        held.push(frame, capacity);
+    }
+    route.upstream.pool.put(worker, link);
+    let mut held = held.finish();
+    if let Some(trailers) = &mut held.trailers {
+        headers::remove_where(trailers, is_not_relayed);
+    }
+    Ok(Answer { head, facts, held, rest: None })
+}
+
+/// The error for a connection that failed once the request may have left. Its cause goes to the log.
+pub fn failure(cause: &hyper::Error, route: &Route) -> Error {
+    route.upstream.log_cause("the exchange with the upstream broke off", cause);
+    // hyper reports malformed chunks as invalid I/O, and so does rustls its alerts.
+    let malformed = |error: &io::Error| {
+        matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::InvalidData)
+            && !error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>())
+    };
+    if cause.is_parse() || causes(cause).filter_map(|error| error.downcast_ref()).any(malformed) {
+        Error::BAD_RESPONSE
+    } else {
+        Error::CONNECTION_LOST
+    }
+}
+
+fn read_and_rewrite(head: &mut Parts) -> Result<Facts, Error> {
+    let mut facts = Facts::default();
+    let (mut has_connection, mut has_unwanted, mut lengths) = (false, false, 0);
+    for (name, value) in &head.headers {
+        match name.as_str() {
+            "idempotent-replayed" => facts.replayed = headers::is_any_of(value.as_bytes(), &["true"]),
+            "retry-after" => facts.retry_after = retry_after(value),
+            "content-length" => lengths += headers::tokens(value).count(),
+            _ if name == CONNECTION => has_connection = true,
+            _ => has_unwanted |= is_not_relayed(name),
+        }
+    }
+    // No upgrade is ever asked for.
+    if head.status == StatusCode::SWITCHING_PROTOCOLS || has_unwanted && headers::has_unknown_coding(&head.headers) {
+        return Err(Error::BAD_RESPONSE);
+    }
+    if has_connection {
+        headers::remove_connection(&mut head.headers);
+    }
+    if has_unwanted {
+        headers::remove_where(&mut head.headers, is_not_relayed);
+    }
+    // hyper has checked that repeated lengths agree, and writes a single one in their place.
+    if lengths > 1 {
+        head.headers.remove(CONTENT_LENGTH);
+    }
+    head.version = Version::HTTP_11;
+    Ok(facts)
+}
+
+/// Only breakerd may speak in its own headers: a gateway's 503 must never pass for `not_sent`.
+pub fn is_not_relayed(name: &HeaderName) -> bool {
+    headers::is_hop_by_hop(name) || name.as_str().starts_with("breakerd-")
+}
+
+fn is_event_stream(head: &Parts) -> bool {
+    let media_type =
+        head.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
+    media_type.is_some_and(|media_type| headers::is_any_of(media_type.trim_ascii(), &["text/event-stream"]))
+}
+
+/// Seconds, or a date (RFC 9110, 10.2.3).
+fn retry_after(value: &HeaderValue) -> Option<Duration> {
+    let text = value.to_str().ok()?.trim();
+    match text.parse::<f64>() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds.min(1e9)).ok(),
+        Err(_) => Some(httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).unwrap_or_default()),
+    }
+}

@@ -1,0 +1,87 @@
+//! What a caller's connection and its calls know of each other.
+
+use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use super::Proxy;
+
+/// Lives as long as the connection or a call that it began, and counts as a connection for that long.
+pub struct Caller {
+    pub proxy: Arc<Proxy>,
+    pub worker: usize,
+    left: AtomicBool,
+    input_unread: AtomicBool,
+    turns: AtomicU32,
+    stirred: AtomicBool,
+}
+
+impl Caller {
+    pub fn new(proxy: Arc<Proxy>, worker: usize) -> Arc<Self> {
+        proxy.connections.fetch_add(1, Relaxed);
+        let (left, input_unread, turns, stirred) = Default::default();
+        Arc::new(Self { proxy, worker, left, input_unread, turns, stirred })
+    }
+
+    pub fn turn(self: &Arc<Self>) -> Turn {
+        self.turns.fetch_add(1, Relaxed);
+        Turn(self.clone())
+    }
+
+    /// Whether no request is being served, and none has been since this was last asked.
+    pub fn is_quiet(&self) -> bool {
+        !self.stirred.swap(false, Relaxed) && self.turns.load(Relaxed) == 0
+    }
+
+    pub fn leave(&self) {
+        self.left.store(true, Relaxed);
+    }
+
+    pub fn has_left(&self) -> bool {
+        self.left.load(Relaxed)
+    }
+
+    pub fn close_with_input_unread(&self) {
+        self.input_unread.store(true, Relaxed);
+    }
+
+    pub fn has_input_unread(&self) -> bool {
+        self.input_unread.load(Relaxed)
+    }
+
+    /// Whether the response now being made is the last on this connection.
+    pub fn is_closing(&self) -> bool {
+        self.has_input_unread() || *self.proxy.draining.borrow()
+    }
+}
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.proxy.connections.fetch_sub(1, Relaxed);
+    }
+}
+
+/// Held while a request is being read or answered.
+pub struct Turn(Arc<Caller>);
+
+impl Deref for Turn {
+    type Target = Caller;
+
+    fn deref(&self) -> &Caller {
+        &self.0
+    }
+}
+
+impl Clone for Turn {
+    fn clone(&self) -> Self {
+        self.0.turn()
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.0.turns.fetch_sub(1, Relaxed);
+        self.0.stirred.store(true, Relaxed);
+    }
+}

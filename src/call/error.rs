@@ -1,0 +1,176 @@
+//! The responses that breakerd makes itself.
+
+use std::time::Duration;
+
+use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
+use hyper::{HeaderMap, Response, StatusCode};
+
+use crate::payload::Payload;
+use crate::policy::breaker::Blocked;
+use crate::policy::code::Code;
+use crate::policy::outcome::Outcome;
+use crate::upstream::ConnectFailure;
+
+pub const DELIVERY: HeaderName = HeaderName::from_static("breakerd-delivery");
+const ERROR: HeaderName = HeaderName::from_static("breakerd-error");
+const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
+pub const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+
+#[derive(Clone, Copy, Debug)]
+pub struct Error {
+    pub kind: &'static Kind,
+    pub outcome: Outcome,
+    pub retry_after: Option<Duration>,
+}
+
+/// Every text is fixed, so nothing from a request or an answer can reach an error.
+#[derive(Debug)]
+pub struct Kind {
+    pub code: Code,
+    /// With an error type of RFC 9209.
+    proxy_status: &'static str,
+    /// Goes into JSON as it is: no quotes and no backslashes.
+    sentence: &'static str,
+}
+
+macro_rules! errors {
+    ($($name:ident: $code:ident, $outcome:ident, $proxy_error:literal, $sentence:literal;)*) => {
+        impl Error {
+            $(pub const $name: Self = Self {
+                kind: &Kind {
+                    code: Code::$code,
+                    proxy_status: concat!("breakerd; error=", $proxy_error),
+                    sentence: $sentence,
+                },
+                outcome: Outcome::$outcome,
+                retry_after: None,
+            };)*
+
+            #[cfg(test)]
+            const ALL: &[Self] = &[$(Self::$name),*];
+        }
+    };
+}
+
+errors! {
+    CIRCUIT_OPEN: CircuitOpen, Blocked, "destination_unavailable",
+        "The circuit for this route is open, so the request was not sent.";
+    OUT_OF_RESOURCES: Overloaded, Ignored, "proxy_internal_error",
+        "breakerd is out of sockets or memory, so the request was not sent.";
+    DNS_FAILED: ConnectFailed, Failure, "dns_error",
+        "The upstream's name could not be resolved, so the request was not sent.";
+    TCP_FAILED: ConnectFailed, Failure, "connection_refused",
+        "No connection to the upstream could be opened, so the request was not sent.";
+    TLS_FAILED: ConnectFailed, Failure, "tls_protocol_error",
+        "The TLS handshake with the upstream failed (breakerd's log says why), so the request was not sent.";
+    CONNECT_TIMED_OUT: ConnectFailed, Failure, "connection_timeout",
+        "Time ran out while connecting to the upstream, so the request was not sent.";
+    USED_AS_PROXY: BadRequest, Ignored, "http_request_error",
+        "breakerd is not a forward proxy: remove it from HTTP_PROXY and HTTPS_PROXY, and use its address as the gateway's base URL.";
+    BAD_TARGET: BadRequest, Ignored, "http_request_error",
+        "The path must start with a slash, fit in a URL, and have no . or .. segment.";
+    BAD_CODING: BadRequest, Ignored, "http_request_error",
+        "The only Transfer-Encoding that can be relayed is chunked.";
+    BROKEN_UPLOAD: BadRequest, Ignored, "http_request_error",
+        "The request's body was malformed or cut off, so the request was not sent.";
+    UPLOAD_TIMED_OUT: UploadTimeout, Ignored, "http_request_error",
+        "The request stalled before it had all arrived, so it was not sent.";
+    BODY_TOO_LARGE: BodyTooLarge, Ignored, "http_request_error",
+        "The request's body is larger than max_request_body, so the request was not sent.";
+    NO_ROUTE: NoRoute, Ignored, "destination_not_found",
+        "No route matches this method and path, so the request was not sent.";
+    TIMED_OUT: Timeout, Failure, "http_response_timeout",
+        "The upstream did not answer in time, and may have acted on the request.";
+    CONNECTION_LOST: ConnectionLost, Failure, "connection_terminated",
+        "The connection to the upstream was lost, and it may have acted on the request.";
+    BAD_RESPONSE: BadResponse, Failure, "http_protocol_error",
+        "The upstream's answer could not be read as HTTP/1.1, and it may have acted on the request.";
+}
+
+impl From<Blocked> for Error {
+    fn from(blocked: Blocked) -> Self {
+        Self { retry_after: Some(blocked.retry_in), ..Self::CIRCUIT_OPEN }
+    }
+}
+
+impl From<ConnectFailure> for Error {
+    fn from(failure: ConnectFailure) -> Self {
+        match failure {
+            ConnectFailure::Dns => Self::DNS_FAILED,
+            ConnectFailure::Tcp => Self::TCP_FAILED,
+            ConnectFailure::Tls => Self::TLS_FAILED,
+            ConnectFailure::Timeout => Self::CONNECT_TIMED_OUT,
+            ConnectFailure::Resources => Self::OUT_OF_RESOURCES,
+        }
+    }
+}
+
+impl Error {
+    /// `route` is JSON: a string, or `null`.
+    pub fn response(self, route: &str) -> Response<Payload> {
+        let Kind { code, proxy_status, .. } = *self.kind;
+        let status = StatusCode::from_u16(code.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let mut headers = HeaderMap::with_capacity(8);
+        headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/problem+json") });
+        if let Some(wait) = self.retry_after {
+            headers.insert(RETRY_AFTER, (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).max(1).into());
+        }
+        headers.insert(ERROR, HeaderValue::from_static(code.name()));
+        headers.insert(DELIVERY, HeaderValue::from_static(code.delivery().name()));
+        headers.insert(PROXY_STATUS, HeaderValue::from_static(proxy_status));
+        if status == StatusCode::SERVICE_UNAVAILABLE {
+            // Stripe's SDKs would turn an instant refusal into a second of retries.
+            headers.insert(STRIPE_SHOULD_RETRY, const { HeaderValue::from_static("false") });
+        }
+        let mut response = Response::new(Payload { data: self.body(status, route).into(), trailers: None });
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        response
+    }
+
+    /// RFC 9457, with the members that gateways' SDKs look for: Stripe's `error` (without it the Node SDK takes a 503
+    /// for a charge), Adyen's `errorCode` and PayPal's `name`.
+    fn body(self, status: StatusCode, route: &str) -> String {
+        let Kind { code, sentence, .. } = *self.kind;
+        let (title, delivery, code) =
+            (status.canonical_reason().unwrap_or_default(), code.delivery().name(), code.name());
+        #[rustfmt::skip]
+        let mut body = [
+            r#"{"type":"about:blank","title":""#, title, r#"","status":"#, status.as_str(), r#","detail":""#, sentence,
+            r#"","route":"#, route, r#","delivery":""#, delivery, r#"","message":""#, sentence,
+            r#"","error":{"type":"api_error","code":""#, code, r#"","message":""#, sentence, r#"","delivery":""#, delivery,
+            r#""},"errorCode":""#, code, r#"","name":""#, code, "\"}\n",
+        ]
+        .concat();
+        let name = body.len() - code.len() - "\"}\n".len();
+        body[name..].make_ascii_uppercase();
+        body
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::Value;
+
+    use super::*;
+
+    #[test]
+    fn every_error_is_json_that_each_sdk_can_read() {
+        for error in Error::ALL {
+            let body: Value = serde_json::from_slice(&error.response("null").body().data).unwrap();
+            let code = error.kind.code;
+            assert_eq!(body["status"], code.status());
+            assert_eq!(body["error"]["code"], code.name());
+            assert_eq!(body["error"]["message"], error.kind.sentence);
+            assert_eq!(body["errorCode"], code.name());
+            assert_eq!(body["name"], code.name().to_uppercase());
+        }
+    }
+
+    #[test]
+    fn retry_after_rounds_up_to_at_least_a_second() {
+        for (millis, seconds) in [(0, "1"), (1000, "1"), (1001, "2")] {
+            let error = Error::from(Blocked { retry_in: Duration::from_millis(millis) });
+            assert_eq!(error.response("null").headers()[RETRY_AFTER], seconds);
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! A small HTTP client, for the commands that talk to a running sidecar.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{Request, Response};
+use hyper_util::client::legacy::Client;
+use hyper_util::rt::TokioExecutor;
+
+use super::Failure;
+use crate::config::{self, Url, parse_address};
+use crate::upstream::causes;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct AdminUrl {
+    /// The sidecar's admin port [default: where `breakerd run` would listen, started here]
+    #[arg(long, env = "BREAKERD_ADMIN_URL", value_name = "URL", hide_env_values = true)]
+    admin_url: Option<String>,
+    /// The configuration file to take the admin address from [default: proxy.toml, if there is one]
+    #[arg(long, short, env = "BREAKERD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl AdminUrl {
+    /// With no slash at its end.
+    pub fn resolve(&self) -> Result<String, Failure> {
+        let Some(typed) = &self.admin_url else { return Ok(format!("http://{}", reachable(self.configured()?))) };
+        let typed = if typed.contains("://") { typed.clone() } else { format!("http://{typed}") };
+        match typed.parse::<Url>() {
+            Ok(url) if url.is_https() => Err(Failure::usage("--admin-url: the admin port speaks http://")),
+            Ok(url) => Ok(url.to_string()),
+            Err(cause) => Err(Failure::usage(format!("--admin-url: {cause}"))),
+        }
+    }
+
+    fn configured(&self) -> Result<SocketAddr, Failure> {
+        if let Ok(address) = std::env::var("BREAKERD_ADMIN_LISTEN") {
+            return parse_address(&address).map_err(|cause| Failure::usage(format!("BREAKERD_ADMIN_LISTEN: {cause}")));
+        }
+        let file = self.config.as_deref().or(Some(Path::new(config::DEFAULT_FILE)).filter(|file| file.exists()));
+        Ok(file.map(config::admin_listen_in).transpose()?.flatten().unwrap_or(config::DEFAULT_ADMIN_LISTEN))
+    }
+}
+
+/// Where to connect to reach a listener, which may be on every interface.
+pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
+}
+
+/// Sends a request to a full URL. The error is the cause alone, for the command to put in its own sentence.
+pub async fn send(request: Result<Request<Bytes>, hyper::http::Error>) -> Result<Response<Bytes>, String> {
+    let exchange = async {
+        let client = Client::builder(TokioExecutor::new()).build_http();
+        let (head, body) = client.request(request?.map(Full::new)).await?.into_parts();
+        Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Response::from_parts(head, body.collect().await?.to_bytes()))
+    };
+    match tokio::time::timeout(PATIENCE, exchange).await {
+        Ok(result) => result.map_err(|error| causes(&*error).last().map(ToString::to_string).unwrap_or_default()),
+        Err(_) => Err(format!("no answer within {} seconds", PATIENCE.as_secs())),
+    }
+}
+
+/// Reads a page of the admin port at `base`.
+pub async fn get(base: &str, path: &str) -> Result<Response<Bytes>, Failure> {
+    send(Request::get(format!("{base}{path}")).body(Bytes::new())).await.map_err(|cause| no_sidecar(base, &cause))
+}
+
+pub fn no_sidecar(base: &str, cause: &str) -> Failure {
+    Failure::new(format!("no sidecar answers at {base}: {cause}. Is it running? --admin-url names another address"))
+}

@@ -1,0 +1,104 @@
+//! The command line: one file a command.
+
+mod check;
+mod client;
+mod health;
+mod run;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::config::ConfigError;
+use crate::server::StartError;
+
+/// A circuit-breaker sidecar for payment gateways
+#[derive(Parser)]
+#[command(name = "breakerd", version, after_help = "Exit status: 0 fine, 1 failure, 2 bad usage or bad configuration.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the sidecar
+    Run(run::Args),
+    /// Check the configuration, and print the settings in effect
+    Check(check::Args),
+    /// Exit 0 if the sidecar is ready: a health check for containers with no shell
+    Health(health::Args),
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let result = runtime.map_err(Failure::from).and_then(|runtime| {
+        let result = runtime.block_on(command.run());
+        // Doesn't wait for a name look-up that hangs.
+        runtime.shutdown_background();
+        result
+    });
+    result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+impl Command {
+    async fn run(self) -> Result<(), Failure> {
+        match self {
+            Self::Run(args) => run::run(args).await,
+            Self::Check(args) => check::run(&args),
+            Self::Health(args) => health::run(args).await,
+        }
+    }
+}
+
+struct Failure {
+    status: u8,
+    message: String,
+}
+
+impl Failure {
+    fn new(message: impl Display) -> Self {
+        Self { status: 1, message: message.to_string() }
+    }
+
+    fn usage(message: impl Display) -> Self {
+        Self { status: 2, ..Self::new(message) }
+    }
+
+    fn report(self) -> ExitCode {
+        let _ = writeln!(io::stderr(), "error: {}", self.message);
+        self.status.into()
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::new(error)
+    }
+}
+
+impl From<ConfigError> for Failure {
+    fn from(error: ConfigError) -> Self {
+        Self::usage(error)
+    }
+}
+
+impl From<StartError> for Failure {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Config(error) => error.into(),
+            StartError::System(error) => error.into(),
+        }
+    }
+}
+
+/// Prints a line. A reader that has gone, as `head` does, is no failure.
+fn say(text: impl Display) -> Result<(), Failure> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,11 @@
+//! Everything that breakerd tells its operators. What a call reports passes through [`Record`], which has no place
+//! for a body, a path or a header.
+
+pub mod log;
+mod record;
+mod sink;
+mod tally;
+
+pub use record::Record;
+pub use sink::dropped_lines;
+pub use tally::{BUCKETS, Count, Tally};

@@ -1,0 +1,97 @@
+//! A bounded queue of lines with a thread that writes them, so that a log nobody reads can't hold up a call.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::Count;
+
+/// The most that waits to be written. As much again can be in the writer's hands.
+pub const CAPACITY: usize = 1 << 20;
+/// A pipe keeps a write of this size in one piece, so lines stay whole where two logs share one.
+const ATOMIC_WRITE: usize = 4096;
+/// Lines gather for this long after a write, so that a busy log doesn't wake the thread for each one.
+const GATHER: Duration = Duration::from_millis(10);
+
+static DROPPED: Count = Count::new();
+
+pub fn dropped_lines() -> u64 {
+    DROPPED.get()
+}
+
+#[derive(Default)]
+pub struct Sink {
+    queue: Mutex<Queue>,
+    filled: Condvar,
+    emptied: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    lines: Vec<u8>,
+    writing: bool,
+}
+
+impl Sink {
+    pub fn start(output: impl Write + Send + 'static) -> io::Result<Arc<Self>> {
+        let sink = Arc::new(Self::default());
+        let writer = sink.clone();
+        std::thread::Builder::new().name("log".to_owned()).spawn(move || writer.write_forever(output))?;
+        Ok(sink)
+    }
+
+    pub fn push(&self, line: &[u8]) {
+        let mut queue = self.queue.lock();
+        if queue.lines.len() + line.len() > CAPACITY {
+            return DROPPED.add(1);
+        }
+        queue.lines.extend_from_slice(line);
+        self.filled.notify_one();
+    }
+
+    pub fn flush(&self, patience: Duration) {
+        let unfinished = |queue: &mut Queue| queue.writing || !queue.lines.is_empty();
+        self.emptied.wait_while_for(&mut self.queue.lock(), unfinished, patience);
+    }
+
+    fn write_forever(&self, mut output: impl Write) {
+        let mut lines = Vec::new();
+        let mut queue = self.queue.lock();
+        loop {
+            self.filled.wait_while(&mut queue, |queue| queue.lines.is_empty());
+            std::mem::swap(&mut queue.lines, &mut lines);
+            queue.writing = true;
+            MutexGuard::unlocked(&mut queue, || write_lines(&mut output, &lines));
+            lines.clear();
+            queue.writing = false;
+            self.emptied.notify_all();
+            MutexGuard::unlocked(&mut queue, || std::thread::sleep(GATHER));
+        }
+    }
+}
+
+fn write_lines(output: &mut impl Write, mut lines: &[u8]) {
+    while !lines.is_empty() {
+        let fitting = &lines[..lines.len().min(ATOMIC_WRITE)];
+        let (batch, rest) =
+            lines.split_at(fitting.iter().rposition(|&byte| byte == b'\n').unwrap_or(fitting.len() - 1) + 1);
+        if output.write_all(batch).is_err() {
+            DROPPED.add(batch.iter().filter(|&&byte| byte == b'\n').count() as u64);
+        }
+        lines = rest;
+    }
+}
+
+/// `tracing-subscriber` hands over each event in one write.
+impl Write for &Sink {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.push(line);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,55 @@
+//! A route's counters. They live with the route, so that they go when it goes, and they take no more memory unscraped.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::Record;
+use crate::policy::breaker::State;
+use crate::policy::code::Code;
+use crate::policy::outcome::Outcome;
+
+/// The upper bounds of the duration histogram, in milliseconds.
+pub const BUCKETS: [u64; 14] = [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000];
+
+#[derive(Debug, Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub fn add(&self, amount: u64) {
+        self.0.fetch_add(amount, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Each array is indexed by its enum.
+#[derive(Debug, Default)]
+pub struct Tally {
+    pub calls: [Count; Outcome::ALL.len()],
+    pub errors: [Count; Code::ALL.len()],
+    pub transitions: [Count; State::ALL.len()],
+    /// The calls in each of [`BUCKETS`] alone, and then those beyond the last.
+    pub durations: [Count; BUCKETS.len() + 1],
+    pub total_micros: Count,
+}
+
+impl Tally {
+    pub fn count(&self, record: &Record, duration: Duration) {
+        self.calls[record.outcome as usize].add(1);
+        if let Some(code) = record.error {
+            self.errors[code as usize].add(1);
+        }
+        // Instant refusals would make an outage look like an improvement.
+        if record.attempts > 0 {
+            let micros = duration.as_micros() as u64;
+            self.durations[BUCKETS.partition_point(|millis| millis * 1000 < micros)].add(1);
+            self.total_micros.add(micros);
+        }
+    }
+}

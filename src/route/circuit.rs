@@ -1,0 +1,180 @@
+//! A breaker at work: shared between workers, woken by the real clock, and reporting its changes.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::task::AbortHandle;
+
+use crate::clock;
+use crate::config::RouteConfig;
+use crate::policy::Moment;
+use crate::policy::breaker::{Blocked, Breaker, Change, Reason, State, Ticket};
+use crate::policy::code::Code;
+use crate::policy::outcome::Outcome;
+use crate::report::{Record, Tally};
+use crate::upstream::{Pool, Upstream};
+
+pub struct Circuit {
+    name: Arc<str>,
+    inner: Mutex<Inner>,
+    pub tally: Tally,
+}
+
+struct Inner {
+    breaker: Breaker,
+    pool: Weak<Pool>,
+    in_flight: u32,
+    since: Timestamp,
+    reason: Reason,
+    last_failure: Option<LastFailure>,
+    alarm: Option<(Moment, AbortHandle)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct LastFailure {
+    pub time: Timestamp,
+    pub status: Option<u16>,
+    pub error: Option<Code>,
+}
+
+/// A circuit at one moment.
+pub struct View {
+    pub state: State,
+    pub since: Timestamp,
+    pub reason: Reason,
+    pub blocked: Option<Blocked>,
+    pub in_flight: u32,
+    pub failures_in_a_row: u32,
+    /// Calls, and the failures among them.
+    pub window: (u64, u64),
+    pub last_failure: Option<LastFailure>,
+}
+
+impl Circuit {
+    pub fn new(config: &RouteConfig, upstream: &Upstream) -> Self {
+        let inner = Inner {
+            breaker: Breaker::new(config.breaker.clone(), fastrand::u64(..)),
+            pool: Arc::downgrade(&upstream.pool),
+            in_flight: 0,
+            since: Timestamp::now(),
+            reason: Reason::Started,
+            last_failure: None,
+            alarm: None,
+        };
+        Self { name: config.name.clone(), inner: Mutex::new(inner), tally: Tally::default() }
+    }
+
+    /// Refuses a call before its body is read, if it would be refused afterwards.
+    pub fn arrive(self: &Arc<Self>, now: Moment) -> Result<(), Blocked> {
+        self.with(|inner| inner.breaker.arrive(now))
+    }
+
+    pub fn admit(self: &Arc<Self>, now: Moment) -> Result<Permit, Blocked> {
+        let ticket = self.with(|inner| inner.breaker.admit(now).inspect(|_| inner.in_flight += 1))?;
+        Ok(Permit { circuit: self.clone(), ticket: Some(ticket) })
+    }
+
+    pub fn view(self: &Arc<Self>) -> View {
+        let now = clock::now();
+        self.with(|inner| inner.breaker.advance(now));
+        let mut inner = self.inner.lock();
+        View {
+            state: inner.breaker.state(),
+            since: inner.since,
+            reason: inner.reason,
+            blocked: inner.breaker.blocked(now),
+            in_flight: inner.in_flight,
+            failures_in_a_row: inner.breaker.failures_in_a_row(),
+            window: inner.breaker.window(now),
+            last_failure: inner.last_failure,
+        }
+    }
+
+    /// Every step of the breaker goes through here, so that no change goes unreported and no deadline unwatched.
+    fn with<T>(self: &Arc<Self>, step: impl FnOnce(&mut Inner) -> T) -> T {
+        let mut inner = self.inner.lock();
+        let result = step(&mut inner);
+        if let Some(due) = inner.breaker.next_deadline()
+            && inner.alarm.as_ref().is_none_or(|(set_for, _)| due < *set_for)
+        {
+            self.set_alarm(&mut inner, due);
+        }
+        let changes = inner.breaker.take_changes();
+        if let Some(latest) = changes.last() {
+            (inner.since, inner.reason) = (clock::time_of_day(latest.at), latest.reason);
+            let pool = inner.pool.upgrade();
+            drop(inner);
+            changes.iter().for_each(|change| self.announce(change, pool.as_deref()));
+        }
+        result
+    }
+
+    fn set_alarm(self: &Arc<Self>, inner: &mut Inner, due: Moment) {
+        let circuit = Arc::downgrade(self);
+        let alarm = tokio::spawn(async move {
+            tokio::time::sleep_until(clock::instant(due)).await;
+            if let Some(circuit) = circuit.upgrade() {
+                circuit.with(|inner| {
+                    inner.alarm.take_if(|(set_for, _)| *set_for == due);
+                    inner.breaker.advance(clock::now());
+                });
+            }
+        });
+        if let Some((_, later)) = inner.alarm.replace((due, alarm.abort_handle())) {
+            later.abort();
+        }
+    }
+
+    fn announce(&self, change: &Change, pool: Option<&Pool>) {
+        self.tally.transitions[change.to as usize].add(1);
+        let (route, from, to, reason) = (&*self.name, change.from.name(), change.to.name(), change.reason.to_string());
+        if change.to == State::Open {
+            tracing::warn!(route, from, to, reason, "circuit changed state");
+            // A probe must not fail on a connection that died in the outage.
+            pool.inspect(|pool| pool.clear());
+        } else {
+            tracing::info!(route, from, to, reason, "circuit changed state");
+        }
+    }
+}
+
+/// A call's place in the circuit. Dropped unsettled, it counts as nothing.
+pub struct Permit {
+    circuit: Arc<Circuit>,
+    ticket: Option<Ticket>,
+}
+
+impl Permit {
+    pub fn confirm(&mut self, now: Moment) -> Result<(), Blocked> {
+        let Some(ticket) = &mut self.ticket else { return Ok(()) };
+        self.circuit.with(|inner| inner.breaker.confirm(ticket, now))
+    }
+
+    pub fn settle(mut self, record: &Record, retry_after: Option<Duration>, now: Moment) {
+        let failure = (record.outcome == Outcome::Failure).then(|| LastFailure {
+            time: Timestamp::now(),
+            status: record.status,
+            error: record.error,
+        });
+        self.hand_in(record.outcome, failure, retry_after, now);
+    }
+
+    fn hand_in(&mut self, outcome: Outcome, failure: Option<LastFailure>, retry_after: Option<Duration>, now: Moment) {
+        let Some(ticket) = self.ticket.take() else { return };
+        self.circuit.with(|inner| {
+            inner.in_flight -= 1;
+            inner.last_failure = failure.or(inner.last_failure);
+            inner.breaker.settle(ticket, outcome, retry_after, now);
+        });
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        if self.ticket.is_some() {
+            self.hand_in(Outcome::Ignored, None, None, clock::now());
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! Finds a request's route in a tree of path segments, at a cost that hardly depends on the number of routes.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hyper::Method;
+use percent_encoding::percent_decode_str;
+
+use super::Route;
+use crate::config::Segment;
+
+#[derive(Default)]
+pub struct Table {
+    literals: BTreeMap<Box<[u8]>, Self>,
+    any: Option<Box<Self>>,
+    by_method: Vec<(Method, Arc<Route>)>,
+    all_methods: Option<Arc<Route>>,
+}
+
+impl Table {
+    pub fn find(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
+        self.longest_match(method, path)
+    }
+
+    /// Of two matches of the same length the first found is kept, which is what makes a literal beat `{name}`.
+    fn longest_match(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
+        let named = self.by_method.iter().find(|(named, _)| named == method).map(|(_, route)| route);
+        let here = named.or(self.all_methods.as_ref());
+        let path = path.trim_start_matches('/');
+        if path.is_empty() || (self.literals.is_empty() && self.any.is_none()) {
+            return here;
+        }
+        let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
+        let literal = self.literals.get(&*Cow::from(percent_decode_str(segment)));
+        let below =
+            literal.into_iter().chain(self.any.as_deref()).filter_map(|table| table.longest_match(method, rest));
+        let length = |route: &Route| route.config.path.segments.len();
+        below.reduce(|first, second| if length(second) > length(first) { second } else { first }).or(here)
+    }
+
+    fn insert(&mut self, route: &Arc<Route>) {
+        let table = route.config.path.segments.iter().fold(self, |table, segment| match segment {
+            Segment::Literal(text) => table.literals.entry(text.clone()).or_default(),
+            Segment::Any => table.any.get_or_insert_default(),
+        });
+        match &route.config.methods {
+            Some(methods) => table.by_method.extend(methods.iter().map(|method| (method.clone(), route.clone()))),
+            None => table.all_methods = Some(route.clone()),
+        }
+    }
+}
+
+impl<'a> FromIterator<&'a Arc<Route>> for Table {
+    fn from_iter<I: IntoIterator<Item = &'a Arc<Route>>>(routes: I) -> Self {
+        let mut table = Self::default();
+        routes.into_iter().for_each(|route| table.insert(route));
+        table
+    }
+}

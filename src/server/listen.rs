@@ -1,0 +1,59 @@
+//! Listening, and sharing out connections among the workers.
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::runtime::Handle;
+
+use super::connection;
+use crate::call::{Caller, Proxy};
+
+/// Room for a service that opens its whole pool at once.
+const BACKLOG: u32 = 4096;
+/// Accepting fails again at once for as long as descriptors are short.
+pub const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
+
+pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let listen = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    listen().map_err(|cause| io::Error::new(cause.kind(), format!("cannot listen on {address}: {cause}")))
+}
+
+/// Runs until the proxy drains.
+pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>, workers: Vec<Handle>) {
+    let mut accepted = 0;
+    let mut hand_over = |stream: std::net::TcpStream| {
+        accepted += 1;
+        let worker = accepted % workers.len();
+        let caller = Caller::new(proxy.clone(), worker);
+        workers[worker].spawn(async move {
+            let ready = stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true));
+            if let Ok(stream) = ready.and_then(|()| TcpStream::from_std(stream)) {
+                connection::serve(stream, caller).await;
+            }
+        });
+    };
+    let mut draining = proxy.draining.subscribe();
+    loop {
+        let next = tokio::select! {
+            biased;
+            _ = draining.wait_for(|&draining| draining) => break,
+            next = listener.accept() => next,
+        };
+        match next.and_then(|(stream, _)| stream.into_std()) {
+            Ok(stream) => hand_over(stream),
+            Err(_) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
+        }
+    }
+    // The kernel has told those in the backlog that they are connected, and closing would reset them.
+    if let Ok(listener) = listener.into_std() {
+        listener.incoming().map_while(Result::ok).take(BACKLOG as usize).for_each(hand_over);
+    }
+}

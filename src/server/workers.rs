@@ -1,0 +1,35 @@
+//! The threads that serve calls, each with a runtime of its own. The main thread keeps the admin port and signals.
+
+use std::io;
+use std::thread::JoinHandle;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+/// Dropping it ends the thread and whatever still runs there.
+pub struct Worker {
+    pub runtime: Handle,
+    running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
+}
+
+impl Worker {
+    pub fn start(index: usize) -> io::Result<Self> {
+        // Only name look-ups block, and a dead resolver must not pile up threads.
+        let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        let thread = std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+            let _ = runtime.block_on(stopped);
+            runtime.shutdown_background();
+        })?;
+        Ok(Self { runtime: handle, running: Some((stop, thread)) })
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! DNS, TCP and TLS. No byte of a request is written here, so every failure means that nothing was sent.
+
+use std::error::Error;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::client::legacy::connect::HttpConnector;
+use rustix::io::Errno;
+use rustls::ClientConfig;
+use tokio::time::timeout_at;
+use tokio_rustls::TlsConnector;
+use tower_service::Service;
+
+use super::link::{Link, Stream};
+use crate::clock;
+use crate::config::UpstreamConfig;
+use crate::policy::Moment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ConnectFailure {
+    Dns,
+    Tcp,
+    Tls,
+    Timeout,
+    /// This machine is out of descriptors, ports or memory: no fault of the upstream's.
+    Resources,
+}
+
+pub struct ConnectError {
+    pub failure: ConnectFailure,
+    pub cause: Box<dyn Error + Send + Sync>,
+}
+
+impl ConnectFailure {
+    fn because(self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> ConnectError {
+        let cause = cause.into();
+        let errno = super::causes(&*cause).find_map(|error| Errno::from_io_error(error.downcast_ref::<io::Error>()?));
+        let ours = matches!(errno, Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM));
+        ConnectError { failure: if ours { Self::Resources } else { self }, cause }
+    }
+}
+
+pub struct Connector {
+    tcp: HttpConnector,
+    /// One for all of an upstream's connections, so that sessions resume.
+    tls: Option<TlsConnector>,
+}
+
+impl Connector {
+    pub fn new(config: &UpstreamConfig) -> Self {
+        let mut tcp = HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        // RFC 8305: a dead address costs a quarter of a second, and not its share of the timeout.
+        tcp.set_connection_attempt_delay(Some(Duration::from_millis(250)));
+        let tls = config.tls.as_ref().map(|tls| {
+            let mut client =
+                ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+                    .with_safe_default_protocol_versions()
+                    .expect("the default provider supports the default versions")
+                    .with_root_certificates(tls.roots.clone())
+                    .with_no_client_auth();
+            client.alpn_protocols = vec![b"http/1.1".to_vec()];
+            TlsConnector::from(Arc::new(client))
+        });
+        Self { tcp, tls }
+    }
+
+    pub async fn connect(&self, config: &UpstreamConfig, deadline: Moment) -> Result<Box<Link>, ConnectError> {
+        let deadline = clock::instant(deadline);
+        let tcp = timeout_at(deadline, self.tcp.clone().call(config.url.origin.clone()))
+            .await
+            .map_err(|_| ConnectFailure::Timeout.because("timed out resolving the name or opening TCP"))?
+            // hyper-util doesn't export its error's type.
+            .map_err(|error| match error.to_string().starts_with("dns") {
+                true => ConnectFailure::Dns.because(error),
+                false => ConnectFailure::Tcp.because(error),
+            })?
+            .into_inner();
+        let stream: Box<dyn Stream> = match self.tls.as_ref().zip(config.tls.as_ref()) {
+            None => Box::new(tcp),
+            Some((connector, tls)) => Box::new(
+                timeout_at(deadline, connector.connect(tls.server_name.clone(), tcp))
+                    .await
+                    .map_err(|_| ConnectFailure::Timeout.because("timed out in the TLS handshake"))?
+                    .map_err(|error| ConnectFailure::Tls.because(error))?,
+            ),
+        };
+        Link::over(stream).await.map_err(|error| ConnectFailure::Tcp.because(error))
+    }
+}
