@@ -1,0 +1,137 @@
+//! Commands, flags, variables and exit codes.
+
+use crate::support::*;
+
+#[test]
+fn run_needs_no_file_when_it_is_given_an_upstream() {
+    let gateway = Gateway::http();
+    for as_flag in [true, false] {
+        let folder = Folder::empty();
+        let mut command = folder.command(&ANY_PORTS);
+        if as_flag {
+            command.args(["--upstream", &gateway.url()]);
+        } else {
+            command.env("BREAKERD_UPSTREAM", gateway.url());
+        }
+        let sidecar = Sidecar::spawn(&mut command, folder);
+        assert_eq!(sidecar.post("/v1/charges").text(), "from the gateway");
+        assert_eq!(sidecar.counts("default"), [1, 0, 0, 0]);
+    }
+}
+
+/// Each address that must lose is taken, so that a sidecar which chose it could not start.
+#[test]
+fn for_addresses_a_flag_beats_a_variable_which_beats_the_file() {
+    let gateway = Gateway::http();
+    let (taken, free) = (&*gateway.port.address.to_string(), "127.0.0.1:0");
+    for (file, variable, flag) in [(free, None, None), (taken, Some(free), None), (taken, Some(taken), Some(free))] {
+        let folder = Folder::with_config(format!(
+            "listen = '{file}'\nadmin.listen = '{file}'\n{}",
+            upstream(&gateway.url(), "")
+        ));
+        let mut command = folder.command(&["run"]);
+        command.envs(variable.iter().flat_map(|at| [("BREAKERD_LISTEN", at), ("BREAKERD_ADMIN_LISTEN", at)]));
+        command.args(flag.iter().flat_map(|&at| ["--listen", at, "--admin-listen", at]));
+        let sidecar = Sidecar::spawn(&mut command, folder);
+        assert_eq!((sidecar.post("/").status(), sidecar.admin("/readyz").status()), (200, 200));
+    }
+}
+
+#[test]
+fn for_the_file_a_flag_beats_a_variable_which_beats_proxy_toml() {
+    let port = Port::reserve();
+    let config = |route| upstream(&port.url(), &format!("[routes.{route}]"));
+    let folder = Folder::with_config(config("by_default")).with("v.toml", config("by_variable"));
+    let folder = folder.with("f.toml", config("by_flag"));
+    let check = |arguments| Process::spawn(folder.command(arguments).env("BREAKERD_CONFIG", "v.toml")).finish().stdout;
+    assert_mentions(&folder.run(&["check"]).stdout, &["by_default"]);
+    assert_mentions(&check(&["check"]), &["by_variable"]);
+    assert_mentions(&check(&["check", "--config", "f.toml"]), &["by_flag"]);
+}
+
+/// Kubernetes sets these in every pod beside a Service named breakerd.
+#[test]
+fn variables_that_are_not_ours_are_left_alone() {
+    let gateway = Gateway::http();
+    let folder = Folder::with_config(upstream(&gateway.url(), ""));
+    let foreign =
+        [("BREAKERD_PORT", format!("tcp://{}", gateway.port.address)), ("BREAKERD_SERVICE_HOST", "127.0.0.1".into())];
+    assert_eq!(Sidecar::spawn(folder.command(&ANY_PORTS).envs(foreign), folder).post("/").status(), 200);
+}
+
+#[test]
+fn bad_usage_and_bad_configuration_exit_2_with_the_cause() {
+    let port = Port::reserve();
+    let url = port.url();
+    let folder = Folder::with_config(upstream(&url, "")).with("bad.toml", upstream(&url, "colour = 1"));
+    let run = |more: &[&str]| folder.run(&[&ANY_PORTS, more].concat());
+    let cases = [
+        (folder.run(&[]), "Usage"),
+        (folder.run(&["chekc"]), "check"),
+        (folder.run(&["run", "--listen", "nowhere"]), "--listen"),
+        (run(&["--upstream", &url, "--config", "proxy.toml"]), "--config"),
+        (run(&["--upstream", &port.address.to_string()]), "https://"),
+        (run(&["--log-level", "loud"]), "--log-level"),
+        (run(&["--config", "missing.toml"]), "missing.toml"),
+        (run(&["--config", "bad.toml"]), "bad.toml: line 3"),
+    ];
+    for (finished, cause) in cases {
+        assert_eq!((finished.code, &*finished.stdout), (Some(2), ""), "{finished:?}");
+        assert_mentions(&finished.stderr, &[cause]);
+    }
+}
+
+#[test]
+fn help_and_version_exit_0() {
+    for (flag, parts) in [("--help", &["run", "check", "health"][..]), ("--version", &[env!("CARGO_PKG_VERSION")])] {
+        let finished = Folder::empty().run(&[flag]);
+        assert_eq!(finished.code, Some(0));
+        assert_mentions(&finished.stdout, parts);
+    }
+}
+
+#[test]
+fn credentials_in_a_flag_or_a_variable_are_never_printed() {
+    let port = Port::reserve();
+    let url = format!("http://user:hunter2@{}", port.address);
+    let folder = Folder::empty();
+    let with_variable = |arguments| Process::spawn(folder.command(arguments).env("BREAKERD_UPSTREAM", &url)).finish();
+    let cases = [
+        (folder.run(&[&ANY_PORTS[..], &["--upstream", &url]].concat()), 2),
+        (with_variable(&ANY_PORTS), 2),
+        (with_variable(&["run", "--help"]), 0),
+    ];
+    for (finished, code) in cases {
+        assert!(finished.code == Some(code) && !format!("{finished:?}").contains("hunter2"), "{finished:?}");
+    }
+}
+
+#[test]
+fn an_address_in_use_exits_1_and_is_named() {
+    let gateway = Gateway::http();
+    let folder = Folder::with_config(upstream(&gateway.url(), ""));
+    let (taken, free) = (&*gateway.port.address.to_string(), "127.0.0.1:0");
+    for (listen, admin) in [(taken, free), (free, taken)] {
+        let finished = folder.run(&["run", "--listen", listen, "--admin-listen", admin]);
+        assert_eq!(finished.code, Some(1));
+        assert_mentions(&finished.stderr, &[taken, "in use"]);
+    }
+}
+
+#[test]
+fn health_exits_0_only_when_a_sidecar_is_ready() {
+    let (gateway, nobody) = (Gateway::http(), Port::reserve());
+    gateway.always(Reply::status(503));
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    let ready = format!("http://{}", sidecar.admin_address);
+    let health = |variable: &str, flags: &[&str]| {
+        Process::spawn(sidecar.folder.command(&["health"]).args(flags).env("BREAKERD_ADMIN_URL", variable)).finish()
+    };
+    assert_eq!(health(&ready, &[]).code, Some(0));
+    assert_eq!(health(&nobody.url(), &["--admin-url", &ready]).code, Some(0));
+    assert_eq!(health(&gateway.url(), &[]).code, Some(1));
+    assert_eq!(gateway.targets(), ["/readyz"]);
+    let unanswered = health(&nobody.url(), &[]);
+    assert_eq!(unanswered.code, Some(1));
+    assert_mentions(&unanswered.stderr, &[&nobody.address.to_string()]);
+}

@@ -1,0 +1,75 @@
+//! The service's side: one connection, on which a test writes whatever bytes it likes.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{Shutdown, SocketAddr, TcpStream};
+
+use super::PATIENCE;
+use super::wire::{self, Message};
+
+/// A well-formed request. `start` is the method and the target, as in `"POST /v1/charges"`.
+pub fn request(start: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Vec<u8> {
+    let body = body.as_ref();
+    let length = format!("Content-Length: {}", body.len());
+    let framing: &[&str] = if body.is_empty() { &[] } else { &[&length] };
+    [&wire::head(&format!("{start} HTTP/1.1"), &[&["Host: localhost"], headers, framing].concat()), body].concat()
+}
+
+pub struct Client(BufReader<TcpStream>);
+
+impl Client {
+    pub fn connect(address: SocketAddr) -> Self {
+        let socket = TcpStream::connect(address).unwrap();
+        socket.set_nodelay(true).unwrap();
+        socket.set_read_timeout(Some(PATIENCE)).unwrap();
+        socket.set_write_timeout(Some(PATIENCE)).unwrap();
+        Self(BufReader::new(socket))
+    }
+
+    #[track_caller]
+    pub fn send(&mut self, bytes: impl AsRef<[u8]>) {
+        self.0.get_mut().write_all(bytes.as_ref()).expect("the request could not be written");
+    }
+
+    /// Sends a request and reads its answer, which must be whole.
+    #[track_caller]
+    pub fn call(&mut self, request: impl AsRef<[u8]>) -> Message {
+        self.send(request);
+        let answer = self.answer();
+        assert!(answer.whole, "cut off: {answer:?}");
+        answer
+    }
+
+    /// The next answer, whole or not.
+    #[track_caller]
+    pub fn answer(&mut self) -> Message {
+        let mut answer = self.head();
+        if matches!(answer.status(), 100..200 | 204 | 304) {
+            answer.whole = true;
+        } else {
+            self.read_body(&mut answer, usize::MAX);
+        }
+        answer
+    }
+
+    /// The next answer's head alone: for HEAD, or to follow a body as it streams.
+    #[track_caller]
+    pub fn head(&mut self) -> Message {
+        Message::read_head(&mut self.0).expect("the connection ended with no answer")
+    }
+
+    /// Reads on until the body ends, is cut off, or has at least `enough` bytes.
+    pub fn read_body(&mut self, answer: &mut Message, enough: usize) {
+        answer.read_body(&mut self.0, enough);
+    }
+
+    /// Waits for the next byte or the end of the connection, and says whether it was the end.
+    pub fn is_closed(&mut self) -> bool {
+        wire::unless_cut(self.0.fill_buf()).is_none_or(<[u8]>::is_empty)
+    }
+
+    /// Hangs up, and returns once the other side has noticed.
+    pub fn leave(mut self) {
+        self.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        wire::unless_cut(std::io::copy(&mut self.0, &mut std::io::sink()));
+    }
+}

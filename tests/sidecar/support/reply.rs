@@ -1,0 +1,108 @@
+//! What a scripted gateway does on a connection, step by step.
+
+use std::io::Write;
+use std::net::{Shutdown, TcpStream};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use socket2::SockRef;
+
+use super::wire;
+
+/// Holds back the replies that wait for it, until it is opened or dropped.
+#[derive(Default)]
+pub struct Gate(Arc<OnceLock<()>>);
+
+impl Gate {
+    pub fn open(&self) {
+        self.0.get_or_init(|| ());
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        self.open();
+    }
+}
+
+/// The default does nothing, and leaves the connection open.
+#[derive(Clone, Default)]
+pub struct Reply(Vec<Step>);
+
+#[derive(Clone)]
+enum Step {
+    Send(Arc<[u8]>),
+    Wait(Arc<OnceLock<()>>),
+    Pause(Duration),
+    Cut,
+    Reset,
+}
+
+impl Reply {
+    /// A whole answer, with `Content-Length` and the given headers and no others.
+    pub fn new(status: u16, headers: &[&str], body: impl AsRef<[u8]>) -> Self {
+        let length = format!("Content-Length: {}", body.as_ref().len());
+        let head = wire::head(&format!("HTTP/1.1 {status} Scripted"), &[headers, &[&length]].concat());
+        Self::raw([&head, body.as_ref()].concat())
+    }
+
+    pub fn status(status: u16) -> Self {
+        Self::new(status, &[], "from the gateway")
+    }
+
+    /// The head of an answer, with no framing but what `headers` gives.
+    pub fn head(status: u16, headers: &[&str]) -> Self {
+        Self::raw(wire::head(&format!("HTTP/1.1 {status} Scripted"), headers))
+    }
+
+    pub fn raw(bytes: impl AsRef<[u8]>) -> Self {
+        Self::default().send(bytes)
+    }
+
+    pub fn send(self, bytes: impl AsRef<[u8]>) -> Self {
+        self.step(Step::Send(bytes.as_ref().into()))
+    }
+
+    /// Does nothing until the gate opens, and then all of this.
+    pub fn after(self, gate: &Gate) -> Self {
+        Self([Self::default().wait(gate).0, self.0].concat())
+    }
+
+    pub fn wait(self, gate: &Gate) -> Self {
+        self.step(Step::Wait(gate.0.clone()))
+    }
+
+    /// For a gateway whose slowness is the point. To order events, use a [`Gate`].
+    pub fn pause(self, duration: Duration) -> Self {
+        self.step(Step::Pause(duration))
+    }
+
+    /// Closes the connection with a FIN, and under TLS with no close_notify.
+    pub fn cut(self) -> Self {
+        self.step(Step::Cut)
+    }
+
+    /// Closes the connection with a RST.
+    pub fn reset(self) -> Self {
+        self.step(Step::Reset)
+    }
+
+    fn step(mut self, step: Step) -> Self {
+        self.0.push(step);
+        self
+    }
+
+    /// `None` once the connection is over.
+    pub(super) fn play(&self, stream: &mut impl Write, socket: &TcpStream) -> Option<()> {
+        for step in &self.0 {
+            match step {
+                Step::Send(bytes) => stream.write_all(bytes).and_then(|()| stream.flush()).ok()?,
+                Step::Wait(gate) => *gate.wait(),
+                Step::Pause(duration) => std::thread::sleep(*duration),
+                Step::Cut => return socket.shutdown(Shutdown::Both).ok().and(None),
+                Step::Reset => return SockRef::from(socket).set_linger(Some(Duration::ZERO)).ok().and(None),
+            }
+        }
+        Some(())
+    }
+}
