@@ -12,5 +12,6 @@ pub mod policy;
 mod report;
 mod route;
 mod server;
+mod simulate;
 mod units;
 mod upstream;

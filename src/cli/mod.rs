@@ -2,8 +2,10 @@
 
 mod check;
 mod client;
+mod demo;
 mod health;
 mod run;
+mod simulate;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -28,6 +30,10 @@ enum Command {
     Run(run::Args),
     /// Check the configuration, and print the settings in effect
     Check(check::Args),
+    /// Watch an outage and the recovery, with no set-up
+    Demo(demo::Args),
+    /// Run a payment gateway whose faults can be switched while it runs
+    Simulate(simulate::Args),
     /// Exit 0 if the sidecar is ready: a health check for containers with no shell
     Health(health::Args),
 }
@@ -49,6 +55,8 @@ impl Command {
         match self {
             Self::Run(args) => run::run(args).await,
             Self::Check(args) => check::run(&args),
+            Self::Demo(args) => demo::run(args).await,
+            Self::Simulate(args) => simulate::run(args).await,
             Self::Health(args) => health::run(args).await,
         }
     }

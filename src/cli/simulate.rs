@@ -1,0 +1,54 @@
+use std::io;
+use std::net::SocketAddr;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::client::reachable;
+use super::{Failure, say};
+use crate::config::parse_address;
+use crate::simulate::{DEFAULT_LISTEN, Simulator};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The gateway's address
+    // Not read from BREAKERD_LISTEN, which is the address of the sidecar in front of it.
+    #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value_t = DEFAULT_LISTEN)]
+    listen: SocketAddr,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    // Each hung call holds a descriptor, and the usual soft limit would leave none for the call that mends them.
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let stop = stop_signal()?;
+    let simulator = Simulator::bind(args.listen)?;
+    let url = format!("http://{}", reachable(simulator.address));
+    say(format_args!("simulated gateway listening on http://{}\n\n{}", simulator.address, examples(&url, &url)))?;
+    tokio::spawn(simulator.serve());
+    stop.await;
+    Ok(())
+}
+
+/// Commands to pay at `front` and to control the simulator at `gateway`.
+pub fn examples(front: &str, gateway: &str) -> String {
+    format!(
+        r#"  pay      curl {front}/v1/charges -d amount=1200 -d currency=usd -d source=tok_visa
+  decline  curl {front}/v1/charges -d amount=1200 -d currency=usd -d source=tok_chargeDeclined
+  break    curl {gateway}/_sim/faults -d '{{"errors": 1, "latency": "400ms"}}'
+  mend     curl {gateway}/_sim/faults -d '{{}}'
+  ledger   curl {gateway}/_sim/ledger"#
+    )
+}
+
+/// Listens from now on, and not only once it is awaited.
+pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    })
+}

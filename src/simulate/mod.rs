@@ -1,0 +1,87 @@
+//! A payment gateway in Stripe's style, whose faults can be switched while it runs.
+
+mod api;
+mod faults;
+mod gateway;
+mod keys;
+mod ledger;
+mod operation;
+mod params;
+mod refusal;
+mod statement;
+
+use std::error::Error;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+
+use crate::server;
+use faults::Reset;
+
+pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8490);
+
+const MAX_CONNECTIONS: usize = 4096;
+const MAX_HEAD: usize = 32 << 10;
+/// Longer than clients' pools keep a connection, so that no call fails unless a fault says so.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
+
+pub struct Simulator {
+    pub address: SocketAddr,
+    listener: TcpListener,
+}
+
+impl Simulator {
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let listener = server::bind(address)?;
+        Ok(Self { address: listener.local_addr()?, listener })
+    }
+
+    pub async fn serve(self) {
+        let router = api::router();
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+            let Ok((stream, _)) = self.listener.accept().await else {
+                tokio::time::sleep(server::PAUSE_AFTER_ERROR).await;
+                continue;
+            };
+            let router = router.clone();
+            tokio::spawn(async move {
+                serve_connection(stream, router).await;
+                drop(place);
+            });
+        }
+    }
+}
+
+async fn serve_connection(mut stream: TcpStream, router: Router) {
+    let _ = stream.set_nodelay(true);
+    let router = TowerToHyperService::new(router);
+    // A router can't fail, so it marks its response instead. A failed service makes hyper stop without writing.
+    let service = service_fn(move |request| {
+        let answer = router.call(request);
+        async move {
+            let Ok(response) = answer.await;
+            if response.extensions().get::<Reset>().is_some() { Err(Reset) } else { Ok(response) }
+        }
+    });
+    let ending = http1::Builder::new()
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_TIMEOUT)
+        .max_buf_size(MAX_HEAD)
+        .title_case_headers(true)
+        .serve_connection(TokioIo::new(&mut stream), service)
+        .await;
+    if ending.is_err_and(|error| error.source().is_some_and(|cause| cause.is::<Reset>())) {
+        // Closing then sends RST rather than FIN.
+        let _ = stream.set_zero_linger();
+    }
+}
