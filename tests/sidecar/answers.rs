@@ -77,6 +77,24 @@ fn answers_with_no_body_leave_both_connections_in_step() {
 }
 
 #[test]
+fn an_answer_with_odd_but_lawful_framing_goes_on_with_plain_framing() {
+    let gateway = Gateway::http();
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    let mut client = sidecar.connect();
+    let replies = [
+        Reply::new(200, &["Content-Length: 2"], "ok"),
+        Reply::new(200, &["Connection: content-length"], "ok"),
+        Reply::head(200, &["Content-Length: 2, 2"]).send("ok"),
+        Reply::head(200, &["Transfer-Encoding: Chunked"]).send("002;a=b\r\nok\r\n0\r\n\r\n"),
+        Reply::head(200, &["Content-Length: 1", "Transfer-Encoding: chunked"]).send(chunk("ok")).send(chunk("")),
+    ];
+    for reply in replies {
+        gateway.once(reply);
+        assert_eq!(client.call(request("POST /", &[], "a=1")).text(), "ok");
+    }
+}
+
+#[test]
 fn informational_answers_are_passed_over() {
     let gateway = Gateway::http();
     let sidecar = Sidecar::start(&gateway.url(), "");

@@ -188,3 +188,39 @@ fn an_abandoned_upload_is_never_sent() {
     assert_eq!(gateway.targets(), ["/next"]);
     assert_eq!(sidecar.counts("gateway")[..2], [1, 0]);
 }
+
+/// The pauses are long enough for the sidecar to put the connection to rest in between.
+#[test]
+fn a_connection_survives_pauses_between_calls_and_within_a_head() {
+    let gateway = Gateway::http();
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    let mut client = sidecar.connect();
+    let pieces = [
+        "POST /one HTTP/1.1\r\nHost: localhost\r\nContent-Length: 3\r\n\r\na=1\r\n",
+        "POST /two HTTP/1.1\r\nHost: localhost\r\n\r\nPOST ",
+        "/three HTTP/1.1\r\nHost: localhost\r\nContent-Length: 3\r\n\r",
+    ];
+    for piece in pieces {
+        client.send(piece);
+        thread::sleep(Duration::from_millis(800));
+    }
+    client.send("\na=3");
+    assert_eq!([(); 3].map(|()| client.answer().status()), [200; 3]);
+    assert_eq!(gateway.targets(), ["/one", "/two", "/three"]);
+    assert_eq!(gateway.last_request().text(), "a=3");
+}
+
+#[test]
+fn a_pipelined_call_is_not_sent_once_its_caller_has_left() {
+    let (gateway, answer) = (Gateway::http(), Gate::default());
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    gateway.once(Reply::status(200).after(&answer));
+    let mut client = sidecar.begin(["POST /sent", "POST /abandoned"].map(|start| request(start, &[], "a=1")).concat());
+    gateway.wait_for_requests(1);
+    client.stop_writing();
+    sidecar.admin("/healthz");
+    answer.open();
+    client.leave();
+    sidecar.post("/next");
+    assert_eq!(gateway.targets(), ["/sent", "/next"]);
+}

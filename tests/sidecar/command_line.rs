@@ -135,3 +135,28 @@ fn health_exits_0_only_when_a_sidecar_is_ready() {
     assert_eq!(unanswered.code, Some(1));
     assert_mentions(&unanswered.stderr, &[&nobody.address.to_string()]);
 }
+
+#[test]
+fn health_finds_the_admin_address_where_run_would() {
+    let nobody = Port::reserve();
+    let sidecar = Sidecar::start(&nobody.url(), "");
+    let folder = |admin| Folder::with_config(upstream(&nobody.url(), &format!("[admin]\nlisten = '{admin}'")));
+    assert_eq!(folder(sidecar.admin_address).run(&["health"]).code, Some(0));
+    let stale = folder(nobody.address);
+    assert_eq!(stale.run(&["health"]).code, Some(1));
+    let variable = [("BREAKERD_ADMIN_LISTEN", sidecar.admin_address.to_string())];
+    assert_eq!(Process::spawn(stale.command(&["health"]).envs(variable)).finish().code, Some(0));
+}
+
+#[test]
+fn logs_are_json_lines_on_standard_error() {
+    let port = Port::reserve();
+    let sidecar = Sidecar::start(&port.url(), "[defaults.breaker]\nconsecutive_failures = 1");
+    sidecar.post("/");
+    sidecar.wait_for_changes("gateway", 1);
+    for line in sidecar.logs() {
+        assert!(line["timestamp"].as_str().unwrap().parse::<jiff::Timestamp>().is_ok(), "{line}");
+        assert!(line["level"].is_string() && line["message"].is_string(), "{line}");
+    }
+    assert_eq!(sidecar.process.stdout(), "");
+}

@@ -36,7 +36,8 @@ fn a_refused_connection_is_connect_failed_until_the_gateway_listens() {
 fn dot_segments_are_a_bad_request() {
     let gateway = Gateway::http();
     let sidecar = Sidecar::start(&gateway.url(), "");
-    let targets = ["/..", "/.", "/a/../b", "/a/./b", "/a/..?b", "/a/%2e%2E/b", "/a/.%2e", "/%2E/b"];
+    let targets =
+        ["/..", "/.", "/a/../b", "/a/./b", "/a/..?b", "/a/%2e%2E/b", "/a/.%2e", "/%2E/b", "/a/..%2Fb", "/a/..;/b"];
     for target in targets {
         assert_error(&sidecar.post(target), "bad_request", None);
     }
@@ -66,6 +67,7 @@ fn a_request_that_does_not_parse_is_refused_and_never_sent() {
         (request("POST /", &["Content-Length: -1"], ""), 400),
         (request("POST /", &["Transfer-Encoding: gzip"], ""), 400),
         (request("GET /", &["X-Many: 1"; 200], ""), 431),
+        (request("GET /", &[&format!("X-Long: {}", "a".repeat(500_000))], ""), 431),
     ];
     for (bytes, status) in cases {
         let mut client = sidecar.connect();
@@ -173,12 +175,32 @@ fn an_answer_that_is_not_http_is_bad_response() {
         Reply::head(200, &["Content-Length: many"]),
         Reply::head(200, &["Content-Length: 1", "Content-Length: 2"]).send("ab"),
         Reply::head(200, &["Transfer-Encoding: chunked"]).send("not a size\r\n"),
+        Reply::head(200, &["Transfer-Encoding: gzip, chunked"]).send(chunk("")),
         Reply::head(101, &["Connection: upgrade", "Upgrade: websocket"]),
     ];
     for reply in replies {
         gateway.once(reply);
         assert_error(&sidecar.post("/"), "bad_response", Some("gateway"));
     }
-    assert_eq!(gateway.requests().len(), 7);
-    assert_eq!(sidecar.counts("gateway"), [0, 7, 0, 0]);
+    assert_eq!(gateway.requests().len(), 8);
+    assert_eq!(sidecar.counts("gateway"), [0, 8, 0, 0]);
+}
+
+#[test]
+fn a_gateway_that_stops_reading_an_upload_is_a_timeout() {
+    let (gateway, never) = (Gateway::http(), Gate::default());
+    let stall = Reply::default().wait(&never);
+    gateway.on_head(move |_| stall.clone());
+    let sidecar = Sidecar::start(&gateway.url(), "[defaults]\ntimeout = '1s'");
+    assert_error(&sidecar.call(request("POST /", &[], vec![0; 15 << 20])), "timeout", Some("gateway"));
+}
+
+#[test]
+fn a_target_that_is_not_a_path_or_a_coding_that_is_not_chunked_is_a_bad_request() {
+    let gateway = Gateway::http();
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    assert_error(&sidecar.call(request("OPTIONS *", &[], "")), "bad_request", None);
+    let coded = [request("POST /", &["Transfer-Encoding: gzip, chunked"], ""), chunk("a=1"), chunk("")].concat();
+    assert_error(&sidecar.call(coded), "bad_request", Some("gateway"));
+    assert_eq!(gateway.connections(), 0);
 }

@@ -118,3 +118,15 @@ fn a_caller_that_leaves_a_stream_ends_it_without_blaming_the_gateway() {
     let route = sidecar.route("gateway");
     assert!(route["counts"]["failure"] == 0 && route["in_flight"] == 0, "{route}");
 }
+
+#[test]
+fn a_slow_reader_is_not_taken_for_a_silent_gateway() {
+    let gateway = Gateway::http();
+    let sidecar = Sidecar::start(&gateway.url(), "[defaults]\ntimeout = '1s'");
+    gateway.once(Reply::new(200, &[], vec![0; 32 << 20]));
+    let mut client = sidecar.begin(request("POST /", &[], "a=1"));
+    let mut answer = client.head();
+    std::thread::sleep(Duration::from_millis(1200));
+    client.read_body(&mut answer, usize::MAX);
+    assert!(answer.whole, "{answer:?}");
+}

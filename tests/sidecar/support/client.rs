@@ -67,9 +67,15 @@ impl Client {
         wire::unless_cut(self.0.fill_buf()).is_none_or(<[u8]>::is_empty)
     }
 
+    /// Sends a FIN, which is all that the other side sees of a caller that hangs up.
+    pub fn stop_writing(&mut self) {
+        // It fails only if the connection is over already.
+        self.0.get_ref().shutdown(Shutdown::Write).ok();
+    }
+
     /// Hangs up, and returns once the other side has noticed.
     pub fn leave(mut self) {
-        self.0.get_ref().shutdown(Shutdown::Write).unwrap();
+        self.stop_writing();
         wire::unless_cut(std::io::copy(&mut self.0, &mut std::io::sink()));
     }
 }
