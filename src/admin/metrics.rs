@@ -17,6 +17,7 @@ use crate::policy::code::Code;
 use crate::policy::outcome::Outcome;
 use crate::report::{self, BUCKETS, Tally};
 use crate::route::View;
+use crate::upstream;
 
 pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
     let routing = admin.proxy.routing.load();
@@ -71,6 +72,10 @@ fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Tally) {
             page.sample(labels, Some(("code", code.name())), tally.errors[code as usize].get());
         }
     }
+    page.counter("breakerd_retries_total", "Attempts after a call's first.");
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.retries.get()));
+    page.counter("breakerd_unheard_writes_total", "Writes that were sent and ended unknown, or whose caller had left.");
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.unheard_writes.get()));
     page.gauge("breakerd_calls_in_flight", "Calls that were admitted and have not ended.");
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.view.in_flight));
 }
@@ -95,8 +100,22 @@ fn durations(page: &mut Page, routes: &[RouteNow<'_>]) {
 }
 
 fn sidecar(page: &mut Page, admin: &Admin) {
-    let connections = admin.proxy.connections.load(Relaxed);
-    page.gauge("breakerd_connections", "Callers' connections, with those closed whose call runs on.").only(connections);
+    let (proxy, reloads) = (&admin.proxy, &admin.reloads);
+    page.gauge("breakerd_connections", "Callers' connections, with those closed whose call runs on.")
+        .only(proxy.connections.used());
+    page.gauge("breakerd_max_connections", "The limit in force on callers' connections.")
+        .only(proxy.connections.limit());
+    page.gauge("breakerd_upstream_connections", "Connections to upstreams, busy or idle.")
+        .only(upstream::open_connections());
+    page.gauge("breakerd_buffered_bytes", "Memory set aside for request bodies.").only(proxy.buffered.used());
+    page.counter("breakerd_unparsable_requests_total", "Requests that were not HTTP/1.1, or had too large a head.")
+        .only(proxy.unparsable.get());
+    page.counter("breakerd_reloads_total", "Reloads of the configuration, by result.");
+    for (result, count) in [("success", &reloads.succeeded), ("failure", &reloads.failed)] {
+        page.sample(&label("result", result), None, count.get());
+    }
+    page.gauge("breakerd_reload_failed", "1 if the latest reload failed, so the file is not what is in force.")
+        .only(u8::from(reloads.latest_failed.load(Relaxed)));
     page.counter("breakerd_log_lines_dropped_total", "Log lines that could not be written.")
         .only(report::dropped_lines());
     page.gauge("breakerd_build_info", "Always 1.").sample(&label("version", env!("CARGO_PKG_VERSION")), None, 1);

@@ -19,22 +19,38 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::call::Proxy;
-
-/// Bounded, so that the admin port can't take the descriptors that calls need.
-pub const MOST_CONNECTIONS: usize = 32;
+use crate::report::Count;
 
 pub struct Admin {
     proxy: Arc<Proxy>,
+    /// Bounded, so that the admin port can't take the descriptors that calls need.
+    most_connections: usize,
     pub stopping: AtomicBool,
+    pub reloads: Reloads,
+}
+
+#[derive(Default)]
+pub struct Reloads {
+    succeeded: Count,
+    failed: Count,
+    latest_failed: AtomicBool,
 }
 
 impl Admin {
-    pub fn new(proxy: Arc<Proxy>) -> Self {
-        Self { proxy, stopping: AtomicBool::new(false) }
+    pub fn new(proxy: Arc<Proxy>, most_connections: usize) -> Self {
+        Self { proxy, most_connections, stopping: AtomicBool::new(false), reloads: Reloads::default() }
+    }
+}
+
+impl Reloads {
+    pub fn count(&self, succeeded: bool) {
+        self.latest_failed.store(!succeeded, Relaxed);
+        if succeeded { &self.succeeded } else { &self.failed }.add(1);
     }
 }
 
 pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
+    let places = Arc::new(Semaphore::new(admin.most_connections));
     let router = Router::new()
         .route("/internal/circuit-breaker", get(state::all))
         .route("/internal/circuit-breaker/{route}", get(state::one))
@@ -43,7 +59,6 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
         .route("/readyz", get(ready))
         .fallback(async || refusal(StatusCode::NOT_FOUND, "no such page: this is breakerd's admin port"))
         .with_state(admin);
-    let places = Arc::new(Semaphore::new(MOST_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
             tokio::time::sleep(crate::server::PAUSE_AFTER_ERROR).await;

@@ -14,6 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use super::error::Error;
 use super::headers;
 use crate::payload::{Collector, Payload};
+use crate::report::Record;
 use crate::route::Route;
 use crate::upstream::{Link, causes};
 
@@ -39,6 +40,9 @@ pub struct Rest {
 pub struct Facts {
     pub replayed: bool,
     pub retry_after: Option<Duration>,
+    pub forbids_retry: bool,
+    /// It answers a resent write, and leaves the fate of the first in doubt.
+    pub doubtful: bool,
 }
 
 pub async fn hold(
@@ -46,9 +50,10 @@ pub async fn hold(
     mut link: Box<Link>,
     route: &Route,
     worker: usize,
+    record: &mut Record,
 ) -> Result<Answer, Error> {
     let (mut head, mut body) = answer.into_parts();
-    let facts = read_and_rewrite(&mut head)?;
+    let facts = read_and_rewrite(&mut head, &mut link, record)?;
     let capacity = body.size_hint().lower().min(HOLD_BYTES as u64) as usize;
     let mut held = Collector::default();
     // The clock is read only if the body has to be waited for.
@@ -109,13 +114,22 @@ pub fn failure(cause: &hyper::Error, route: &Route) -> Error {
     }
 }
 
-fn read_and_rewrite(head: &mut Parts) -> Result<Facts, Error> {
+fn read_and_rewrite(head: &mut Parts, link: &mut Link, record: &mut Record) -> Result<Facts, Error> {
     let mut facts = Facts::default();
     let (mut has_connection, mut has_unwanted, mut lengths) = (false, false, 0);
     for (name, value) in &head.headers {
         match name.as_str() {
             "idempotent-replayed" => facts.replayed = headers::is_any_of(value.as_bytes(), &["true"]),
             "retry-after" => facts.retry_after = retry_after(value),
+            "stripe-should-retry" => facts.forbids_retry = headers::is_any_of(value.as_bytes(), &["false"]),
+            "request-id" => record.upstream_request_id = Some(value.clone()),
+            "x-request-id" | "paypal-debug-id" | "cko-request-id" | "pspreference" | "x-correlation-id" => {
+                record.upstream_request_id = head.headers.get("request-id").or(Some(value)).cloned();
+            }
+            "keep-alive" => {
+                has_unwanted = true;
+                keep_alive_timeout(value).inspect(|&timeout| link.heed_keep_alive(timeout));
+            }
             "content-length" => lengths += headers::tokens(value).count(),
             _ if name == CONNECTION => has_connection = true,
             _ => has_unwanted |= is_not_relayed(name),
@@ -148,6 +162,15 @@ fn is_event_stream(head: &Parts) -> bool {
     let media_type =
         head.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
     media_type.is_some_and(|media_type| headers::is_any_of(media_type.trim_ascii(), &["text/event-stream"]))
+}
+
+/// From `Keep-Alive: timeout=5, max=100`.
+fn keep_alive_timeout(value: &HeaderValue) -> Option<Duration> {
+    headers::tokens(value).find_map(|parameter| {
+        let (name, seconds) = str::from_utf8(parameter).ok()?.split_once('=')?;
+        let seconds = seconds.trim_matches([' ', '"']).parse().ok()?;
+        name.trim().eq_ignore_ascii_case("timeout").then(|| Duration::from_secs(seconds))
+    })
 }
 
 /// Seconds, or a date (RFC 9110, 10.2.3).

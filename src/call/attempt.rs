@@ -9,62 +9,100 @@ use super::{Call, answer};
 use crate::clock;
 use crate::payload::Payload;
 use crate::policy::Moment;
+use crate::policy::code::Code;
+use crate::policy::retry::{self, Kind};
 use crate::route::Route;
 use crate::upstream::SendError;
 
+/// A request that is ready to go.
+pub struct Outgoing {
+    /// Gone once it has been sent, unless it may be repeated.
+    pub request: Option<Request<Payload>>,
+    pub kind: Kind,
+    pub deadline: Moment,
+}
+
 pub enum Attempt {
     NotSent(Error),
-    /// The caller is gone, and nothing was sent.
-    Abandoned,
     MaybeSent(Error),
     Answered(Answer),
 }
 
 impl Call {
-    pub(super) async fn attempt(&mut self, route: &Route, mut request: Request<Payload>, deadline: Moment) -> Attempt {
-        let (upstream, worker) = (&route.upstream, self.turn.worker);
-        self.record.attempts += 1;
+    pub(super) async fn attempt(&mut self, route: &Route, outgoing: &mut Outgoing, mut now: Moment) -> Attempt {
+        let (upstream, worker, started) = (&route.upstream, self.caller.worker, now);
         loop {
-            let pooled = upstream.pool.take(worker);
+            let pooled = upstream.pool.take(worker, now);
             let is_new = pooled.is_none();
             let mut link = match pooled {
                 Some(link) => link,
-                // Boxed, so that the calls that find a connection don't carry a TLS handshake's state.
-                None => match Box::pin(upstream.connect(deadline)).await {
-                    Ok(link) => link,
-                    Err(failure) => return Attempt::NotSent(failure.into()),
-                },
+                None => {
+                    self.caller.proxy.make_room_to_connect();
+                    // Boxed, so that the calls that find a connection don't carry a TLS handshake's state.
+                    let connected = Box::pin(upstream.connect(outgoing.deadline)).await;
+                    // Gives the caller's connection a round in which to notice that it has closed.
+                    tokio::task::yield_now().await;
+                    now = clock::now();
+                    match connected {
+                        Ok(link) => link,
+                        Err(failure) => return Attempt::NotSent(failure.into()),
+                    }
+                }
             };
-            if let Some(held_back) = self.reason_not_to_send(is_new, deadline) {
-                upstream.pool.put(worker, link);
-                return held_back;
-            }
-            let failure = match timeout_at(clock::instant(deadline), link.send(request)).await {
-                Ok(Ok(head)) => match answer::hold(head, link, route, worker).await {
+            let request = match self.clear_to_send(route, outgoing, now, now > started) {
+                Ok(request) => request,
+                Err(error) => {
+                    upstream.pool.put(worker, link);
+                    return Attempt::NotSent(error);
+                }
+            };
+            // Before the first byte, so that there is no moment at which it is sent and not known to be.
+            self.caller.proxy.remember(self.keys(), now);
+            let sent_earlier = std::mem::replace(&mut self.record.maybe_sent, true);
+            let failure = match timeout_at(clock::instant(outgoing.deadline), link.send(request)).await {
+                Ok(Ok(head)) => match answer::hold(head, link, route, worker, &mut self.record).await {
                     Ok(answer) => return Attempt::Answered(answer),
                     Err(failure) => failure,
                 },
-                Ok(Err(SendError::NotSent(_))) if is_new => return Attempt::NotSent(Error::TCP_FAILED),
-                Ok(Err(SendError::NotSent(unsent))) => {
-                    request = *unsent;
+                Ok(Err(SendError::NotSent(unsent, cause))) => {
+                    (outgoing.request, self.record.maybe_sent) = (Some(*unsent), sent_earlier);
+                    if is_new {
+                        upstream.log_cause("the upstream closed a new connection", &cause);
+                        return Attempt::NotSent(Error::TCP_FAILED);
+                    }
                     continue;
                 }
                 Ok(Err(SendError::MaybeSent(cause))) => answer::failure(&cause, route),
                 Err(_) => Error::TIMED_OUT,
             };
+            if failure.kind.code != Code::BadResponse {
+                upstream.pool.drop_idle_since(started);
+            }
             return Attempt::MaybeSent(failure);
         }
     }
 
-    /// Nothing can have changed since the call was admitted unless it has `waited`.
-    fn reason_not_to_send(&mut self, waited: bool, deadline: Moment) -> Option<Attempt> {
-        if self.turn.has_left() {
-            return Some(Attempt::Abandoned);
+    /// The last checks before the first byte. The circuit can have changed only if the attempt has `waited`.
+    fn clear_to_send(
+        &mut self,
+        route: &Route,
+        outgoing: &mut Outgoing,
+        now: Moment,
+        waited: bool,
+    ) -> Result<Request<Payload>, Error> {
+        if self.caller.has_left() {
+            return Err(Error::CALLER_LEFT);
         }
-        let now = waited.then(clock::now)?;
-        if now >= deadline {
-            return Some(Attempt::NotSent(Error::CONNECT_TIMED_OUT));
+        if now + retry::time_needed(outgoing.kind, self.record.maybe_sent, route.config.timeout) >= outgoing.deadline {
+            return Err(Error::CONNECT_TIMED_OUT);
         }
-        self.permit.as_mut()?.confirm(now).err().map(|blocked| Attempt::NotSent(blocked.into()))
+        match &mut self.permit {
+            Some(permit) if waited && self.record.attempts == 1 => permit.confirm(now)?,
+            Some(permit) if waited && !permit.may_retry(now) => return Err(Error::CIRCUIT_OPEN),
+            _ => {}
+        }
+        let may_be_needed = outgoing.kind.may_repeat() && self.record.attempts < route.config.retry.max_attempts;
+        let request = if may_be_needed { outgoing.request.clone() } else { outgoing.request.take() };
+        request.ok_or(Error::CONNECTION_LOST)
     }
 }

@@ -11,17 +11,41 @@ use super::Proxy;
 pub struct Caller {
     pub proxy: Arc<Proxy>,
     pub worker: usize,
+    /// An index into the configuration's addresses.
+    pub address: usize,
+    /// Within `max_connections`.
+    seated: AtomicBool,
     left: AtomicBool,
+    retired: AtomicBool,
     input_unread: AtomicBool,
     turns: AtomicU32,
     stirred: AtomicBool,
 }
 
 impl Caller {
-    pub fn new(proxy: Arc<Proxy>, worker: usize) -> Arc<Self> {
-        proxy.connections.fetch_add(1, Relaxed);
-        let (left, input_unread, turns, stirred) = Default::default();
-        Arc::new(Self { proxy, worker, left, input_unread, turns, stirred })
+    pub fn new(proxy: Arc<Proxy>, worker: usize, address: usize) -> Arc<Self> {
+        let seated = proxy.connections.take_one();
+        proxy.turned_away.take_if(1, |_| !seated);
+        let (left, retired, input_unread, turns, stirred) = Default::default();
+        Arc::new(Self { proxy, worker, address, seated: seated.into(), left, retired, input_unread, turns, stirred })
+    }
+
+    pub fn is_seated(&self) -> bool {
+        self.seated.load(Relaxed)
+    }
+
+    /// A seat may have come free since the connection was accepted.
+    pub(super) fn take_seat(&self) -> bool {
+        if !self.is_seated() && self.proxy.connections.take_one() {
+            self.proxy.turned_away.give_back(1);
+            self.seated.store(true, Relaxed);
+        }
+        self.is_seated()
+    }
+
+    /// Has the connection closed after its next response.
+    pub fn retire(&self) {
+        self.retired.store(true, Relaxed);
     }
 
     pub fn turn(self: &Arc<Self>) -> Turn {
@@ -52,13 +76,13 @@ impl Caller {
 
     /// Whether the response now being made is the last on this connection.
     pub fn is_closing(&self) -> bool {
-        self.has_input_unread() || *self.proxy.draining.borrow()
+        self.has_input_unread() || !self.is_seated() || self.retired.load(Relaxed) || self.proxy.is_draining()
     }
 }
 
 impl Drop for Caller {
     fn drop(&mut self) {
-        self.proxy.connections.fetch_sub(1, Relaxed);
+        if self.is_seated() { &self.proxy.connections } else { &self.proxy.turned_away }.give_back(1);
     }
 }
 

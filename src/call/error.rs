@@ -9,12 +9,13 @@ use crate::payload::Payload;
 use crate::policy::breaker::Blocked;
 use crate::policy::code::Code;
 use crate::policy::outcome::Outcome;
+use crate::route::Refusal;
 use crate::upstream::ConnectFailure;
 
 pub const DELIVERY: HeaderName = HeaderName::from_static("breakerd-delivery");
 const ERROR: HeaderName = HeaderName::from_static("breakerd-error");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
-pub const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
+const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 
 #[derive(Clone, Copy, Debug)]
 pub struct Error {
@@ -55,12 +56,22 @@ macro_rules! errors {
 errors! {
     CIRCUIT_OPEN: CircuitOpen, Blocked, "destination_unavailable",
         "The circuit for this route is open, so the request was not sent.";
+    SENT_BEFORE: SentBefore, Ignored, "destination_unavailable",
+        "This request was not sent, but an earlier one with the same idempotency key may have been.";
+    TOO_MANY_CALLS: Overloaded, Ignored, "connection_limit_reached",
+        "This route has max_in_flight calls in flight, so the request was not sent.";
+    TOO_MANY_CONNECTIONS: Overloaded, Ignored, "connection_limit_reached",
+        "breakerd has max_connections connections open, so the request was not sent.";
+    TOO_MUCH_BUFFERED: Overloaded, Ignored, "proxy_internal_error",
+        "There is no room for this body within max_buffered, so the request was not sent.";
     OUT_OF_RESOURCES: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is out of sockets or memory, so the request was not sent.";
     DNS_FAILED: ConnectFailed, Failure, "dns_error",
         "The upstream's name could not be resolved, so the request was not sent.";
     TCP_FAILED: ConnectFailed, Failure, "connection_refused",
         "No connection to the upstream could be opened, so the request was not sent.";
+    TUNNEL_FAILED: ConnectFailed, Failure, "connection_refused",
+        "The egress proxy gave no tunnel to the upstream (breakerd's log says why), so the request was not sent.";
     TLS_FAILED: ConnectFailed, Failure, "tls_protocol_error",
         "The TLS handshake with the upstream failed (breakerd's log says why), so the request was not sent.";
     CONNECT_TIMED_OUT: ConnectFailed, Failure, "connection_timeout",
@@ -73,6 +84,8 @@ errors! {
         "The only Transfer-Encoding that can be relayed is chunked.";
     BROKEN_UPLOAD: BadRequest, Ignored, "http_request_error",
         "The request's body was malformed or cut off, so the request was not sent.";
+    CALLER_LEFT: BadRequest, Ignored, "http_request_error",
+        "The connection was closed first, so the request was not sent.";
     UPLOAD_TIMED_OUT: UploadTimeout, Ignored, "http_request_error",
         "The request stalled before it had all arrived, so it was not sent.";
     BODY_TOO_LARGE: BodyTooLarge, Ignored, "http_request_error",
@@ -93,11 +106,21 @@ impl From<Blocked> for Error {
     }
 }
 
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Blocked(blocked) => blocked.into(),
+            Refusal::Full => Self::TOO_MANY_CALLS,
+        }
+    }
+}
+
 impl From<ConnectFailure> for Error {
     fn from(failure: ConnectFailure) -> Self {
         match failure {
             ConnectFailure::Dns => Self::DNS_FAILED,
             ConnectFailure::Tcp => Self::TCP_FAILED,
+            ConnectFailure::Tunnel => Self::TUNNEL_FAILED,
             ConnectFailure::Tls => Self::TLS_FAILED,
             ConnectFailure::Timeout => Self::CONNECT_TIMED_OUT,
             ConnectFailure::Resources => Self::OUT_OF_RESOURCES,
@@ -125,6 +148,18 @@ impl Error {
         let mut response = Response::new(Payload { data: self.body(status, route).into(), trailers: None });
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         response
+    }
+
+    /// The whole response, for a connection on which hyper has no request to answer.
+    pub fn last_words(self) -> Vec<u8> {
+        let (head, body) = self.response("null").into_parts();
+        let mut bytes =
+            format!("HTTP/1.1 {}\r\nconnection: close\r\ncontent-length: {}\r\n", head.status, body.data.len())
+                .into_bytes();
+        for (name, value) in &head.headers {
+            bytes.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+        }
+        [&bytes, &b"\r\n"[..], &body.data].concat()
     }
 
     /// RFC 9457, with the members that gateways' SDKs look for: Stripe's `error` (without it the Node SDK takes a 503

@@ -5,68 +5,62 @@ mod attempt;
 mod caller;
 mod error;
 mod headers;
+mod proxy;
 mod reply;
 mod request;
+mod retry;
 mod upload;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use answer::Answer;
-use arc_swap::ArcSwap;
-use attempt::Attempt;
+use attempt::Outgoing;
 pub use caller::{Caller, Turn};
 pub use error::Error;
 use hyper::body::Incoming;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Request, Response};
+pub use proxy::Proxy;
+use proxy::Room;
 pub use reply::Reply;
-use tokio::sync::watch;
+use request::Facts;
 use upload::Upload;
 
 use crate::clock;
+use crate::policy::code::Delivery;
 use crate::policy::outcome::Outcome;
-use crate::report::{Record, Tally};
-use crate::route::{Permit, Route, Routing};
+use crate::report::Record;
+use crate::route::{Permit, Route};
 
-/// What all calls share.
-pub struct Proxy {
-    pub routing: ArcSwap<Routing>,
-    /// Counts the calls that have no route.
-    pub unrouted: Tally,
-    pub connections: AtomicUsize,
-    /// No connection is accepted any more, and each closes after its call.
-    pub draining: watch::Sender<bool>,
-}
-
-impl Proxy {
-    pub fn new(routing: Routing) -> Self {
-        let (unrouted, connections, draining) = Default::default();
-        Self { routing: ArcSwap::from_pointee(routing), unrouted, connections, draining }
-    }
-}
-
-/// Counts itself when dropped, so that however a call ends, it counts once.
+/// Reports itself when dropped, so that however a call ends, it counts once.
 struct Call {
-    turn: Turn,
+    caller: Turn,
     route: Option<Arc<Route>>,
     permit: Option<Permit>,
     record: Record,
+    /// Idempotency keys besides the record's.
+    other_keys: Vec<HeaderValue>,
     /// How long a failing answer asked to be left alone.
     retry_after: Option<Duration>,
 }
 
-pub async fn serve(turn: Turn, request: Request<Incoming>) -> Response<Reply> {
-    let mut call = Call { turn, route: None, permit: None, record: Record::new(clock::now()), retry_after: None };
+pub async fn serve(caller: Turn, request: Request<Incoming>) -> Response<Reply> {
     let (head, body) = request.into_parts();
-    let mut upload = Upload::new(body, request::expects_continue(&head.headers));
-    let result = call.relay(head, &mut upload).await;
+    let route = find_route(&caller, &head);
+    let mut facts = Facts::of(&head.headers, route.as_deref().ok());
+    let mut upload = Upload::new(body, facts.expects_continue);
+    let mut call = Call::new(caller, route.clone().ok(), &head, &mut facts);
+
+    let result = match route {
+        Ok(route) => call.relay(&route, head, &facts, &mut upload).await.map(|answer| (answer, route)),
+        Err(error) => Err(error),
+    };
     if result.is_err() {
-        upload.discard(&call.turn);
+        upload.discard(&call.caller);
     }
-    let is_last = call.turn.is_closing();
+    let is_last = call.caller.is_closing();
     let mut response = match result {
         Ok((answer, route)) => call.answer(answer, route),
         Err(error) => call.refuse(error),
@@ -77,44 +71,74 @@ pub async fn serve(turn: Turn, request: Request<Incoming>) -> Response<Reply> {
     response
 }
 
+fn find_route(caller: &Caller, head: &Parts) -> Result<Arc<Route>, Error> {
+    request::check_target(&head.method, &head.uri)?;
+    let routing = caller.proxy.routing.load();
+    routing.tables[caller.address].find(&head.method, head.uri.path()).cloned().ok_or(Error::NO_ROUTE)
+}
+
 impl Call {
-    async fn relay(&mut self, mut head: Parts, upload: &mut Upload) -> Result<(Answer, Arc<Route>), Error> {
-        request::check_target(&head.method, &head.uri)?;
-        self.route = self.turn.proxy.routing.load().table.find(&head.method, head.uri.path()).cloned();
-        let route = self.route.clone().ok_or(Error::NO_ROUTE)?;
-        route.circuit.arrive(self.record.started)?;
-
-        request::rewrite(&mut head, &route)?;
-        let was_chunked = upload.is_chunked();
-        let request = request::frame(head, upload.read(&route.config).await?, was_chunked);
-
-        let now = clock::now();
-        self.permit = Some(route.circuit.admit(now)?);
-        match self.attempt(&route, request, now + route.config.timeout).await {
-            Attempt::Answered(answer) => Ok((answer, route)),
-            Attempt::NotSent(error) | Attempt::MaybeSent(error) => Err(error),
-            Attempt::Abandoned => Err(Error::BROKEN_UPLOAD),
+    fn new(caller: Turn, route: Option<Arc<Route>>, head: &Parts, facts: &mut Facts) -> Self {
+        let mut record = Record::new(&head.method, clock::now());
+        (record.key, record.traceparent) = (facts.key.take(), facts.traceparent.take());
+        Self {
+            caller,
+            route,
+            permit: None,
+            record,
+            other_keys: std::mem::take(&mut facts.other_keys),
+            retry_after: None,
         }
     }
 
+    async fn relay(
+        &mut self,
+        route: &Route,
+        mut head: Parts,
+        facts: &Facts,
+        upload: &mut Upload,
+    ) -> Result<Answer, Error> {
+        if !self.caller.take_seat() {
+            return Err(Error::TOO_MANY_CONNECTIONS);
+        }
+        route.circuit.arrive(self.record.started)?;
+
+        request::rewrite(&mut head, route, facts)?;
+        let kind = request::kind(self.record.is_write(), &head.headers, route);
+        let (proxy, was_chunked) = (self.caller.proxy.clone(), upload.is_chunked());
+        let mut room = Room::new(&proxy);
+        let request = request::frame(head, upload.read(&route.config, &mut room).await?, was_chunked);
+
+        let now = if upload.waited { clock::now() } else { self.record.started };
+        self.permit = Some(route.circuit.admit(now)?);
+        self.attempts(route, &mut Outgoing { request: Some(request), kind, deadline: now + route.config.timeout }, now)
+            .await
+    }
+
     fn answer(mut self, answer: Answer, route: Arc<Route>) -> Response<Reply> {
-        let Answer { head, facts, held, rest } = answer;
+        let Answer { mut head, facts, held, rest } = answer;
         let status = head.status.as_u16();
         self.record.status = Some(status);
         self.record.outcome = Outcome::of_answer(status, facts.replayed, &route.config.breaker.failure_statuses);
+        self.record.doubtful = facts.doubtful;
         self.retry_after = facts.retry_after;
-        Response::from_parts(
-            head,
-            match rest {
-                None => Reply::whole(held),
-                Some(rest) => Reply::streaming(held, rest, self, route),
-            },
-        )
+        if facts.doubtful {
+            head.headers.insert(error::DELIVERY, HeaderValue::from_static(Delivery::Unknown.name()));
+        }
+        let body = match rest {
+            None => Reply::whole(held),
+            Some(rest) => Reply::streaming(held, rest, self, route),
+        };
+        Response::from_parts(head, body)
     }
 
-    fn refuse(mut self, error: Error) -> Response<Reply> {
+    fn refuse(mut self, mut error: Error) -> Response<Reply> {
+        // True of this request, `not_sent` would still mislead about the payment that the key stands for.
+        if error.kind.code.status() == 503 && self.caller.proxy.has_sent(self.keys(), self.record.started) {
+            error.kind = Error::SENT_BEFORE.kind;
+        }
         // A caller that left before anything was tried hears no error, so none is counted.
-        if error.outcome != Outcome::Ignored || !self.turn.has_left() {
+        if error.outcome != Outcome::Ignored || !self.caller.has_left() {
             self.record.status = Some(error.kind.code.status());
             self.note(error);
         }
@@ -124,15 +148,28 @@ impl Call {
     fn note(&mut self, error: Error) {
         (self.record.outcome, self.record.error) = (error.outcome, Some(error.kind.code));
     }
+
+    fn keys(&self) -> impl Iterator<Item = &HeaderValue> {
+        self.record.key.iter().chain(&self.other_keys)
+    }
 }
 
 impl Drop for Call {
     fn drop(&mut self) {
-        let now = clock::now();
-        let tally = self.route.as_ref().map_or(&self.turn.proxy.unrouted, |route| &route.circuit.tally);
-        tally.count(&self.record, now.saturating_sub(self.record.started));
+        let (proxy, record, now) = (&self.caller.proxy, &mut self.record, clock::now());
+        let duration = now.saturating_sub(record.started);
+        record.caller_left = self.caller.has_left();
+        self.route.as_ref().map_or(&proxy.unrouted, |route| &route.circuit.tally).count(record, duration);
+        let (access_log, is_unheard) = (proxy.access_log.load(), record.is_unheard());
+        if access_log.is_some() || is_unheard {
+            let line = record.line(self.route.as_ref().map(|route| &*route.config.name), duration);
+            access_log.as_ref().inspect(|log| log.write(&line));
+            if is_unheard {
+                line.warn_unheard();
+            }
+        }
         if let Some(permit) = self.permit.take() {
-            permit.settle(&self.record, self.retry_after, now);
+            permit.settle(record, self.retry_after, now);
         }
     }
 }

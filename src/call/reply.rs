@@ -55,7 +55,7 @@ impl Reply {
 
     fn finish(&mut self) {
         if let Some(stream) = self.stream.take() {
-            stream.route.upstream.pool.put(stream.call.turn.worker, stream.rest.link);
+            stream.route.upstream.pool.put(stream.call.caller.worker, stream.rest.link);
         }
     }
 }
@@ -117,7 +117,7 @@ impl Body for Reply {
 impl Drop for Reply {
     fn drop(&mut self) {
         if let Some(stream) = self.stream.as_ref().filter(|stream| !stream.failed) {
-            stream.call.turn.leave();
+            stream.call.caller.leave();
         }
     }
 }

@@ -12,7 +12,55 @@ use percent_encoding::percent_decode_str;
 use super::error::Error;
 use super::headers;
 use crate::payload::Payload;
+use crate::policy::retry::Kind;
 use crate::route::Route;
+
+/// What the headers tell breakerd itself, found in one pass.
+#[derive(Default)]
+pub struct Facts {
+    pub key: Option<HeaderValue>,
+    pub other_keys: Vec<HeaderValue>,
+    pub traceparent: Option<HeaderValue>,
+    pub expects_continue: bool,
+    has_unwanted: bool,
+}
+
+impl Facts {
+    pub fn of(headers: &HeaderMap, route: Option<&Route>) -> Self {
+        let routes_key = route.and_then(|route| route.config.resend_writes_with_header.as_ref());
+        let mut facts = Self::default();
+        for (name, value) in headers {
+            match name.as_str() {
+                _ if Some(name) == routes_key => facts.add_key(value),
+                "idempotency-key" | "x-idempotency-key" | "paypal-request-id" | "cko-idempotency-key" => {
+                    facts.add_key(value)
+                }
+                "traceparent" => facts.traceparent = Some(value.clone()),
+                "expect" => (facts.expects_continue, facts.has_unwanted) = (true, true),
+                _ => facts.has_unwanted |= headers::is_hop_by_hop(name),
+            }
+        }
+        facts
+    }
+
+    fn add_key(&mut self, value: &HeaderValue) {
+        match self.key {
+            _ if value.is_empty() => {}
+            None => self.key = Some(value.clone()),
+            Some(_) => self.other_keys.push(value.clone()),
+        }
+    }
+}
+
+/// Takes the headers as they will be sent: a key that the upstream won't see protects nothing.
+pub fn kind(is_write: bool, headers: &HeaderMap, route: &Route) -> Kind {
+    let has_key = |name| headers.contains_key(name) && headers.get_all(name).iter().all(|key| !key.is_empty());
+    match &route.config.resend_writes_with_header {
+        _ if !is_write => Kind::Read,
+        Some(name) if has_key(name) => Kind::KeyedWrite,
+        _ => Kind::Write,
+    }
+}
 
 /// Refuses a target that could lead anywhere but where its route says.
 pub fn check_target(method: &Method, target: &Uri) -> Result<(), Error> {
@@ -37,14 +85,17 @@ fn has_dot_segment(path: &str) -> bool {
 }
 
 /// Leaves the head as the upstream will get it, but for its framing.
-pub fn rewrite(head: &mut Parts, route: &Route) -> Result<(), Error> {
+pub fn rewrite(head: &mut Parts, route: &Route, facts: &Facts) -> Result<(), Error> {
     let url = &route.upstream.config.url;
-    if !url.base_path.is_empty() {
-        let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
-        head.uri = Uri::try_from([&url.base_path, target].concat()).map_err(|_| Error::BAD_TARGET)?;
+    if !url.base_path.is_empty() || route.config.strip_prefix {
+        let stripped = if route.config.strip_prefix { route.config.path.segments.len() } else { 0 };
+        let rest = without_segments(head.uri.path(), stripped);
+        let rest = if rest.is_empty() && url.base_path.is_empty() { "/" } else { rest };
+        let (mark, query) = head.uri.query().map_or(("", ""), |query| ("?", query));
+        head.uri = Uri::try_from([&url.base_path, rest, mark, query].concat()).map_err(|_| Error::BAD_TARGET)?;
     }
     let headers = &mut head.headers;
-    if headers.keys().any(is_not_relayed) {
+    if facts.has_unwanted {
         if headers::has_unknown_coding(headers) {
             return Err(Error::BAD_CODING);
         }
@@ -61,6 +112,10 @@ pub fn rewrite(head: &mut Parts, route: &Route) -> Result<(), Error> {
     Ok(())
 }
 
+fn without_segments(path: &str, segments: usize) -> &str {
+    (0..segments).fold(path, |path, _| path.trim_start_matches('/').trim_start_matches(|letter| letter != '/'))
+}
+
 fn is_not_relayed(name: &HeaderName) -> bool {
     headers::is_hop_by_hop(name) || name == EXPECT
 }
@@ -75,8 +130,4 @@ pub fn frame(mut head: Parts, mut body: Payload, was_chunked: bool) -> Request<P
         };
     }
     Request::from_parts(head, body)
-}
-
-pub fn expects_continue(headers: &HeaderMap) -> bool {
-    headers.contains_key(EXPECT)
 }

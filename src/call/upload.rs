@@ -11,6 +11,7 @@ use tokio::time::timeout;
 
 use super::caller::Turn;
 use super::error::Error;
+use super::proxy::Room;
 use crate::config::RouteConfig;
 use crate::payload::{Collector, Payload};
 
@@ -24,21 +25,26 @@ pub struct Upload {
     held_back: bool,
     /// Reading began and did not end, so the connection is out of step.
     abandoned: bool,
+    /// The body did not come with the head.
+    pub waited: bool,
 }
 
 impl Upload {
     pub fn new(body: Incoming, held_back: bool) -> Self {
-        Self { body, held_back, abandoned: false }
+        Self { body, held_back, abandoned: false, waited: false }
     }
 
     pub fn is_chunked(&self) -> bool {
         self.body.size_hint().exact().is_none()
     }
 
-    pub async fn read(&mut self, route: &RouteConfig) -> Result<Payload, Error> {
+    pub async fn read(&mut self, route: &RouteConfig, room: &mut Room<'_>) -> Result<Payload, Error> {
         let announced = usize::try_from(self.body.size_hint().lower()).unwrap_or(usize::MAX);
         if announced > route.max_request_body {
             return Err(Error::BODY_TOO_LARGE);
+        }
+        if !room.grow_to(announced) {
+            return Err(Error::TOO_MUCH_BUFFERED);
         }
         (self.held_back, self.abandoned) = (false, true);
         let mut collector = Collector::default();
@@ -46,14 +52,21 @@ impl Upload {
             let frame = match self.arrived() {
                 Poll::Ready(frame) => frame,
                 Poll::Pending => {
+                    self.waited = true;
                     Box::pin(timeout(route.timeout, self.body.frame())).await.map_err(|_| Error::UPLOAD_TIMED_OUT)?
                 }
             };
             let Some(frame) = frame.transpose().map_err(|_| Error::BROKEN_UPLOAD)? else { break };
-            if collector.len() + frame.data_ref().map_or(0, Bytes::len) > route.max_request_body {
+            let size = collector.len() + frame.data_ref().map_or(0, Bytes::len);
+            if size > route.max_request_body {
                 return Err(Error::BODY_TOO_LARGE);
             }
-            collector.push(frame, announced);
+            // A body in chunks takes a quarter more than it needs, so that it isn't moved for each.
+            if size > room.bytes && !room.grow_to((size + size / 4).min(route.max_request_body)) && !room.grow_to(size)
+            {
+                return Err(Error::TOO_MUCH_BUFFERED);
+            }
+            collector.push(frame, room.bytes);
         }
         self.abandoned = false;
         Ok(collector.finish())

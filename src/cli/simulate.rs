@@ -1,7 +1,6 @@
 use std::io;
 use std::net::SocketAddr;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::client::reachable;
@@ -19,8 +18,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     // Each hung call holds a descriptor, and the usual soft limit would leave none for the call that mends them.
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    crate::server::raise_descriptor_limit();
 
     let stop = stop_signal()?;
     let simulator = Simulator::bind(args.listen)?;

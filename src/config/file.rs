@@ -5,15 +5,29 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::kinds::{Address, Count, FailureRate, FilePath, Key, Methods, Period, Size, StatusList, Text};
+use super::kinds::{
+    Address, Count, Delay, FailureRate, FilePath, Flag, Header, Key, Methods, Period, Share, Size, StatusList, Text,
+};
 use super::problem::{Problem, closest};
-use super::{Pattern, Url};
+use super::{AccessLog, EgressProxy, Pattern, Url};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct File {
     /// The address that the service sends its calls to. Default: 127.0.0.1:8480.
     pub listen: Key<Address>,
+    /// The threads that serve calls. Default: 1.
+    pub workers: Key<Count<256>>,
+    /// "off", "stdout" or a file's path: one JSON line a call. Default: "off".
+    pub access_log: Key<AccessLog>,
+    /// How long to keep serving after SIGTERM. Default: 5s.
+    pub shutdown_delay: Key<Delay>,
+    /// The callers' connections that are served at once. Default: 2048.
+    pub max_connections: Key<Count<1_000_000>>,
+    /// The memory for all request bodies together. Default: 32MiB.
+    pub max_buffered: Key<Size>,
+    /// Keep the letter case of header names. Default: false.
+    pub preserve_header_case: Key<Flag>,
     /// The port for state and metrics.
     pub admin: Admin,
     /// The gateways, by name.
@@ -38,8 +52,20 @@ pub struct Upstream {
     pub url: Key<Url>,
     /// The limit for DNS, TCP and TLS together. Default: 3s.
     pub connect_timeout: Key<Period>,
+    /// How long a connection may wait in the pool. Default: 30s.
+    pub idle_timeout: Key<Delay>,
+    /// How long a connection is used, so that a change in DNS takes effect. Default: 5m.
+    pub max_connection_age: Key<Delay>,
+    /// An address for this upstream alone.
+    pub listen: Key<Address>,
     /// PEM certificates to trust instead of the system's roots.
     pub ca_file: Key<FilePath>,
+    /// A PEM certificate chain to present to the gateway.
+    pub client_cert: Key<FilePath>,
+    /// The PEM private key of client_cert, unless that file holds it.
+    pub client_key: Key<FilePath>,
+    /// An HTTP proxy to reach the gateway through, with CONNECT. May carry credentials.
+    pub egress_proxy: Key<EgressProxy>,
 }
 
 #[derive(Default, Deserialize)]
@@ -51,12 +77,35 @@ pub struct Route {
     pub path: Key<Pattern>,
     /// The methods to match. Default: all.
     pub methods: Key<Methods>,
+    /// Remove the matched prefix before relaying. Default: false.
+    pub strip_prefix: Key<Flag>,
     /// The limit from the whole request's arrival to the answer's head, and for a silence in a body. Default: 60s.
     pub timeout: Key<Period>,
     /// The largest request body. Default: 16MiB.
     pub max_request_body: Key<Size>,
+    /// The calls that may be in flight at once. Default: 512.
+    pub max_in_flight: Key<Count<1_000_000>>,
     /// When the circuit opens and closes.
     pub breaker: Breaker,
+    /// When a call gets another attempt.
+    pub retry: Retry,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Retry {
+    /// The attempts that a call may make; 1 switches retries off. Default: 3.
+    pub max_attempts: Key<Count<100>>,
+    /// The longest wait before the first retry. It doubles with each. Default: 100ms.
+    pub backoff: Key<Delay>,
+    /// The longest wait before any retry. Default: 2s.
+    pub max_backoff: Key<Delay>,
+    /// Retries as a share of the last 10 s of calls, on top of 10 a second. Default: 0.2.
+    pub budget: Key<Share>,
+    /// The answers that are worth another attempt. Default: [502, 503, 504].
+    pub statuses: Key<StatusList>,
+    /// Lets a write that carries this header be sent again. Set it only where the gateway honours the key.
+    pub resend_writes_with_header: Key<Header>,
 }
 
 #[derive(Default, Deserialize)]
@@ -103,6 +152,7 @@ fn explain(message: &str) -> String {
             ("under [upstreams.NAME]", keys_of::<Upstream>()),
             ("under [routes.NAME]", keys_of::<Route>()),
             ("under [routes.NAME.breaker] or [defaults.breaker]", keys_of::<Breaker>()),
+            ("under [routes.NAME.retry] or [defaults.retry]", keys_of::<Retry>()),
         ];
         let home = homes.iter().find(|(_, keys)| keys.iter().any(|other| other == key));
         let near = closest(key, known.iter().copied());

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hyper::Method;
+use hyper::header::HeaderName;
 use serde::{Deserialize, Deserializer};
 use toml::Value;
 
+use super::AccessLog;
 use crate::policy::outcome::Statuses;
 use crate::units;
 
@@ -84,6 +86,52 @@ impl Kind for FilePath {
         match text(value, "certs/gateway.pem")? {
             "" => Err("the path is empty: name a file, or remove the key".to_owned()),
             path => Ok(path.into()),
+        }
+    }
+}
+
+impl Kind for AccessLog {
+    type Value = Self;
+
+    fn read(value: &Value) -> Result<Self, String> {
+        // A likely word would otherwise become the name of a file.
+        let unclear =
+            ["on", "true", "false", "yes", "no", "none", "stderr", "json", "-"].iter().any(|word| is_word(value, word));
+        match FilePath::read(value) {
+            _ if is_word(value, "off") => Ok(Self::Off),
+            _ if is_word(value, "stdout") => Ok(Self::Stdout),
+            Ok(path) if !unclear => Ok(Self::File(path)),
+            _ => Err("expected \"off\", \"stdout\" or a file's path, such as \"access.log\"".to_owned()),
+        }
+    }
+}
+
+pub struct Flag;
+
+impl Kind for Flag {
+    type Value = bool;
+
+    fn read(value: &Value) -> Result<bool, String> {
+        let quoted = || [true, false].into_iter().find(|flag| is_word(value, &flag.to_string()));
+        value.as_bool().or_else(quoted).ok_or("expected true or false".to_owned())
+    }
+}
+
+/// The name of a header that can hold an idempotency key.
+pub struct Header;
+
+impl Kind for Header {
+    type Value = HeaderName;
+
+    fn read(value: &Value) -> Result<HeaderName, String> {
+        const ON_EVERY_CALL: [&str; 7] =
+            ["accept", "authorization", "content-length", "content-type", "cookie", "host", "user-agent"];
+        match text(value, "Idempotency-Key")?.parse::<HeaderName>() {
+            Ok(name) if ON_EVERY_CALL.contains(&name.as_str()) => Err(format!(
+                "{name} is no idempotency key, so payments would be made twice: name the gateway's key header"
+            )),
+            Ok(name) => Ok(name),
+            Err(_) => Err("expected a header's name alone, such as \"Idempotency-Key\"".to_owned()),
         }
     }
 }

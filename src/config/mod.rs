@@ -1,7 +1,10 @@
 //! The configuration: from the file as typed to checked types that can't be wrong.
 
+mod egress;
 mod file;
+mod files;
 mod kinds;
+mod needs;
 mod pattern;
 mod problem;
 mod resolve;
@@ -15,7 +18,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use egress::EgressProxy;
+pub use files::Files;
 use hyper::Method;
+use hyper::header::HeaderName;
 pub use kinds::parse_address;
 pub use pattern::{Pattern, Segment};
 pub use problem::ConfigError;
@@ -24,7 +30,7 @@ pub use routes::normalized_name;
 pub use tls::Tls;
 pub use url::Url;
 
-use crate::policy::breaker;
+use crate::policy::{breaker, retry};
 
 pub const DEFAULT_FILE: &str = "proxy.toml";
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8480);
@@ -32,17 +38,39 @@ pub const DEFAULT_ADMIN_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr
 
 #[derive(Debug)]
 pub struct Config {
-    pub listen: SocketAddr,
+    /// What it was read from, if that was a file.
+    pub text: Option<String>,
+    /// Where calls arrive: `listen`, and then upstreams' own addresses.
+    pub addresses: Vec<SocketAddr>,
     pub admin_listen: SocketAddr,
+    pub workers: usize,
+    pub access_log: AccessLog,
+    pub shutdown_delay: Duration,
+    pub max_connections: usize,
+    pub max_buffered: usize,
+    pub preserve_header_case: bool,
     pub upstreams: Vec<UpstreamConfig>,
     pub routes: Vec<RouteConfig>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum AccessLog {
+    Off,
+    Stdout,
+    File(PathBuf),
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct UpstreamConfig {
     pub name: Arc<str>,
+    /// An index into [`Config::addresses`].
+    pub address: usize,
     pub url: Url,
     pub connect_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub max_connection_age: Duration,
+    pub preserve_header_case: bool,
+    pub egress_proxy: Option<EgressProxy>,
     /// Present for an `https` URL.
     pub tls: Option<Tls>,
 }
@@ -57,9 +85,13 @@ pub struct RouteConfig {
     pub path: Pattern,
     /// `None` matches every method.
     pub methods: Option<Vec<Method>>,
+    pub strip_prefix: bool,
     pub timeout: Duration,
     pub max_request_body: usize,
+    pub max_in_flight: u32,
     pub breaker: breaker::Settings,
+    pub retry: retry::Settings,
+    pub resend_writes_with_header: Option<HeaderName>,
 }
 
 /// Where a configuration comes from.
@@ -83,18 +115,26 @@ impl Source {
         self.load_with(&mut Files::default())
     }
 
+    /// Notes in `files` what it has read, whether or not it succeeds.
     pub fn load_with(&self, files: &mut Files) -> Result<Config, ConfigError> {
-        let (path, text) = match &self.origin {
-            Origin::File(path) => (path.as_path(), files.read_text(path)?),
-            Origin::Text(text) => (Path::new(DEFAULT_FILE), text.clone()),
+        match &self.origin {
+            Origin::File(path) => self.load_text(&files.read_text(path)?, files),
+            Origin::Text(text) => self.load_text(text, files),
             Origin::Upstream(url) => {
-                let config = resolve::config(&file::File::for_upstream(url.clone()), self, Path::new(""), files);
-                return config.map_err(|problem| ConfigError::new("--upstream", None, problem.message));
+                resolve::config(&file::File::for_upstream(url.clone()), self, Path::new(""), files)
+                    .map_err(|problem| ConfigError::new("--upstream", None, problem.message))
             }
-        };
+        }
+    }
+
+    /// Loads as if the file held `text`.
+    pub fn load_text(&self, text: &str, files: &mut Files) -> Result<Config, ConfigError> {
+        let path = if let Origin::File(path) = &self.origin { path } else { Path::new(DEFAULT_FILE) };
         let folder = path.parent().unwrap_or(Path::new(""));
-        let config = file::File::parse(&text).and_then(|file| resolve::config(&file, self, folder, files));
-        config.map_err(|problem| problem.locate(path, &text))
+        match file::File::parse(text).and_then(|file| resolve::config(&file, self, folder, files)) {
+            Ok(config) => Ok(Config { text: Some(text.to_owned()), ..config }),
+            Err(problem) => Err(problem.locate(path, text)),
+        }
     }
 }
 
@@ -102,40 +142,6 @@ impl Source {
 pub fn admin_listen_in(path: &Path) -> Result<Option<SocketAddr>, ConfigError> {
     let text = Files::default().read_text(path)?;
     Ok(file::File::parse(&text).map_err(|problem| problem.locate(path, &text))?.admin.listen.0)
-}
-
-/// Reads the configuration and the files that it names.
-#[derive(Debug, Default)]
-pub struct Files {}
-
-impl Files {
-    const LARGEST: u64 = 8 << 20;
-
-    fn read(&mut self, path: &Path) -> std::io::Result<Vec<u8>> {
-        use std::io::Read;
-        let mut bytes = Vec::new();
-        std::fs::File::open(path)?.take(Self::LARGEST + 1).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 > Self::LARGEST {
-            return Err(std::io::Error::other("it is larger than 8 MiB"));
-        }
-        Ok(bytes)
-    }
-
-    fn read_text(&mut self, path: &Path) -> Result<String, ConfigError> {
-        let error = |line, message| ConfigError::new(path.display(), line, message);
-        let bytes = self.read(path).map_err(|cause| error(None, format!("cannot be read: {cause}")))?;
-        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-        if malformed || text.contains('\0') {
-            let line = text.find([char::REPLACEMENT_CHARACTER, '\0']).map(|at| problem::line_at(&text, at));
-            return Err(error(line, "this is not UTF-8 text: save the file as UTF-8".to_owned()));
-        }
-        Ok(text.into_owned())
-    }
-
-    /// Reads a file that the setting at `key` names.
-    fn read_named(&mut self, path: &Path, key: &[&str]) -> Result<String, Problem> {
-        self.read_text(path).map_err(|error| Problem::at(key, error.to_string()))
-    }
 }
 
 /// A name as it is written in a TOML header: bare where it can be.

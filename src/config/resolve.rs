@@ -1,40 +1,80 @@
 //! Applies the defaults, and makes the checks that span more than one key.
 
+use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
 use super::problem::Problem;
 use super::routes::{self, checked_names};
 use super::tls::TlsReader;
-use super::{Config, DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Files, Source, UpstreamConfig, file};
+use super::{AccessLog, Config, DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Files, Source, UpstreamConfig, file};
 
 pub fn config(file: &file::File, source: &Source, folder: &Path, files: &mut Files) -> Result<Config, Problem> {
-    let listen = source.listen.or(file.listen.0).unwrap_or(DEFAULT_LISTEN);
+    let mut addresses = vec![source.listen.or(file.listen.0).unwrap_or(DEFAULT_LISTEN)];
+    let upstreams = upstreams(file, &mut addresses, &mut TlsReader::new(folder, files))?;
     let admin_listen = source.admin_listen.or(file.admin.listen.0).unwrap_or(DEFAULT_ADMIN_LISTEN);
-    if listen == admin_listen && listen.port() != 0 {
-        let key: &[&str] = if file.admin.listen.0.is_some() { &["admin", "listen"] } else { &["listen"] };
-        return Err(Problem::at(key, format!("calls and the admin port can't share {listen}: change one port")));
+    if admin_listen.port() != 0 && addresses.contains(&admin_listen) {
+        let key = match file.upstreams.iter().find(|(_, upstream)| upstream.listen.0 == Some(admin_listen)) {
+            Some((name, _)) => vec!["upstreams", name, "listen"],
+            None if file.admin.listen.0.is_some() => vec!["admin", "listen"],
+            None => vec!["listen"],
+        };
+        return Err(Problem::at(&key, format!("calls and the admin port can't share {admin_listen}: change one port")));
     }
-    let upstreams = upstreams(file, &mut TlsReader::new(folder, files))?;
-    let routes = routes::resolve(file, &upstreams)?;
-    Ok(Config { listen, admin_listen, upstreams, routes })
+    Ok(Config {
+        text: None,
+        addresses,
+        admin_listen,
+        workers: file.workers.0.unwrap_or(1) as usize,
+        access_log: match file.access_log.get().unwrap_or(AccessLog::Off) {
+            AccessLog::File(path) => AccessLog::File(folder.join(path)),
+            other => other,
+        },
+        shutdown_delay: file.shutdown_delay.0.unwrap_or(Duration::from_secs(5)),
+        max_connections: file.max_connections.0.unwrap_or(2048) as usize,
+        max_buffered: file.max_buffered.0.unwrap_or(32 << 20),
+        preserve_header_case: file.preserve_header_case.0.unwrap_or(false),
+        routes: routes::resolve(file, &upstreams)?,
+        upstreams,
+    })
 }
 
-fn upstreams(file: &file::File, tls: &mut TlsReader<'_>) -> Result<Vec<UpstreamConfig>, Problem> {
+fn upstreams(
+    file: &file::File,
+    addresses: &mut Vec<SocketAddr>,
+    tls: &mut TlsReader<'_>,
+) -> Result<Vec<UpstreamConfig>, Problem> {
     const EXAMPLE: &str = "url = \"https://api.gateway.example\"";
     if file.upstreams.is_empty() {
-        return Err(Problem::at(
-            &["upstreams"],
-            format!("there is no upstream: add [upstreams.gateway] with {EXAMPLE}"),
-        ));
+        let mend = format!("there is no upstream: add [upstreams.gateway] with {EXAMPLE}");
+        return Err(Problem::at(&["upstreams"], mend));
     }
+    // Sorted, so that renaming an upstream doesn't look like a change of addresses.
+    let mut own: Vec<_> = file.upstreams.values().filter_map(|typed| typed.listen.0).collect();
+    own.retain(|address| address.port() != 0 && *address != addresses[0]);
+    own.sort();
+    own.dedup();
+    addresses.extend(own);
+
     let mut upstreams = Vec::new();
     for ((key, typed), name) in file.upstreams.iter().zip(checked_names("upstreams", file.upstreams.keys())?) {
         let url = typed.url.get();
         let url = url.ok_or_else(|| Problem::at(&["upstreams", key, "url"], format!("is missing: add {EXAMPLE}")))?;
+        let address = typed.listen.0.map_or(0, |own| {
+            // Port 0 is a new port each time that it is asked for.
+            addresses.iter().position(|&other| other == own && own.port() != 0).unwrap_or_else(|| {
+                addresses.push(own);
+                addresses.len() - 1
+            })
+        });
         upstreams.push(UpstreamConfig {
             name,
+            address,
             connect_timeout: typed.connect_timeout.0.unwrap_or(Duration::from_secs(3)),
+            idle_timeout: typed.idle_timeout.0.unwrap_or(Duration::from_secs(30)),
+            max_connection_age: typed.max_connection_age.0.unwrap_or(Duration::from_secs(300)),
+            preserve_header_case: file.preserve_header_case.0.unwrap_or(false),
+            egress_proxy: typed.egress_proxy.get(),
             tls: tls.read(key, typed, &url)?,
             url,
         });

@@ -8,7 +8,7 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::problem::{Problem, closest};
 use super::{RouteConfig, UpstreamConfig, file};
-use crate::policy::breaker;
+use crate::policy::{breaker, retry};
 use crate::units;
 
 pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<RouteConfig>, Problem> {
@@ -17,9 +17,14 @@ pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<Ro
         ("upstream", defaults.upstream.0.is_some()),
         ("path", defaults.path.0.is_some()),
         ("methods", defaults.methods.0.is_some()),
+        ("strip_prefix", defaults.strip_prefix.0.is_some()),
     ];
     if let Some((key, _)) = misplaced.into_iter().find(|&(_, given)| given) {
         return Err(Problem::at(&["defaults", key], "can't have a default: set it under [routes.NAME]"));
+    }
+    if defaults.retry.resend_writes_with_header.0.is_some() {
+        let mend = "can't have a default, since not every endpoint honours a key: set it under [routes.NAME.retry]";
+        return Err(Problem::at(&["defaults", "retry", "resend_writes_with_header"], mend));
     }
     let catch_all = route(&["defaults"], "".into(), 0, defaults, defaults)?;
 
@@ -28,11 +33,11 @@ pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<Ro
         let upstream = upstream_of(key, typed, upstreams)?;
         routes.push(route(&["routes", key], name, upstream, typed, defaults)?);
     }
-    refuse_ties(file, &routes)?;
+    refuse_ties(file, &routes, upstreams)?;
 
     for (index, (key, upstream)) in file.upstreams.keys().zip(upstreams).enumerate() {
         let own = || routes.iter().filter(|route| route.upstream == index);
-        if upstreams.len() > 1 {
+        if upstreams.iter().filter(|other| other.address == upstream.address).count() > 1 {
             if own().next().is_none() {
                 let mend = "no route leads here, and none is implied where upstreams share an address: add a route";
                 return Err(Problem::at(&["upstreams", key], mend));
@@ -97,15 +102,43 @@ fn route(
     typed: &file::Route,
     defaults: &file::Route,
 ) -> Result<RouteConfig, Problem> {
+    let resend_writes_with_header = typed.retry.resend_writes_with_header.get();
+    if resend_writes_with_header.is_some() && typed.methods.0.is_none() {
+        let mend = "needs the route to name its methods: add methods = [\"POST\"] to the route";
+        return Err(Problem::at(&[table, &["retry", "resend_writes_with_header"]].concat(), mend));
+    }
     Ok(RouteConfig {
         name,
         upstream,
         implied: false,
         path: typed.path.get().unwrap_or_default(),
         methods: typed.methods.get(),
+        strip_prefix: typed.strip_prefix.0.unwrap_or(false),
         timeout: typed.timeout.or(&defaults.timeout).unwrap_or(Duration::from_secs(60)),
         max_request_body: typed.max_request_body.or(&defaults.max_request_body).unwrap_or(16 << 20),
+        max_in_flight: typed.max_in_flight.or(&defaults.max_in_flight).unwrap_or(512),
         breaker: breaker(table, &typed.breaker, &defaults.breaker)?,
+        retry: retry(table, &typed.retry, &defaults.retry)?,
+        resend_writes_with_header,
+    })
+}
+
+fn retry(table: &[&str], typed: &file::Retry, defaults: &file::Retry) -> Result<retry::Settings, Problem> {
+    let usual = retry::Settings::default();
+    let (backoff, max_backoff) = (typed.backoff.or(&defaults.backoff), typed.max_backoff.or(&defaults.max_backoff));
+    if backoff.zip(max_backoff).is_some_and(|(backoff, most)| backoff > most) {
+        let key = if typed.max_backoff.0.is_some() { "max_backoff" } else { "backoff" };
+        return Err(Problem::at(
+            &[table, &["retry", key]].concat(),
+            "backoff is longer than max_backoff: raise max_backoff",
+        ));
+    }
+    Ok(retry::Settings {
+        max_attempts: typed.max_attempts.or(&defaults.max_attempts).unwrap_or(usual.max_attempts),
+        backoff: backoff.unwrap_or(usual.backoff),
+        max_backoff: max_backoff.unwrap_or(usual.max_backoff.max(backoff.unwrap_or_default())),
+        budget: typed.budget.or(&defaults.budget).unwrap_or(usual.budget),
+        statuses: typed.statuses.or(&defaults.statuses).unwrap_or(usual.statuses),
     })
 }
 
@@ -135,13 +168,15 @@ fn breaker(table: &[&str], typed: &file::Breaker, defaults: &file::Breaker) -> R
     })
 }
 
-/// Two routes tie when their paths have the same shape and they share a method, or neither names any.
-fn refuse_ties(file: &file::File, routes: &[RouteConfig]) -> Result<(), Problem> {
+/// Two routes on one address tie when their paths have the same shape and they share a method, or neither names any.
+fn refuse_ties(file: &file::File, routes: &[RouteConfig], upstreams: &[UpstreamConfig]) -> Result<(), Problem> {
     let mut claimed = HashMap::new();
     for (key, route) in file.routes.keys().zip(routes) {
         let methods = route.methods.as_ref().map_or(vec![None], |methods| methods.iter().map(Some).collect());
         for method in methods {
-            let other = *claimed.entry((&route.path.segments, method)).or_insert(&route.name);
+            let other = *claimed
+                .entry((upstreams[route.upstream].address, &route.path.segments, method))
+                .or_insert(&route.name);
             if *other != route.name {
                 let method = method.map_or("any request to", |method| method.as_str());
                 let message = format!(

@@ -2,26 +2,45 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::{Config, RouteConfig, UpstreamConfig, toml_key};
-use crate::policy::breaker;
+use super::{AccessLog, Config, RouteConfig, UpstreamConfig, toml_key};
+use crate::policy::{breaker, retry};
 use crate::units;
 
 impl Display for Config {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        text(out, "listen", self.listen)?;
+        text(out, "listen", self.addresses[0])?;
+        writeln!(out, "workers = {}", self.workers)?;
+        match &self.access_log {
+            AccessLog::Off => text(out, "access_log", "off")?,
+            AccessLog::Stdout => text(out, "access_log", "stdout")?,
+            AccessLog::File(path) => text(out, "access_log", path.display())?,
+        }
+        text(out, "shutdown_delay", units::duration(self.shutdown_delay))?;
+        writeln!(out, "max_connections = {}", self.max_connections)?;
+        text(out, "max_buffered", units::size(self.max_buffered as u64))?;
+        writeln!(out, "preserve_header_case = {}", self.preserve_header_case)?;
         writeln!(out, "\n[admin]")?;
         text(out, "listen", self.admin_listen)?;
-        self.upstreams.iter().try_for_each(|config| upstream(out, config))?;
+        self.upstreams.iter().try_for_each(|config| upstream(out, config, self))?;
         self.routes.iter().try_for_each(|config| route(out, config, &self.upstreams[config.upstream]))
     }
 }
 
-fn upstream(out: &mut Formatter<'_>, upstream: &UpstreamConfig) -> fmt::Result {
+fn upstream(out: &mut Formatter<'_>, upstream: &UpstreamConfig, config: &Config) -> fmt::Result {
     writeln!(out, "\n[upstreams.{}]", toml_key(&upstream.name))?;
     text(out, "url", &upstream.url)?;
     text(out, "connect_timeout", units::duration(upstream.connect_timeout))?;
-    if let Some(path) = upstream.tls.as_ref().and_then(|tls| tls.ca_file.as_ref()) {
-        text(out, "ca_file", path.display())?;
+    text(out, "idle_timeout", units::duration(upstream.idle_timeout))?;
+    text(out, "max_connection_age", units::duration(upstream.max_connection_age))?;
+    if upstream.address > 0 {
+        text(out, "listen", config.addresses[upstream.address])?;
+    }
+    for (key, path) in upstream.tls.iter().flat_map(|tls| &tls.files) {
+        text(out, key, path.display())?;
+    }
+    if let Some(proxy) = &upstream.egress_proxy {
+        let note = if proxy.authorization.is_some() { "  # with credentials" } else { "" };
+        writeln!(out, "egress_proxy = \"{proxy}\"{note}")?;
     }
     Ok(())
 }
@@ -38,10 +57,23 @@ fn route(out: &mut Formatter<'_>, route: &RouteConfig, upstream: &UpstreamConfig
     if let Some(methods) = &route.methods {
         writeln!(out, "methods = {:?}", methods.iter().map(hyper::Method::as_str).collect::<Vec<_>>())?;
     }
+    writeln!(out, "strip_prefix = {}", route.strip_prefix)?;
     text(out, "timeout", units::duration(route.timeout))?;
     text(out, "max_request_body", units::size(route.max_request_body as u64))?;
+    writeln!(out, "max_in_flight = {}", route.max_in_flight)?;
     writeln!(out, "[routes.{name}.breaker]")?;
-    breaker(out, &route.breaker)
+    breaker(out, &route.breaker)?;
+    writeln!(out, "[routes.{name}.retry]")?;
+    retry(out, &route.retry)?;
+    route.resend_writes_with_header.iter().try_for_each(|name| text(out, "resend_writes_with_header", name))
+}
+
+fn retry(out: &mut Formatter<'_>, retry: &retry::Settings) -> fmt::Result {
+    writeln!(out, "max_attempts = {}", retry.max_attempts)?;
+    text(out, "backoff", units::duration(retry.backoff))?;
+    text(out, "max_backoff", units::duration(retry.max_backoff))?;
+    writeln!(out, "budget = {}", retry.budget)?;
+    writeln!(out, "statuses = {}", retry.statuses)
 }
 
 fn breaker(out: &mut Formatter<'_>, breaker: &breaker::Settings) -> fmt::Result {

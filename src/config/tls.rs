@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use rustls::RootCertStore;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::sign::CertifiedKey;
 
 use super::problem::Problem;
 use super::{Files, Url, file};
@@ -14,12 +15,15 @@ use super::{Files, Url, file};
 pub struct Tls {
     pub server_name: ServerName<'static>,
     pub roots: Arc<RootCertStore>,
-    pub ca_file: Option<PathBuf>,
+    pub identity: Option<Arc<CertifiedKey>>,
+    /// The keys that name files, with their paths.
+    pub files: Vec<(&'static str, PathBuf)>,
 }
 
 impl PartialEq for Tls {
     fn eq(&self, other: &Self) -> bool {
-        self.server_name == other.server_name && self.roots.roots == other.roots.roots
+        let chain = |tls: &Self| tls.identity.as_ref().map(|identity| identity.cert.clone());
+        self.server_name == other.server_name && self.roots.roots == other.roots.roots && chain(self) == chain(other)
     }
 }
 
@@ -36,29 +40,62 @@ impl<'a> TlsReader<'a> {
 
     pub fn read(&mut self, name: &str, typed: &file::Upstream, url: &Url) -> Result<Option<Tls>, Problem> {
         let key = |key| ["upstreams", name, key];
+        let named =
+            [("ca_file", &typed.ca_file), ("client_cert", &typed.client_cert), ("client_key", &typed.client_key)];
+        let named = named.map(|(key, path)| path.0.as_ref().map(|path| (key, self.folder.join(path))));
+        let files: Vec<_> = named.iter().flatten().cloned().collect();
         if !url.is_https() {
-            return match typed.ca_file.0 {
-                Some(_) => {
-                    Err(Problem::at(&key("ca_file"), "has no effect on an http:// url: use https://, or remove it"))
-                }
-                None => Ok(None),
-            };
+            let mend = "has no effect on an http:// url: use https://, or remove it";
+            return files.first().map_or(Ok(None), |(name, _)| Err(Problem::at(&key(name), mend)));
         }
         let server_name = ServerName::try_from(url.host().to_owned())
             .map_err(|_| Problem::at(&key("url"), "the host is neither a DNS name nor an IP address"))?;
-        let ca_file = typed.ca_file.0.as_ref().map(|path| self.folder.join(path));
-        let roots = match &ca_file {
-            Some(path) => self.roots_in(path, &key("ca_file"))?,
+        let [ca_file, client_cert, client_key] = &named;
+        let roots = match ca_file {
+            Some((name, path)) => self.roots_in(path, &key(name))?,
             None => self.system_roots(&key("url"))?,
         };
-        Ok(Some(Tls { server_name, roots, ca_file }))
+        let identity = match (client_cert, client_key) {
+            (None, None) => None,
+            (None, Some((name, _))) => return Err(Problem::at(&key(name), "needs its certificate: add client_cert")),
+            (Some(cert), private) => {
+                let (name, path) = private.as_ref().unwrap_or(cert);
+                let chain = self.certificates(&cert.1, &key(cert.0))?;
+                Some(self.identity(chain, path, &key(name))?)
+            }
+        };
+        Ok(Some(Tls { server_name, roots, identity, files }))
+    }
+
+    fn identity(
+        &mut self,
+        chain: Vec<CertificateDer<'static>>,
+        path: &Path,
+        key: &[&str],
+    ) -> Result<Arc<CertifiedKey>, Problem> {
+        let problem = |mend: &str| Problem::at(key, format!("{} {mend}", path.display()));
+        let private = PrivateKeyDer::from_pem_slice(self.files.read_named(path, key)?.as_bytes())
+            .map_err(|_| problem("holds no private key: client_key must name a PEM key with no passphrase"))?;
+        match CertifiedKey::from_der(chain, private, &rustls::crypto::aws_lc_rs::default_provider()) {
+            Ok(identity) => Ok(Arc::new(identity)),
+            Err(rustls::Error::InconsistentKeys(_)) => {
+                Err(problem("is not the key of the first certificate in client_cert"))
+            }
+            Err(cause) => Err(problem(&format!("can't be used with client_cert: {cause}"))),
+        }
     }
 
     fn certificates(&mut self, path: &Path, key: &[&str]) -> Result<Vec<CertificateDer<'static>>, Problem> {
         let pem = self.files.read_named(path, key)?;
         let certificates = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
         certificates.ok().filter(|certificates| !certificates.is_empty()).ok_or_else(|| {
-            Problem::at(key, format!("{} must hold whole PEM certificates (BEGIN CERTIFICATE)", path.display()))
+            Problem::at(
+                key,
+                format!(
+                    "{} must hold whole PEM certificates (BEGIN CERTIFICATE): openssl converts .p12 and .der files",
+                    path.display()
+                ),
+            )
         })
     }
 

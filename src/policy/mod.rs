@@ -2,7 +2,10 @@
 
 pub mod breaker;
 pub mod code;
+pub mod limits;
 pub mod outcome;
+pub mod retry;
+pub mod sent_keys;
 mod window;
 
 /// A point in time, as the time since an origin of the caller's choosing.

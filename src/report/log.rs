@@ -1,25 +1,26 @@
 //! The log on standard error: readable on a terminal, JSON lines elsewhere.
 
 use std::io::{self, IsTerminal};
-use std::sync::Arc;
-use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
-use super::sink::Sink;
+use super::record::UNHEARD_TARGET;
+use super::sink::Output;
 
 /// Writes out the last lines when dropped.
-pub struct Log(Arc<Sink>);
+pub struct Log(Output);
 
 pub fn start(level: LevelFilter) -> io::Result<Log> {
-    let sink = Sink::start(io::stderr())?;
+    let output = Output::start(io::stderr())?;
     // Dependencies stay silent at every level: theirs may quote a request.
-    let own = Targets::new().with_target("breakerd", level);
-    let format =
-        tracing_subscriber::fmt().with_max_level(LevelFilter::TRACE).with_target(false).with_writer(sink.clone());
+    let own = Targets::new().with_target("breakerd", level).with_target(UNHEARD_TARGET, LevelFilter::WARN);
+    let format = tracing_subscriber::fmt()
+        .with_max_level(LevelFilter::TRACE)
+        .with_target(false)
+        .with_writer(output.sink.clone());
     if io::stderr().is_terminal() {
         format.finish().with(own).init();
     } else {
@@ -29,11 +30,11 @@ pub fn start(level: LevelFilter) -> io::Result<Log> {
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(at = panic.location().map(tracing::field::display), "panicked: this is a bug in breakerd");
     }));
-    Ok(Log(sink))
+    Ok(Log(output))
 }
 
 impl Drop for Log {
     fn drop(&mut self) {
-        self.0.flush(Duration::from_millis(500));
+        self.0.flush();
     }
 }

@@ -1,11 +1,13 @@
 //! Everything that breakerd tells its operators. What a call reports passes through [`Record`], which has no place
 //! for a body, a path or a header.
 
+mod access;
 pub mod log;
 mod record;
 mod sink;
 mod tally;
 
+pub use access::AccessLog;
 pub use record::Record;
 pub use sink::dropped_lines;
 pub use tally::{BUCKETS, Count, Tally};

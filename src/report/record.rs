@@ -1,21 +1,164 @@
-//! All that may be told about a call.
+//! All that may be told about a call. The three headers held here come out only as an id or a hash.
 
+use std::time::Duration;
+
+use aws_lc_rs::digest::{SHA256, digest};
+use hyper::Method;
+use hyper::header::HeaderValue;
+use serde::Serialize;
+
+use crate::clock;
 use crate::policy::Moment;
-use crate::policy::code::Code;
+use crate::policy::code::{Code, Delivery};
 use crate::policy::outcome::Outcome;
+
+/// Logged whatever the log level.
+pub const UNHEARD_TARGET: &str = "breakerd::unheard";
+/// What nginx logs where the caller left before there was a response.
+const NO_RESPONSE: u16 = 499;
+const LONGEST_REQUEST_ID: usize = 64;
 
 #[derive(Debug)]
 pub struct Record {
     pub started: Moment,
-    /// `None` where the caller left before there was a response.
+    method: &'static str,
     pub status: Option<u16>,
     pub outcome: Outcome,
     pub attempts: u32,
+    /// Some attempt may have reached the upstream.
+    pub maybe_sent: bool,
     pub error: Option<Code>,
+    /// The answer is to a resent write, and leaves the fate of the first in doubt.
+    pub doubtful: bool,
+    pub caller_left: bool,
+    pub traceparent: Option<HeaderValue>,
+    pub upstream_request_id: Option<HeaderValue>,
+    pub key: Option<HeaderValue>,
+}
+
+/// A line of the access log.
+#[derive(Serialize)]
+pub struct Line<'a> {
+    time: String,
+    route: Option<&'a str>,
+    method: &'static str,
+    status: u16,
+    duration_ms: f64,
+    outcome: Outcome,
+    attempts: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Code>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delivery: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    caller_left: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    trace_id: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    upstream_request_id: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key_hash: Option<String>,
 }
 
 impl Record {
-    pub fn new(started: Moment) -> Self {
-        Self { started, status: None, outcome: Outcome::Ignored, attempts: 0, error: None }
+    pub fn new(method: &Method, started: Moment) -> Self {
+        let method = match *method {
+            Method::GET => "GET",
+            Method::HEAD => "HEAD",
+            Method::OPTIONS => "OPTIONS",
+            Method::POST => "POST",
+            Method::PUT => "PUT",
+            Method::PATCH => "PATCH",
+            Method::DELETE => "DELETE",
+            _ => "OTHER",
+        };
+        Self {
+            started,
+            method,
+            status: None,
+            outcome: Outcome::Ignored,
+            attempts: 0,
+            maybe_sent: false,
+            error: None,
+            doubtful: false,
+            caller_left: false,
+            traceparent: None,
+            upstream_request_id: None,
+            key: None,
+        }
     }
+
+    pub fn is_write(&self) -> bool {
+        !matches!(self.method, "GET" | "HEAD" | "OPTIONS")
+    }
+
+    /// A write may have been made, and its caller doesn't know.
+    pub fn is_unheard(&self) -> bool {
+        self.maybe_sent && (self.caller_left || self.delivery() == Some(Delivery::Unknown)) && self.is_write()
+    }
+
+    fn delivery(&self) -> Option<Delivery> {
+        match (self.error, self.status) {
+            (Some(code), _) => Some(code.delivery()),
+            (None, Some(_)) => self.doubtful.then_some(Delivery::Unknown),
+            (None, None) => Some(if self.maybe_sent { Delivery::Unknown } else { Delivery::NotSent }),
+        }
+    }
+
+    pub fn line<'a>(&'a self, route: Option<&'a str>, duration: Duration) -> Line<'a> {
+        let request_id = self.upstream_request_id.as_ref().and_then(|id| id.to_str().ok());
+        Line {
+            time: clock::rfc3339(clock::time_of_day(self.started)),
+            route,
+            method: self.method,
+            status: self.status.unwrap_or(NO_RESPONSE),
+            duration_ms: duration.as_micros() as f64 / 1000.0,
+            outcome: self.outcome,
+            attempts: self.attempts,
+            error: self.error,
+            delivery: self.delivery().map(Delivery::name),
+            caller_left: self.caller_left.then_some(true),
+            trace_id: self.traceparent.as_ref().and_then(trace_id),
+            upstream_request_id: request_id.map(|id| id.get(..LONGEST_REQUEST_ID).unwrap_or(id)),
+            key_hash: self.key.as_ref().and_then(key_hash),
+        }
+    }
+}
+
+impl Line<'_> {
+    /// This may be the only trace of a charge.
+    pub fn warn_unheard(&self) {
+        tracing::warn!(
+            target: UNHEARD_TARGET,
+            time = self.time,
+            route = self.route,
+            method = self.method,
+            status = self.status,
+            duration_ms = self.duration_ms,
+            outcome = self.outcome.name(),
+            attempts = self.attempts,
+            error = self.error.map(Code::name),
+            delivery = self.delivery,
+            caller_left = self.caller_left,
+            trace_id = self.trace_id,
+            upstream_request_id = self.upstream_request_id,
+            key_hash = self.key_hash,
+            "a write was sent, and its caller did not hear how it ended: reconcile it",
+        );
+    }
+}
+
+/// W3C Trace Context: `00-<trace id>-<parent id>-<flags>`.
+fn trace_id(traceparent: &HeaderValue) -> Option<&str> {
+    let mut fields = traceparent.to_str().ok()?.split('-');
+    let mut hex = |digits| {
+        fields.next().filter(|field| field.len() == digits && field.bytes().all(|byte| byte.is_ascii_hexdigit()))
+    };
+    let (_version, id, _parent, _flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
+    id.bytes().any(|digit| digit != b'0').then_some(id)
+}
+
+fn key_hash(key: &HeaderValue) -> Option<String> {
+    let first = *digest(&SHA256, key.as_bytes()).as_ref().first_chunk()?;
+    Some(format!("{:016x}", u64::from_be_bytes(first)))
 }

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use super::Count;
 
 /// The most that waits to be written. As much again can be in the writer's hands.
-pub const CAPACITY: usize = 1 << 20;
+const CAPACITY: usize = 1 << 20;
 /// A pipe keeps a write of this size in one piece, so lines stay whole where two logs share one.
 const ATOMIC_WRITE: usize = 4096;
 /// Lines gather for this long after a write, so that a busy log doesn't wake the thread for each one.
@@ -32,16 +32,37 @@ pub struct Sink {
 struct Queue {
     lines: Vec<u8>,
     writing: bool,
+    closed: bool,
+}
+
+/// Owns a sink's thread, which writes what is left and ends once this is dropped.
+pub struct Output {
+    pub sink: Arc<Sink>,
+}
+
+impl Output {
+    pub fn start(output: impl Write + Send + 'static) -> io::Result<Self> {
+        let sink = Arc::new(Sink::default());
+        let writer = sink.clone();
+        std::thread::Builder::new().name("log".to_owned()).spawn(move || writer.write_until_closed(output))?;
+        Ok(Self { sink })
+    }
+
+    /// Waits for the lines to be written, but not for a reader that has stopped.
+    pub fn flush(&self) {
+        let unfinished = |queue: &mut Queue| queue.writing || !queue.lines.is_empty();
+        self.sink.emptied.wait_while_for(&mut self.sink.queue.lock(), unfinished, Duration::from_millis(400));
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.sink.queue.lock().closed = true;
+        self.sink.filled.notify_one();
+    }
 }
 
 impl Sink {
-    pub fn start(output: impl Write + Send + 'static) -> io::Result<Arc<Self>> {
-        let sink = Arc::new(Self::default());
-        let writer = sink.clone();
-        std::thread::Builder::new().name("log".to_owned()).spawn(move || writer.write_forever(output))?;
-        Ok(sink)
-    }
-
     pub fn push(&self, line: &[u8]) {
         let mut queue = self.queue.lock();
         if queue.lines.len() + line.len() > CAPACITY {
@@ -51,16 +72,14 @@ impl Sink {
         self.filled.notify_one();
     }
 
-    pub fn flush(&self, patience: Duration) {
-        let unfinished = |queue: &mut Queue| queue.writing || !queue.lines.is_empty();
-        self.emptied.wait_while_for(&mut self.queue.lock(), unfinished, patience);
-    }
-
-    fn write_forever(&self, mut output: impl Write) {
+    fn write_until_closed(&self, mut output: impl Write) {
         let mut lines = Vec::new();
         let mut queue = self.queue.lock();
         loop {
-            self.filled.wait_while(&mut queue, |queue| queue.lines.is_empty());
+            self.filled.wait_while(&mut queue, |queue| queue.lines.is_empty() && !queue.closed);
+            if queue.lines.is_empty() {
+                return;
+            }
             std::mem::swap(&mut queue.lines, &mut lines);
             queue.writing = true;
             MutexGuard::unlocked(&mut queue, || write_lines(&mut output, &lines));

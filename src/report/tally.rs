@@ -34,6 +34,8 @@ pub struct Tally {
     pub calls: [Count; Outcome::ALL.len()],
     pub errors: [Count; Code::ALL.len()],
     pub transitions: [Count; State::ALL.len()],
+    pub retries: Count,
+    pub unheard_writes: Count,
     /// The calls in each of [`BUCKETS`] alone, and then those beyond the last.
     pub durations: [Count; BUCKETS.len() + 1],
     pub total_micros: Count,
@@ -44,6 +46,12 @@ impl Tally {
         self.calls[record.outcome as usize].add(1);
         if let Some(code) = record.error {
             self.errors[code as usize].add(1);
+        }
+        if record.attempts > 1 {
+            self.retries.add((record.attempts - 1).into());
+        }
+        if record.is_unheard() {
+            self.unheard_writes.add(1);
         }
         // Instant refusals would make an outage look like an improvement.
         if record.attempts > 0 {

@@ -1,19 +1,19 @@
 //! A breaker at work: shared between workers, woken by the real clock, and reporting its changes.
 
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 
+use super::Permit;
 use crate::clock;
 use crate::config::RouteConfig;
 use crate::policy::Moment;
-use crate::policy::breaker::{Blocked, Breaker, Change, Reason, State, Ticket};
+use crate::policy::breaker::{Blocked, Breaker, Change, Reason, State};
 use crate::policy::code::Code;
-use crate::policy::outcome::Outcome;
-use crate::report::{Record, Tally};
+use crate::policy::retry::Budget;
+use crate::report::Tally;
 use crate::upstream::{Pool, Upstream};
 
 pub struct Circuit {
@@ -22,14 +22,32 @@ pub struct Circuit {
     pub tally: Tally,
 }
 
-struct Inner {
-    breaker: Breaker,
+pub(super) struct Inner {
+    pub breaker: Breaker,
+    pub budget: Budget,
+    pub in_flight: u32,
+    max_in_flight: u32,
     pool: Weak<Pool>,
-    in_flight: u32,
     since: Timestamp,
     reason: Reason,
-    last_failure: Option<LastFailure>,
+    pub last_failure: Option<LastFailure>,
     alarm: Option<(Moment, AbortHandle)>,
+}
+
+pub enum Refusal {
+    Blocked(Blocked),
+    /// `max_in_flight` is reached.
+    Full,
+}
+
+impl Inner {
+    fn check_room(&self, now: Moment) -> Result<(), Refusal> {
+        match self.breaker.blocked(now) {
+            Some(blocked) => Err(Refusal::Blocked(blocked)),
+            None if self.in_flight >= self.max_in_flight => Err(Refusal::Full),
+            None => Ok(()),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +75,9 @@ impl Circuit {
         let inner = Inner {
             breaker: Breaker::new(config.breaker.clone(), fastrand::u64(..)),
             pool: Arc::downgrade(&upstream.pool),
+            budget: Budget::default(),
             in_flight: 0,
+            max_in_flight: config.max_in_flight,
             since: Timestamp::now(),
             reason: Reason::Started,
             last_failure: None,
@@ -66,14 +86,33 @@ impl Circuit {
         Self { name: config.name.clone(), inner: Mutex::new(inner), tally: Tally::default() }
     }
 
-    /// Refuses a call before its body is read, if it would be refused afterwards.
-    pub fn arrive(self: &Arc<Self>, now: Moment) -> Result<(), Blocked> {
-        self.with(|inner| inner.breaker.arrive(now))
+    pub fn reconfigure(self: &Arc<Self>, config: &RouteConfig, upstream: &Upstream, url_changed: bool) {
+        self.with(|inner| {
+            (inner.max_in_flight, inner.pool) = (config.max_in_flight, Arc::downgrade(&upstream.pool));
+            inner.breaker.reconfigure(config.breaker.clone(), clock::now());
+            if url_changed {
+                inner.breaker.change_upstream(clock::now());
+            }
+        });
     }
 
-    pub fn admit(self: &Arc<Self>, now: Moment) -> Result<Permit, Blocked> {
-        let ticket = self.with(|inner| inner.breaker.admit(now).inspect(|_| inner.in_flight += 1))?;
-        Ok(Permit { circuit: self.clone(), ticket: Some(ticket) })
+    /// Refuses a call before its body is read, if it would be refused afterwards.
+    pub fn arrive(self: &Arc<Self>, now: Moment) -> Result<(), Refusal> {
+        self.with(|inner| {
+            inner.breaker.arrive(now).map_err(Refusal::Blocked)?;
+            inner.check_room(now)
+        })
+    }
+
+    pub fn admit(self: &Arc<Self>, now: Moment) -> Result<Permit, Refusal> {
+        self.with(|inner| {
+            inner.breaker.advance(now);
+            inner.check_room(now)?;
+            let ticket = inner.breaker.admit(now).map_err(Refusal::Blocked)?;
+            inner.in_flight += 1;
+            inner.budget.count_call(now);
+            Ok(Permit::new(self.clone(), ticket))
+        })
     }
 
     pub fn view(self: &Arc<Self>) -> View {
@@ -93,7 +132,7 @@ impl Circuit {
     }
 
     /// Every step of the breaker goes through here, so that no change goes unreported and no deadline unwatched.
-    fn with<T>(self: &Arc<Self>, step: impl FnOnce(&mut Inner) -> T) -> T {
+    pub(super) fn with<T>(self: &Arc<Self>, step: impl FnOnce(&mut Inner) -> T) -> T {
         let mut inner = self.inner.lock();
         let result = step(&mut inner);
         if let Some(due) = inner.breaker.next_deadline()
@@ -101,7 +140,8 @@ impl Circuit {
         {
             self.set_alarm(&mut inner, due);
         }
-        let changes = inner.breaker.take_changes();
+        let mut changes = inner.breaker.take_changes();
+        changes.retain(|change| change.from != change.to);
         if let Some(latest) = changes.last() {
             (inner.since, inner.reason) = (clock::time_of_day(latest.at), latest.reason);
             let pool = inner.pool.upgrade();
@@ -136,45 +176,6 @@ impl Circuit {
             pool.inspect(|pool| pool.clear());
         } else {
             tracing::info!(route, from, to, reason, "circuit changed state");
-        }
-    }
-}
-
-/// A call's place in the circuit. Dropped unsettled, it counts as nothing.
-pub struct Permit {
-    circuit: Arc<Circuit>,
-    ticket: Option<Ticket>,
-}
-
-impl Permit {
-    pub fn confirm(&mut self, now: Moment) -> Result<(), Blocked> {
-        let Some(ticket) = &mut self.ticket else { return Ok(()) };
-        self.circuit.with(|inner| inner.breaker.confirm(ticket, now))
-    }
-
-    pub fn settle(mut self, record: &Record, retry_after: Option<Duration>, now: Moment) {
-        let failure = (record.outcome == Outcome::Failure).then(|| LastFailure {
-            time: Timestamp::now(),
-            status: record.status,
-            error: record.error,
-        });
-        self.hand_in(record.outcome, failure, retry_after, now);
-    }
-
-    fn hand_in(&mut self, outcome: Outcome, failure: Option<LastFailure>, retry_after: Option<Duration>, now: Moment) {
-        let Some(ticket) = self.ticket.take() else { return };
-        self.circuit.with(|inner| {
-            inner.in_flight -= 1;
-            inner.last_failure = failure.or(inner.last_failure);
-            inner.breaker.settle(ticket, outcome, retry_after, now);
-        });
-    }
-}
-
-impl Drop for Permit {
-    fn drop(&mut self) {
-        if self.ticket.is_some() {
-            self.hand_in(Outcome::Ignored, None, None, clock::now());
         }
     }
 }

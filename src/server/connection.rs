@@ -10,14 +10,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::server::conn::http1::Builder;
 use hyper_util::rt::TokioIo;
-use tokio::io::AsyncReadExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::service::Calls;
 use super::socket::Socket;
-use crate::call::Caller;
+use crate::call::{Caller, Error};
 use crate::clock;
+use crate::policy::code::Code;
 
 /// The largest head of a request, and the most that is read at once.
 const BUFFER: usize = 64 << 10;
@@ -27,6 +28,9 @@ const TICK: Duration = Duration::from_millis(250);
 /// Longer than clients' pools keep a connection, so that it is they who close it and no request meets a close.
 const IDLE: Duration = Duration::from_secs(600);
 const HEAD_WITHIN: Duration = Duration::from_secs(10);
+/// How long a connection past the limit is given to say what it wants, so that it can be refused in words.
+const UNSEATED_PATIENCE: Duration = Duration::from_secs(2);
+const CROWDED_PATIENCE: Duration = Duration::from_millis(100);
 /// A caller that reads nothing for a minute is cut off.
 const MOST_BLOCKED_TICKS: u32 = 240;
 const LINGER: Duration = Duration::from_secs(30);
@@ -53,23 +57,27 @@ pub async fn serve(stream: TcpStream, caller: Arc<Caller>) {
     let (mut unread, mut head_due) = (Bytes::new(), None);
     let linger = loop {
         if !connection.rest(head_due).await {
-            break false;
+            break head_due.is_some_and(|due| due <= Instant::now()) && connection.refuse_slow_head();
         }
         connection.mid_answer = true;
         let pause = Box::pin(connection.work(unread)).await;
         connection.mid_answer = matches!(pause, Pause::Broken);
         match pause {
             Pause::Quiet(start, served) => {
-                let due = head_due.filter(|_| !served).unwrap_or_else(|| Instant::now() + HEAD_WITHIN);
+                let due =
+                    head_due.filter(|_| !served).unwrap_or_else(|| Instant::now() + connection.patience(HEAD_WITHIN));
                 (head_due, unread) = ((!start.is_empty()).then_some(due), start);
             }
             Pause::Closed => break connection.caller.has_input_unread(),
-            Pause::Refused => break true,
+            Pause::Refused => {
+                connection.caller.proxy.unparsable.add(1);
+                break true;
+            }
             Pause::Broken => break false,
         }
     };
     if linger {
-        let _ = Box::pin(timeout(LINGER, connection.discard_input())).await;
+        let _ = Box::pin(timeout(connection.patience(LINGER), connection.discard_input())).await;
     }
 }
 
@@ -79,26 +87,47 @@ impl Connection {
         if head_due.is_some_and(|due| due <= Instant::now()) {
             return false;
         }
-        let mut draining = self.caller.proxy.draining.subscribe();
         // A request that is already on its way is still served.
         let drained = async {
-            drop(draining.wait_for(|&draining| draining && head_due.is_none()).await);
+            self.caller.proxy.until_draining().await;
             tokio::time::sleep(TICK).await;
         };
-        let mut first = [0];
+        let (mut first, due) = ([0], head_due.unwrap_or_else(|| Instant::now() + self.patience(IDLE)));
         tokio::select! {
             biased;
-            input = timeout_at(head_due.unwrap_or_else(|| Instant::now() + IDLE), self.stream.peek(&mut first)) => {
-                matches!(input, Ok(Ok(1..)))
-            }
-            () = drained => false,
+            input = timeout_at(due, self.stream.peek(&mut first)) => matches!(input, Ok(Ok(1..))),
+            () = drained, if head_due.is_none() => false,
         }
+    }
+
+    fn patience(&self, if_seated: Duration) -> Duration {
+        let turned_away = &self.caller.proxy.turned_away;
+        match self.caller.is_seated() {
+            true => if_seated,
+            false if turned_away.used() <= turned_away.limit() / 2 => UNSEATED_PATIENCE,
+            false => CROWDED_PATIENCE,
+        }
+    }
+
+    /// Says whether it is worth waiting for the caller to read the refusal.
+    fn refuse_slow_head(&self) -> bool {
+        self.caller.proxy.unrouted.errors[Code::UploadTimeout as usize].add(1);
+        self.stream.try_write(&Error::UPLOAD_TIMED_OUT.last_words()).is_ok()
     }
 
     async fn work(&mut self, unread: Bytes) -> Pause {
         let blocked_ticks = AtomicU32::new(0);
-        let socket = Socket { stream: &mut self.stream, unread, blocked_ticks: &blocked_ticks };
+        let socket = Socket {
+            stream: &mut self.stream,
+            unread,
+            blocked_ticks: &blocked_ticks,
+            caller: &self.caller,
+            watched: false,
+        };
+        let keeps_case = || self.caller.proxy.preserve_header_case.load(Relaxed);
+        let kept_case = keeps_case();
         let mut http = Builder::new()
+            .preserve_header_case(kept_case)
             .auto_date_header(false)
             .max_buf_size(BUFFER)
             .max_header_size(LARGEST_HEAD)
@@ -120,6 +149,9 @@ impl Connection {
                     MOST_BLOCKED_TICKS.. => return Poll::Ready(Some(Pause::Broken)),
                     ticks => blocked_ticks.store(ticks + 1, Relaxed),
                 }
+                if keeps_case() != kept_case {
+                    self.caller.retire();
+                }
                 tick.as_mut().reset(next_tick());
             }
             Poll::Pending
@@ -134,6 +166,7 @@ impl Connection {
 
     /// Closing with input unread sends a reset, which can destroy a refusal before the caller has read it.
     async fn discard_input(&mut self) {
+        let _ = self.stream.shutdown().await;
         let mut buffer = vec![0; 16 << 10];
         while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, self.stream.read(&mut buffer)).await {}
     }

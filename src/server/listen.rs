@@ -27,12 +27,12 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// Runs until the proxy drains.
-pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>, workers: Vec<Handle>) {
+pub async fn accept(listener: TcpListener, address: usize, proxy: Arc<Proxy>, workers: Vec<Handle>) {
     let mut accepted = 0;
     let mut hand_over = |stream: std::net::TcpStream| {
         accepted += 1;
         let worker = accepted % workers.len();
-        let caller = Caller::new(proxy.clone(), worker);
+        let caller = Caller::new(proxy.clone(), worker, address);
         workers[worker].spawn(async move {
             let ready = stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true));
             if let Ok(stream) = ready.and_then(|()| TcpStream::from_std(stream)) {
@@ -40,14 +40,13 @@ pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>, workers: Vec<Handl
             }
         });
     };
-    let mut draining = proxy.draining.subscribe();
     loop {
         let next = tokio::select! {
             biased;
-            _ = draining.wait_for(|&draining| draining) => break,
-            next = listener.accept() => next,
+            () = proxy.until_draining() => break,
+            next = next_connection(&listener, &proxy) => next,
         };
-        match next.and_then(|(stream, _)| stream.into_std()) {
+        match next {
             Ok(stream) => hand_over(stream),
             Err(_) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
         }
@@ -56,4 +55,12 @@ pub async fn accept(listener: TcpListener, proxy: Arc<Proxy>, workers: Vec<Handl
     if let Ok(listener) = listener.into_std() {
         listener.incoming().map_while(Result::ok).take(BACKLOG as usize).for_each(hand_over);
     }
+}
+
+/// Callers wait in the backlog while there is not even room to turn them away.
+async fn next_connection(listener: &TcpListener, proxy: &Proxy) -> io::Result<std::net::TcpStream> {
+    while [&proxy.connections, &proxy.turned_away].iter().all(|seats| seats.used() >= seats.limit()) {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    listener.accept().await?.0.into_std()
 }

@@ -2,6 +2,8 @@
 
 mod connection;
 mod listen;
+mod process;
+mod reload;
 mod service;
 mod socket;
 mod workers;
@@ -13,14 +15,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use listen::{PAUSE_AFTER_ERROR, bind};
+pub use process::raise_descriptor_limit;
+use reload::{LOOK_EVERY, Reloader};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
 use workers::Worker;
 
 use crate::admin::{self, Admin};
 use crate::call::Proxy;
-use crate::config::{ConfigError, Source};
-use crate::route::Routing;
+use crate::config::{ConfigError, Files, Source};
+
+/// Lets a call that times out at the very end of the drain still be told so.
+const LAST_ANSWERS: Duration = Duration::from_millis(750);
 
 pub enum StartError {
     Config(ConfigError),
@@ -38,53 +45,101 @@ pub struct Sidecar {
     pub admin_listen: SocketAddr,
     proxy: Arc<Proxy>,
     admin: Arc<Admin>,
-    accepting: JoinHandle<()>,
+    reloader: Reloader,
+    accepting: Vec<JoinHandle<()>>,
+    workers: Vec<Worker>,
+    stop: StopSignals,
+    hang_up: Signal,
+}
+
+struct StopSignals {
     terminate: Signal,
     interrupt: Signal,
-    _workers: Vec<Worker>,
+}
+
+impl StopSignals {
+    async fn next(&mut self) -> SignalKind {
+        tokio::select! {
+            _ = self.terminate.recv() => SignalKind::terminate(),
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+        }
+    }
 }
 
 impl Sidecar {
     /// Serves from now on. Call it inside a runtime, which gets the admin port.
     pub fn start(source: Source) -> Result<Self, StartError> {
-        let config = source.load().map_err(StartError::Config)?;
-        let (terminate, interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let proxy = Arc::new(Proxy::new(Routing::new(&config)));
-        let workers = vec![Worker::start(0)?];
+        process::forbid_core_dumps()?;
+        let mut files = Files::default();
+        let config = source.load_with(&mut files).map_err(StartError::Config)?;
+        let stop =
+            StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+        let hang_up = signal(SignalKind::hangup())?;
+
+        let proxy = Arc::new(Proxy::default());
+        let reloader = Reloader::start(config, files, source, proxy.clone())?;
+        let config = &reloader.config;
+        let workers = (0..config.workers).map(Worker::start).collect::<io::Result<Vec<_>>>()?;
         let runtimes: Vec<_> = workers.iter().map(|worker| worker.runtime.clone()).collect();
 
         let admin_listener = bind(config.admin_listen)?;
-        let listener = {
+        let listeners = {
             let _on_first_worker = runtimes[0].enter();
-            bind(config.listen)?
+            config.addresses.iter().copied().map(bind).collect::<io::Result<Vec<_>>>()?
         };
-        let (listen, admin_listen) = (listener.local_addr()?, admin_listener.local_addr()?);
-        let admin = Arc::new(Admin::new(proxy.clone()));
+        for upstream in config.upstreams.iter().filter(|upstream| upstream.address > 0) {
+            let listen = listeners[upstream.address].local_addr()?;
+            tracing::info!(upstream = &*upstream.name, %listen, "listening for one upstream");
+        }
+        let (listen, admin_listen) = (listeners[0].local_addr()?, admin_listener.local_addr()?);
+
+        let admin = Arc::new(Admin::new(proxy.clone(), reloader.seats().admin));
         tokio::spawn(admin::serve(admin_listener, admin.clone()));
-        let accepting = runtimes[0].spawn(listen::accept(listener, proxy.clone(), runtimes.clone()));
+        let accept =
+            |(address, listener)| runtimes[0].spawn(listen::accept(listener, address, proxy.clone(), runtimes.clone()));
+        let accepting = listeners.into_iter().enumerate().map(accept).collect();
         tracing::info!(%listen, %admin_listen, version = env!("CARGO_PKG_VERSION"), "started");
-        Ok(Self { listen, admin_listen, proxy, admin, accepting, terminate, interrupt, _workers: workers })
+        Ok(Self { listen, admin_listen, proxy, admin, reloader, accepting, workers, stop, hang_up })
     }
 
     pub async fn run_until_stopped(mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-        self.admin.stopping.store(true, Relaxed);
-        self.proxy.draining.send_replace(true);
-        let longest = self.proxy.routing.load().routes.iter().map(|route| route.config.timeout).max();
-        let drained = async {
-            let _ = self.accepting.await;
-            while self.proxy.connections.load(Relaxed) > 0 {
-                tokio::time::sleep(Duration::from_millis(10)).await;
+        let signal = loop {
+            tokio::select! {
+                signal = self.stop.next() => break signal,
+                _ = self.hang_up.recv() => self.reloader.hang_up(&self.admin),
+                () = sleep(LOOK_EVERY) => self.reloader.look(&self.admin),
             }
         };
-        tokio::select! {
-            _ = tokio::time::timeout(longest.unwrap_or_default(), drained) => {}
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
+        // The service beside it got the same SIGTERM, and may still have calls to make.
+        let delay =
+            if signal == SignalKind::terminate() { self.reloader.config.shutdown_delay } else { Duration::ZERO };
+        self.admin.stopping.store(true, Relaxed);
+        tracing::info!(serving_for = crate::units::duration(delay), "stopping");
+        let finished = tokio::select! {
+            finished = drain(&self.proxy, self.accepting, delay, self.reloader.longest_timeout) => finished,
+            _ = self.stop.next() => false,
+        };
+        if !finished {
+            tracing::warn!(connections = self.proxy.connections.used(), "closing the connections that are left");
         }
+        // Calls that are cut off here still report themselves.
+        drop(self.workers);
+        self.proxy.access_log.load().as_ref().inspect(|log| log.flush());
         tracing::info!("stopped");
     }
+}
+
+/// Says whether every call has ended.
+async fn drain(proxy: &Proxy, accepting: Vec<JoinHandle<()>>, delay: Duration, longest_timeout: Duration) -> bool {
+    sleep(delay).await;
+    proxy.drain();
+    let all_gone = async {
+        for acceptor in accepting {
+            let _ = acceptor.await;
+        }
+        while proxy.connections.used() + proxy.turned_away.used() > 0 {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(longest_timeout + LAST_ANSWERS, all_gone).await.is_ok()
 }

@@ -1,14 +1,16 @@
 //! A caller's socket as hyper sees it: on loan, so that it outlives hyper's buffers.
 
 use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 
 use bytes::Buf;
 use bytes::Bytes;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
+
+use crate::call::Caller;
 
 pub struct Socket<'a> {
     pub stream: &'a mut TcpStream,
@@ -16,6 +18,18 @@ pub struct Socket<'a> {
     pub unread: Bytes,
     /// Zero while writes go through. A blocked write makes it one, and the connection's ticks count on from there.
     pub blocked_ticks: &'a AtomicU32,
+    pub caller: &'a Caller,
+    /// hyper has just found nothing to read, so it will see a close by itself.
+    pub watched: bool,
+}
+
+impl Socket<'_> {
+    /// hyper doesn't look for a close while it holds any byte of a further request, be it a stray line break.
+    fn has_closed(&self, context: &mut Context<'_>) -> bool {
+        let readiness = || pin!(self.stream.ready(Interest::READABLE)).poll(&mut Context::from_waker(Waker::noop()));
+        self.stream.poll_read_ready(context).is_ready()
+            && matches!(readiness(), Poll::Ready(Ok(ready)) if ready.is_read_closed())
+    }
 }
 
 impl AsyncRead for Socket<'_> {
@@ -25,7 +39,9 @@ impl AsyncRead for Socket<'_> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
-            return Pin::new(&mut *self.stream).poll_read(context, buffer);
+            let read = Pin::new(&mut *self.stream).poll_read(context, buffer);
+            self.watched = read.is_pending();
+            return read;
         }
         let length = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.unread[..length]);
@@ -54,7 +70,11 @@ impl AsyncWrite for Socket<'_> {
         true
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+    /// hyper ends each of its rounds here.
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !std::mem::take(&mut self.watched) && self.has_closed(context) {
+            self.caller.leave();
+        }
         Poll::Ready(Ok(()))
     }
 

@@ -6,13 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::proxy::Tunnel;
 use rustix::io::Errno;
 use rustls::ClientConfig;
+use rustls::sign::SingleCertAndKey;
+use tokio::net::TcpStream;
 use tokio::time::timeout_at;
 use tokio_rustls::TlsConnector;
 use tower_service::Service;
 
-use super::link::{Link, Stream};
+use super::link::{Counted, Link};
+use super::stream::{Stream, Transport};
 use crate::clock;
 use crate::config::UpstreamConfig;
 use crate::policy::Moment;
@@ -21,9 +25,10 @@ use crate::policy::Moment;
 pub enum ConnectFailure {
     Dns,
     Tcp,
+    Tunnel,
     Tls,
     Timeout,
-    /// This machine is out of descriptors, ports or memory: no fault of the upstream's.
+    /// This machine is out of descriptors or memory: no fault of the upstream's.
     Resources,
 }
 
@@ -52,15 +57,22 @@ impl Connector {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
+        // Finds a peer that died silently within half a minute, and keeps a NAT from forgetting a waiting call.
+        tcp.set_keepalive(Some(Duration::from_secs(15)));
+        tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
+        tcp.set_keepalive_retries(Some(3));
         // RFC 8305: a dead address costs a quarter of a second, and not its share of the timeout.
         tcp.set_connection_attempt_delay(Some(Duration::from_millis(250)));
         let tls = config.tls.as_ref().map(|tls| {
-            let mut client =
-                ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
-                    .with_safe_default_protocol_versions()
-                    .expect("the default provider supports the default versions")
-                    .with_root_certificates(tls.roots.clone())
-                    .with_no_client_auth();
+            let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+            let builder = ClientConfig::builder_with_provider(provider)
+                .with_safe_default_protocol_versions()
+                .expect("the default provider supports the default versions")
+                .with_root_certificates(tls.roots.clone());
+            let mut client = match tls.identity.clone() {
+                Some(identity) => builder.with_client_cert_resolver(Arc::new(SingleCertAndKey::from(identity))),
+                None => builder.with_no_client_auth(),
+            };
             client.alpn_protocols = vec![b"http/1.1".to_vec()];
             TlsConnector::from(Arc::new(client))
         });
@@ -68,17 +80,11 @@ impl Connector {
     }
 
     pub async fn connect(&self, config: &UpstreamConfig, deadline: Moment) -> Result<Box<Link>, ConnectError> {
-        let deadline = clock::instant(deadline);
-        let tcp = timeout_at(deadline, self.tcp.clone().call(config.url.origin.clone()))
+        let (deadline, counted) = (clock::instant(deadline), Counted::new());
+        let tcp = timeout_at(deadline, self.open(config))
             .await
-            .map_err(|_| ConnectFailure::Timeout.because("timed out resolving the name or opening TCP"))?
-            // hyper-util doesn't export its error's type.
-            .map_err(|error| match error.to_string().starts_with("dns") {
-                true => ConnectFailure::Dns.because(error),
-                false => ConnectFailure::Tcp.because(error),
-            })?
-            .into_inner();
-        let stream: Box<dyn Stream> = match self.tls.as_ref().zip(config.tls.as_ref()) {
+            .map_err(|_| ConnectFailure::Timeout.because("timed out resolving the name or opening TCP"))??;
+        let transport: Box<dyn Transport> = match self.tls.as_ref().zip(config.tls.as_ref()) {
             None => Box::new(tcp),
             Some((connector, tls)) => Box::new(
                 timeout_at(deadline, connector.connect(tls.server_name.clone(), tcp))
@@ -87,6 +93,24 @@ impl Connector {
                     .map_err(|error| ConnectFailure::Tls.because(error))?,
             ),
         };
-        Link::over(stream).await.map_err(|error| ConnectFailure::Tcp.because(error))
+        Link::over(Stream(transport), config, counted).await.map_err(|error| ConnectFailure::Tcp.because(error))
+    }
+
+    /// Resolves the name anew each time.
+    async fn open(&self, config: &UpstreamConfig) -> Result<TcpStream, ConnectError> {
+        let origin = config.url.origin.clone();
+        let opened = match &config.egress_proxy {
+            // hyper-util doesn't export its error's type.
+            None => self.tcp.clone().call(origin).await.map_err(|error| match error.to_string().starts_with("dns") {
+                true => ConnectFailure::Dns.because(error),
+                false => ConnectFailure::Tcp.because(error),
+            }),
+            Some(proxy) => {
+                let tunnel = Tunnel::new(proxy.url.origin.clone(), self.tcp.clone());
+                let mut tunnel = proxy.authorization.iter().cloned().fold(tunnel, Tunnel::with_auth);
+                tunnel.call(origin).await.map_err(|error| ConnectFailure::Tunnel.because(error))
+            }
+        };
+        Ok(opened?.into_inner())
     }
 }

@@ -1,40 +1,87 @@
 //! One HTTP/1.1 connection to an upstream. The call that holds it drives it, so it needs no task of its own.
 
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
 use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
 
+use super::stream::Stream;
+use crate::clock;
+use crate::config::UpstreamConfig;
 use crate::payload::Payload;
+use crate::policy::Moment;
 
 /// The largest head of an answer, and the most that is read at once.
 const BUFFER: usize = 64 << 10;
 
-pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+static OPEN: AtomicUsize = AtomicUsize::new(0);
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+/// To all upstreams, with those still being opened.
+pub fn open_connections() -> usize {
+    OPEN.load(Relaxed)
+}
+
+/// Counts one connection for as long as it lives.
+pub(super) struct Counted(());
+
+impl Counted {
+    pub fn new() -> Self {
+        OPEN.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        OPEN.fetch_sub(1, Relaxed);
+    }
+}
 
 pub struct Link {
     sender: SendRequest<Payload>,
     /// `None` once the connection has ended.
-    connection: Option<Connection<TokioIo<Box<dyn Stream>>, Payload>>,
+    connection: Option<Connection<TokioIo<Stream>, Payload>>,
+    /// Why it ended, if there was no request to tell.
+    ended_by: Option<hyper::Error>,
+    pub(super) retires: Moment,
+    pub(super) idle_timeout: Duration,
+    _counted: Counted,
 }
 
 pub enum SendError {
     /// hyper handed the request back, which is the only proof that none of it was written.
-    NotSent(Box<Request<Payload>>),
+    NotSent(Box<Request<Payload>>, hyper::Error),
     MaybeSent(hyper::Error),
 }
 
 impl Link {
-    pub(super) async fn over(stream: Box<dyn Stream>) -> hyper::Result<Box<Self>> {
-        let (sender, connection) = Builder::new().max_buf_size(BUFFER).handshake(TokioIo::new(stream)).await?;
-        Ok(Box::new(Self { sender, connection: Some(connection) }))
+    pub(super) async fn over(stream: Stream, config: &UpstreamConfig, counted: Counted) -> hyper::Result<Box<Self>> {
+        let (sender, connection) = Builder::new()
+            .max_buf_size(BUFFER)
+            .preserve_header_case(config.preserve_header_case)
+            .title_case_headers(config.preserve_header_case)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        let (retires, idle_timeout) = (clock::now() + config.max_connection_age, config.idle_timeout);
+        Ok(Box::new(Self {
+            sender,
+            connection: Some(connection),
+            ended_by: None,
+            retires,
+            idle_timeout,
+            _counted: counted,
+        }))
+    }
+
+    /// The upstream has said when it closes an idle connection. Ours is dropped well before, so no write meets the close.
+    pub fn heed_keep_alive(&mut self, timeout: Duration) {
+        self.idle_timeout = self.idle_timeout.min(timeout.saturating_sub(Duration::from_secs(1)).max(timeout / 2));
     }
 
     /// Whether it can take a request, as far as is known without a system call.
@@ -56,7 +103,9 @@ impl Link {
                 answer.as_mut().poll(&mut unheard())
             });
             result.await.map_err(|mut error| match error.take_message() {
-                Some(request) => SendError::NotSent(Box::new(request)),
+                Some(request) => {
+                    SendError::NotSent(Box::new(request), self.ended_by.take().unwrap_or(error.into_error()))
+                }
                 None => SendError::MaybeSent(error.into_error()),
             })
         }
@@ -75,9 +124,11 @@ impl Link {
         Pin::new(body).poll_frame(&mut unheard())
     }
 
-    /// Errors reach the answer or its body, so the connection's own result says nothing new.
     fn drive(&mut self, context: &mut Context<'_>) {
-        self.connection.take_if(|connection| Pin::new(connection).poll(context).is_ready());
+        if let Some(Poll::Ready(ended)) = self.connection.as_mut().map(|connection| Pin::new(connection).poll(context))
+        {
+            (self.connection, self.ended_by) = (None, ended.err());
+        }
     }
 }
 

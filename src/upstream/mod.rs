@@ -3,6 +3,7 @@
 mod connect;
 mod link;
 mod pool;
+mod stream;
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use connect::Connector;
 pub use connect::{ConnectError, ConnectFailure};
-pub use link::{Link, SendError};
+pub use link::{Link, SendError, open_connections};
 use parking_lot::Mutex;
 pub use pool::Pool;
 

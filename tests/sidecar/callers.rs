@@ -224,3 +224,21 @@ fn a_pipelined_call_is_not_sent_once_its_caller_has_left() {
     sidecar.post("/next");
     assert_eq!(gateway.targets(), ["/sent", "/next"]);
 }
+
+/// Some clients end a body with a line break that its length doesn't count.
+#[test]
+fn a_stray_line_break_does_not_hide_that_the_caller_has_left() {
+    let (authority, handshake) = (Authority::generate(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    let stall = Reply::default().wait(&handshake);
+    gateway.on_accept(move || stall.clone());
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), "connect_timeout = '1m'");
+    let mut client = sidecar.begin([&request("POST /abandoned", &[], "a=1")[..], b"\r\n"].concat());
+    wait_until("a connection", || gateway.connections() == 1);
+    client.stop_writing();
+    sidecar.admin("/healthz");
+    handshake.open();
+    client.leave();
+    sidecar.post("/next");
+    assert_eq!(gateway.targets(), ["/next"]);
+}

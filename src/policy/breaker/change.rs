@@ -46,6 +46,7 @@ pub enum Reason {
     ProbeFailed,
     ProbesSucceeded(u32),
     NoCalls,
+    UpstreamChanged,
 }
 
 impl fmt::Display for Reason {
@@ -63,6 +64,7 @@ impl fmt::Display for Reason {
             Self::ProbesSucceeded(1) => write!(formatter, "a probe succeeded"),
             Self::ProbesSucceeded(probes) => write!(formatter, "{probes} probes succeeded"),
             Self::NoCalls => write!(formatter, "no call arrived for five minutes"),
+            Self::UpstreamChanged => write!(formatter, "the upstream's URL changed"),
         }
     }
 }

@@ -107,6 +107,28 @@ impl Breaker {
         Ok(())
     }
 
+    /// A further attempt needs a circuit that has been closed ever since the call was admitted. So a probe gets none.
+    pub fn may_retry(&mut self, ticket: &Ticket, now: Moment) -> bool {
+        self.advance(now);
+        self.state() == State::Closed && self.is_current(ticket)
+    }
+
+    /// Takes new settings, and keeps the state.
+    pub fn reconfigure(&mut self, settings: Settings, now: Moment) {
+        if settings.window != self.settings.window {
+            self.window = Window::new(settings.window);
+        }
+        if let Phase::Open { until } = &mut self.phase {
+            *until = (*until).min(now + settings.max_cooldown.mul_f64(1.0 + JITTER));
+        }
+        self.settings = settings;
+    }
+
+    /// Forgets what it has seen, which was of another upstream.
+    pub fn change_upstream(&mut self, now: Moment) {
+        self.close(Reason::UpstreamChanged, now);
+    }
+
     /// Takes a call's result. `retry_after` is how long a failing answer asked to be left alone.
     pub fn settle(&mut self, ticket: Ticket, outcome: Outcome, retry_after: Option<Duration>, now: Moment) {
         self.advance(now);

@@ -1,0 +1,66 @@
+//! Reads the configuration and the files that it names, and can tell later whether any of them has changed.
+
+use std::collections::BTreeMap;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use super::problem::{ConfigError, line_at};
+
+const LARGEST: u64 = 8 << 20;
+
+/// A hash of each file as it was read, or `None` if it couldn't be.
+///
+/// Contents are compared because file events miss a Kubernetes ConfigMap's swap of a symbolic link.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Files(BTreeMap<PathBuf, Option<u64>>);
+
+impl Files {
+    /// The same files as they are now.
+    pub fn read_again(&self) -> Self {
+        Self(self.0.keys().map(|path| (path.clone(), fingerprint(&read(path)))).collect())
+    }
+
+    pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+        let contents = read(path);
+        // A pipe can be read only once.
+        if path.is_file() || !path.exists() {
+            self.0.entry(path.to_owned()).or_insert(fingerprint(&contents));
+        }
+        contents
+    }
+
+    pub(super) fn read_text(&mut self, path: &Path) -> Result<String, ConfigError> {
+        let error = |line, message| ConfigError::new(path.display(), line, message);
+        let bytes = self.read(path).map_err(|cause| error(None, format!("cannot be read: {cause}")))?;
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        if malformed || text.contains('\0') {
+            let line = text.find([char::REPLACEMENT_CHARACTER, '\0']).map(|at| line_at(&text, at));
+            return Err(error(line, "this is not UTF-8 text: save the file as UTF-8".to_owned()));
+        }
+        Ok(text.into_owned())
+    }
+
+    /// Reads a file that the setting at `key` names. What isn't text is left for its reader to refuse.
+    pub(super) fn read_named(&mut self, path: &Path, key: &[&str]) -> Result<String, super::Problem> {
+        match self.read(path) {
+            Ok(bytes) => Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned()),
+            Err(cause) => Err(super::Problem::at(key, format!("{} cannot be read: {cause}", path.display()))),
+        }
+    }
+}
+
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    std::fs::File::open(path)?.take(LARGEST + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > LARGEST {
+        return Err(io::Error::other("it is larger than 8 MiB"));
+    }
+    Ok(bytes)
+}
+
+fn fingerprint(contents: &io::Result<Vec<u8>>) -> Option<u64> {
+    let mut hasher = DefaultHasher::new();
+    contents.as_ref().ok()?.hash(&mut hasher);
+    Some(hasher.finish())
+}

@@ -1,0 +1,120 @@
+//! Puts a configuration in force: the first, and each one after SIGHUP or a change to its files.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::admin::Admin;
+use crate::call::Proxy;
+use crate::config::{self, Config, Files, Source};
+use crate::policy::limits::Seats;
+use crate::report::AccessLog;
+
+pub const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Reloader {
+    pub config: Config,
+    /// Of any configuration so far, since a call may have begun under an earlier one.
+    pub longest_timeout: Duration,
+    source: Source,
+    proxy: Arc<Proxy>,
+    descriptors: usize,
+    /// The files as they were last loaded, with or without success, and as they were last looked at.
+    loaded: Files,
+    seen: Files,
+}
+
+impl Reloader {
+    pub fn start(config: Config, files: Files, source: Source, proxy: Arc<Proxy>) -> io::Result<Self> {
+        proxy.access_log.store(AccessLog::open(&config.access_log)?.map(Arc::new));
+        let descriptors = super::process::raise_descriptor_limit();
+        let mut reloader = Self {
+            config,
+            longest_timeout: Duration::ZERO,
+            source,
+            proxy,
+            descriptors,
+            loaded: files.clone(),
+            seen: files,
+        };
+        reloader.apply();
+        Ok(reloader)
+    }
+
+    pub fn seats(&self) -> Seats {
+        Seats::within(self.descriptors, self.config.max_connections, self.config.workers, self.config.addresses.len())
+    }
+
+    /// Reloads once a change reads the same twice, so that a half-written file is passed over.
+    pub fn look(&mut self, admin: &Admin) {
+        let now = self.loaded.read_again();
+        let is_settled = std::mem::replace(&mut self.seen, now) == self.seen;
+        if is_settled && self.seen != self.loaded {
+            self.reload(admin);
+        }
+    }
+
+    pub fn hang_up(&mut self, admin: &Admin) {
+        self.reload(admin);
+        // After the log's file was moved away, even if the configuration is bad just now.
+        if matches!(self.config.access_log, config::AccessLog::File(_)) {
+            match AccessLog::open(&self.config.access_log) {
+                Ok(log) => self.proxy.access_log.store(log.map(Arc::new)),
+                Err(cause) => tracing::error!(%cause, "the access log goes on in the file that was open"),
+            }
+        }
+    }
+
+    fn reload(&mut self, admin: &Admin) {
+        let mut files = Files::default();
+        let result = self.source.load_with(&mut files).map_err(|error| error.to_string());
+        let result = result.and_then(|config| self.adopt(config));
+        admin.reloads.count(result.is_ok());
+        match result {
+            Ok(()) => tracing::info!(routes = self.config.routes.len(), "configuration reloaded"),
+            Err(cause) => {
+                tracing::error!(cause, "reload failed: the running configuration stays in force");
+                // A mistake in the file must not keep an expiring certificate from being replaced.
+                if let Some(Ok(config)) =
+                    self.config.text.as_deref().map(|text| self.source.load_text(text, &mut files))
+                {
+                    let _ = self.adopt(config);
+                }
+            }
+        }
+        (self.loaded, self.seen) = (files.clone(), files);
+    }
+
+    fn adopt(&mut self, config: Config) -> Result<(), String> {
+        let fixed = [
+            ("a listen address", config.addresses != self.config.addresses),
+            ("admin.listen", config.admin_listen != self.config.admin_listen),
+            ("workers", config.workers != self.config.workers),
+        ];
+        if let Some((setting, _)) = fixed.into_iter().find(|&(_, changed)| changed) {
+            return Err(format!("{setting} has changed, which needs a restart"));
+        }
+        if config.access_log != self.config.access_log {
+            let log = AccessLog::open(&config.access_log).map_err(|cause| cause.to_string())?;
+            self.proxy.access_log.store(log.map(Arc::new));
+        }
+        self.config = config;
+        self.apply();
+        Ok(())
+    }
+
+    fn apply(&mut self) {
+        let (proxy, config, seats) = (&self.proxy, &self.config, self.seats());
+        if seats.callers < config.max_connections && seats.callers != proxy.connections.limit() {
+            let (descriptors, max_connections) = (self.descriptors, seats.callers);
+            tracing::warn!(descriptors, max_connections, "max_connections is lowered to fit the descriptor limit");
+        }
+        proxy.connections.set_limit(seats.callers);
+        proxy.turned_away.set_limit(seats.turned_away);
+        proxy.buffered.set_limit(config.max_buffered);
+        proxy.preserve_header_case.store(config.preserve_header_case, Relaxed);
+        proxy.routing.store(Arc::new(proxy.routing.load().next(config)));
+        self.longest_timeout = self.longest_timeout.max(config.longest_timeout());
+    }
+}
