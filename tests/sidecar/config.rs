@@ -97,6 +97,24 @@ fn a_mistake_is_refused_with_its_file_line_key_and_mend() {
         ("[defaults.breaker]\nconsecutive_failures = 0", 4, "defaults.breaker.consecutive_failures", "from 1"),
         ("[defaults.breaker]\nfailure_statuses = [200]", 4, "defaults.breaker.failure_statuses", "\"5xx\""),
         ("[defaults.breaker]\ncooldown = '9s'\nmax_cooldown = '1s'", 5, "max_cooldown", "raise max_cooldown"),
+        ("idle_timeout = 30", 3, "upstreams.gateway.idle_timeout", "\"30s\""),
+        ("listen = 8482", 3, "upstreams.gateway.listen", "127.0.0.1:8480"),
+        ("listen = '127.0.0.1:8481'", 3, "upstreams.gateway.listen", "change one port"),
+        ("client_cert = 'client.pem'", 3, "upstreams.gateway.client_cert", "use https://"),
+        ("egress_proxy = 'socks5://localhost:1080'", 3, "upstreams.gateway.egress_proxy", "http://"),
+        ("workers = 2", 3, "upstreams.gateway.workers", "top of the file"),
+        ("[routes.a]\nmax_attempts = 2", 4, "routes.a.max_attempts", "[routes.NAME.retry]"),
+        ("[routes.a]\nmax_in_flight = 0", 4, "routes.a.max_in_flight", "from 1"),
+        ("[routes.a]\nstrip_prefix = '/v1'", 4, "routes.a.strip_prefix", "true or false"),
+        ("[routes.a.retry]\nresend_writes_with_header = 'Key'", 4, "resend_writes_with_header", "add methods"),
+        ("[routes.a.retry]\nresend_writes_with_header = 'Key: 1'", 4, "resend_writes_with_header", "name alone"),
+        ("[routes.a.retry]\nresend_writes_with_header = 'Host'", 4, "resend_writes_with_header", "made twice"),
+        ("[defaults.retry]\nresend_writes_with_header = 'Key'", 4, "resend_writes_with_header", "[routes.NAME.retry]"),
+        ("[defaults]\nstrip_prefix = true", 4, "defaults.strip_prefix", "[routes.NAME]"),
+        ("[defaults.retry]\nmax_attempts = 0", 4, "defaults.retry.max_attempts", "from 1"),
+        ("[defaults.retry]\nbudget = 20", 4, "defaults.retry.budget", "0.5 is 50%"),
+        ("[defaults.retry]\nstatuses = [200]", 4, "defaults.retry.statuses", "\"5xx\""),
+        ("[defaults.retry]\nbackoff = '9s'\nmax_backoff = '1s'", 5, "retry.max_backoff", "raise max_backoff"),
         ("[admin]\nlisten = '8481'", 4, "admin.listen", "an IP address and a port"),
         ("[upstreams.other]", 3, "upstreams.other.url", "add url ="),
         ("[upstreams.other]\nurl = 'localhost'", 4, "upstreams.other.url", "https://"),
@@ -107,6 +125,39 @@ fn a_mistake_is_refused_with_its_file_line_key_and_mend() {
     for (rest, line, key, mend) in mistakes {
         assert_mentions(&refused(upstream(URL, rest)), &[&format!("proxy.toml: line {line}: "), key, mend]);
     }
+}
+
+#[test]
+fn a_mistake_at_the_top_of_the_file_is_refused_with_its_key_and_mend() {
+    let mistakes = [
+        ("workers = 0", "from 1"),
+        ("access_log = true", "\"stdout\""),
+        ("access_log = 'stderr'", "\"stdout\""),
+        ("shutdown_delay = 5", "\"5s\""),
+        ("max_connections = -1", "from 1"),
+        ("max_buffered = 'lots'", "\"10MB\""),
+        ("preserve_header_case = 'maybe'", "true or false"),
+        ("max_in_flight = 9", "[routes.NAME]"),
+    ];
+    for (line, mend) in mistakes {
+        let key = line.split(' ').next().unwrap();
+        assert_mentions(&refused(format!("{line}\n{CLEAN}")), &["proxy.toml: line 1: ", key, mend]);
+    }
+}
+
+#[test]
+fn check_prints_the_worst_case_memory_and_the_stop_grace() {
+    let figure = |top: &str, label: &str| -> u64 {
+        let printed = accepted(format!("{top}\n{CLEAN}"));
+        let after = printed.split_once(label).unwrap().1;
+        after.split(|letter: char| !letter.is_ascii_digit()).next().unwrap().parse().unwrap()
+    };
+    let memory = |top| figure(top, "Worst-case memory: ");
+    assert!(memory("max_buffered = '132MiB'") >= memory("") + 100);
+    assert!((32..memory("")).contains(&memory("max_connections = 10")));
+    // The longest timeout is 90 s.
+    assert!((95..100).contains(&figure("", "Stop grace needed: ")));
+    assert!((110..115).contains(&figure("shutdown_delay = '20s'", "Stop grace needed: ")));
 }
 
 #[test]
@@ -138,6 +189,10 @@ fn credentials_in_the_file_are_never_printed() {
         "url = ['https://user:hunter2@localhost']",
         "uri = 'https://user:hunter2@localhost'",
         "connect_timeout = 'https://user:hunter2@localhost'",
+        "egress_proxy = 'https://user:hunter2@localhost'",
+        "egress_proxy = 'user:hunter2@localhost:3128'",
+        "egress_proxy = 'http://user:hunter2@localhost:port'",
+        "egress_proxy = 'http://user:hunter2'",
         "api_key = 'hunter2'",
     ];
     for line in lines {

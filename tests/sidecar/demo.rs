@@ -1,9 +1,9 @@
 //! The demo: its story, and the commands that it leaves the user with.
 
-use rustix::process::Signal;
-
-use crate::simulate::{Unread, last_address};
-use crate::support::{Client, Folder, Message, Process, assert_mentions, request, wait_for, wait_until};
+use crate::simulate::last_address;
+use crate::support::{
+    Client, Folder, Message, Process, Signal, Unread, assert_mentions, request, wait_for, wait_until,
+};
 
 const DEMO: [&str; 5] = ["demo", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
 

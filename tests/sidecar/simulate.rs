@@ -1,13 +1,13 @@
 //! The gateway simulator, on its own.
 
-use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::process::{Child, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
-use crate::support::{Client, Folder, Message, PATIENCE, Process, assert_mentions, request, wait_for, wait_until};
+use crate::support::{
+    Client, Folder, Message, PATIENCE, Process, Signal, Unread, assert_mentions, request, wait_for, wait_until,
+};
 
 const SIMULATE: [&str; 3] = ["simulate", "--listen", "127.0.0.1:0"];
 const PAYMENT: &str = "amount=1200&currency=usd&source=tok_visa";
@@ -76,32 +76,6 @@ impl Simulator {
 
     fn charges(&self) -> u64 {
         self.ledger()["totals"]["charges"].as_u64().unwrap()
-    }
-}
-
-/// A running command whose reader has gone, as in `breakerd demo | head`.
-pub struct Unread(Child);
-
-impl Unread {
-    /// Reads up to the first line with `part` in it, and returns that too.
-    pub fn after(arguments: &[&str], part: &str) -> (Self, String) {
-        let spawned = Folder::empty().command(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
-        let mut running = Self(spawned.unwrap());
-        let mut lines = BufReader::new(running.0.stdout.take().unwrap()).lines().map(Result::unwrap);
-        (running, lines.find(|line| line.contains(part)).unwrap())
-    }
-
-    /// Returns the exit status.
-    pub fn stop(mut self, signal: Signal) -> Option<i32> {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
-        wait_for("the program to end", || self.0.try_wait().unwrap()).code()
-    }
-}
-
-impl Drop for Unread {
-    fn drop(&mut self) {
-        self.0.kill().ok();
-        self.0.wait().ok();
     }
 }
 

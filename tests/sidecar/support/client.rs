@@ -14,6 +14,15 @@ pub fn request(start: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Vec<u8>
     [&wire::head(&format!("{start} HTTP/1.1"), &[&["Host: localhost"], headers, framing].concat()), body].concat()
 }
 
+pub fn get(target: &str) -> Vec<u8> {
+    request(&format!("GET {target}"), &[], "")
+}
+
+/// A small write.
+pub fn charge(target: &str, headers: &[&str]) -> Vec<u8> {
+    request(&format!("POST {target}"), headers, "amount=100")
+}
+
 pub struct Client(BufReader<TcpStream>);
 
 impl Client {

@@ -8,7 +8,8 @@ use super::Message;
 #[track_caller]
 pub fn assert_error(error: &Message, code: &str, route: Option<&str>) -> String {
     let (status, title, delivery) = match code {
-        "circuit_open" | "connect_failed" => (503, "Service Unavailable", "not_sent"),
+        "circuit_open" | "connect_failed" | "overloaded" => (503, "Service Unavailable", "not_sent"),
+        "sent_before" => (503, "Service Unavailable", "unknown"),
         "bad_request" => (400, "Bad Request", "not_sent"),
         "upload_timeout" => (408, "Request Timeout", "not_sent"),
         "body_too_large" => (413, "Payload Too Large", "not_sent"),

@@ -31,6 +31,12 @@ impl Port {
         Self { address, socket, _same_in_ipv6: bind((Ipv6Addr::LOCALHOST, address.port()).into()).ok() }
     }
 
+    /// Lets a sidecar listen here, for a test that can't read the address from the log.
+    pub fn lend(&self) -> String {
+        self.socket.set_reuse_address(true).unwrap();
+        self.address.to_string()
+    }
+
     pub fn url(&self) -> String {
         format!("http://{}", self.address)
     }
@@ -111,6 +117,11 @@ impl Gateway {
     /// Queues a reply for one request. The queue comes before the script.
     pub fn once(&self, reply: Reply) {
         self.state.lock().queued.push_back(reply);
+    }
+
+    /// Queues a reply for each of the next requests.
+    pub fn in_turn(&self, replies: impl IntoIterator<Item = Reply>) {
+        self.state.lock().queued.extend(replies);
     }
 
     /// Every request whose head arrived, whether or not its body did.

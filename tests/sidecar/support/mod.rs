@@ -7,17 +7,20 @@ mod process;
 mod reply;
 mod sidecar;
 mod tls;
+mod tunnel;
 mod wire;
 
 use std::time::{Duration, Instant};
 
-pub use client::{Client, request};
+pub use client::{Client, charge, get, request};
 pub use errors::assert_error;
 pub use gateway::{Gateway, Port};
-pub use process::{Folder, Process};
+pub use process::{Finished, Folder, Process, Unread};
 pub use reply::{Gate, Reply};
-pub use sidecar::{ANY_PORTS, Sidecar, upstream};
+pub use rustix::process::Signal;
+pub use sidecar::{ANY_PORTS, NEVER_OPENS, OPENS_AT_ONCE, Sidecar, json_lines, upstream};
 pub use tls::Authority;
+pub use tunnel::Tunnel;
 pub use wire::{Message, chunk};
 
 /// How long a test waits for what should happen at once. Only a failing test waits this long.

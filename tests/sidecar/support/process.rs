@@ -1,15 +1,18 @@
 //! Runs the built binary in a folder of its own, and collects what it prints.
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, PipeReader, Read};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 use super::wait_for;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_breakerd");
 
 /// A temporary working directory.
 pub struct Folder(TempDir);
@@ -25,10 +28,21 @@ impl Folder {
     }
 
     pub fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
-        let path = self.path().join(name);
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, contents).unwrap();
+        self.write(name, contents);
         self
+    }
+
+    /// Replaces a file in one step, so that a running sidecar never reads half of it.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let (path, draft) = (self.path().join(name), self.path().join("draft"));
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(&draft, contents).unwrap();
+        std::fs::rename(draft, path).unwrap();
+    }
+
+    /// Empty if there is no such file.
+    pub fn read(&self, name: &str) -> String {
+        std::fs::read_to_string(self.path().join(name)).unwrap_or_default()
     }
 
     pub fn path(&self) -> &Path {
@@ -37,7 +51,16 @@ impl Folder {
 
     /// The binary, to be run here with none of the developer's own settings.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_breakerd"));
+        self.launch(Command::new(BINARY), arguments)
+    }
+
+    /// Like [`Self::command`], after a line of shell such as `ulimit -n 128`.
+    pub fn command_after(&self, shell: &str, arguments: &[&str]) -> Command {
+        let script = format!("{shell} && exec \"$0\" \"$@\"");
+        self.launch(Command::new("sh"), &[&["-c", &script, BINARY], arguments].concat())
+    }
+
+    fn launch(&self, mut command: Command, arguments: &[&str]) -> Command {
         command.args(arguments).current_dir(self.path());
         for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("BREAKERD_")) {
             command.env_remove(name);
@@ -73,6 +96,21 @@ impl Process {
         Self { child, stdout, stderr }
     }
 
+    /// Sends all its output to a pipe that stays open and unread for as long as the reader is kept.
+    pub fn spawn_stalled(command: &mut Command) -> (Self, PipeReader) {
+        let (reader, writer) = io::pipe().unwrap();
+        let child = command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
+        (Self { child, stdout: Pipe::drain(io::empty()), stderr: Pipe::drain(io::empty()) }, reader)
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
     /// The whole lines printed so far.
     pub fn stdout(&self) -> String {
         self.stdout.text.lock().clone()
@@ -102,6 +140,32 @@ impl Drop for Process {
         if thread::panicking() {
             eprintln!("--- breakerd printed:\n{}{}", self.stdout(), self.stderr());
         }
+    }
+}
+
+/// A running command whose reader has gone, as in `breakerd demo | head`.
+pub struct Unread(Child);
+
+impl Unread {
+    /// Reads up to the first line with `part` in it, and returns that too.
+    pub fn after(arguments: &[&str], part: &str) -> (Self, String) {
+        let spawned = Folder::empty().command(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+        let mut running = Self(spawned.unwrap());
+        let mut lines = BufReader::new(running.0.stdout.take().unwrap()).lines().map(Result::unwrap);
+        (running, lines.find(|line| line.contains(part)).unwrap())
+    }
+
+    /// Returns the exit status.
+    pub fn stop(mut self, signal: Signal) -> Option<i32> {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        wait_for("the program to end", || self.0.try_wait().unwrap()).code()
+    }
+}
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        self.0.kill().ok();
+        self.0.wait().ok();
     }
 }
 

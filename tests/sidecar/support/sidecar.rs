@@ -1,15 +1,19 @@
 //! A running sidecar, seen as its users see it: two ports and a log.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpStream};
 use std::process::Command;
 
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use super::{Authority, Client, Folder, Message, Process, request, wait_for};
+use super::{Authority, Client, Finished, Folder, Message, Port, Process, Signal, charge, get, wait_for, wait_until};
 
 /// The arguments that run a sidecar on ports of the system's choosing.
 pub const ANY_PORTS: [&str; 5] = ["run", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
+
+/// Breakers for tests of something else.
+pub const NEVER_OPENS: &str = "[defaults.breaker]\nconsecutive_failures = 1000000\nfailure_rate = 'off'\n";
+pub const OPENS_AT_ONCE: &str = "[defaults.breaker]\nconsecutive_failures = 1\ncooldown = '10m'\n";
 
 /// A configuration with one upstream, `gateway`, which is also the name of its implied route.
 /// `rest` follows the `url` line: more keys for the upstream, then other tables.
@@ -38,6 +42,20 @@ impl Sidecar {
 
     pub fn start_in(folder: Folder) -> Self {
         Self::spawn(&mut folder.command(&ANY_PORTS), folder)
+    }
+
+    /// At `debug` or `trace`. A level that hides the addresses needs [`Self::start_quiet`].
+    pub fn start_verbose(level: &str, config: &str) -> Self {
+        let folder = Folder::with_config(config);
+        Self::spawn(folder.command(&ANY_PORTS).args(["--log-level", level]), folder)
+    }
+
+    /// Starts a sidecar without reading its log.
+    pub fn start_quiet(config: &str, spawn: impl FnOnce(&mut Command) -> Process) -> Self {
+        let (folder, calls, admin) = (Folder::with_config(config), Port::reserve(), Port::reserve());
+        let process = spawn(&mut folder.command(&["run", "--listen", &calls.lend(), "--admin-listen", &admin.lend()]));
+        wait_until("the sidecar to listen", || TcpStream::connect(calls.address).is_ok());
+        Self { address: calls.address, admin_address: admin.address, process, folder }
     }
 
     /// Runs any command that starts a sidecar, and returns once it is listening.
@@ -70,12 +88,12 @@ impl Sidecar {
 
     #[track_caller]
     pub fn post(&self, target: &str) -> Message {
-        self.call(request(&format!("POST {target}"), &[], "amount=100"))
+        self.call(charge(target, &[]))
     }
 
     #[track_caller]
     pub fn admin(&self, target: &str) -> Message {
-        Client::connect(self.admin_address).call(request(&format!("GET {target}"), &[], ""))
+        Client::connect(self.admin_address).call(get(target))
     }
 
     /// A route's JSON.
@@ -101,6 +119,38 @@ impl Sidecar {
         value.unwrap_or_else(|| panic!("{series} is missing from:\n{}", page.text())).parse().unwrap()
     }
 
+    #[track_caller]
+    pub fn wait_for_metric(&self, series: &str, value: usize) {
+        wait_until(&format!("{series} to be {value}"), || self.metric(series) == value as f64);
+    }
+
+    /// Replaces the file, sends SIGHUP, and says whether the file was put in force.
+    #[track_caller]
+    pub fn reload(&self, config: &str) -> bool {
+        let count = |result| self.metric(&format!("breakerd_reloads_total{{result=\"{result}\"}}"));
+        let reloads = || count("success") + count("failure");
+        let before = reloads();
+        self.folder.write("proxy.toml", config);
+        self.process.signal(Signal::HUP);
+        wait_until("the reload", || reloads() > before);
+        self.metric("breakerd_reload_failed") == 0.0
+    }
+
+    /// Stops it with SIGINT, for all that it ever printed.
+    #[track_caller]
+    pub fn stop(self) -> Finished {
+        self.process.signal(Signal::INT);
+        self.process.finish()
+    }
+
+    /// The first line of the log that has `part` in it.
+    #[track_caller]
+    pub fn wait_for_log(&self, part: &str) -> Value {
+        wait_for(&format!("{part:?} in the log"), || {
+            self.logs().into_iter().find(|line| line.to_string().contains(part))
+        })
+    }
+
     /// The log so far. It is written in the background, so wait for a line before counting on it.
     pub fn logs(&self) -> Vec<Value> {
         json_lines(&self.process.stderr()).collect()
@@ -117,6 +167,6 @@ impl Sidecar {
     }
 }
 
-fn json_lines(text: &str) -> impl Iterator<Item = Value> {
+pub fn json_lines(text: &str) -> impl Iterator<Item = Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap_or_else(|_| panic!("a log line is not JSON: {line}")))
 }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use rustls::{ServerConfig, SupportedProtocolVersion};
+use rustls::crypto::CryptoProvider;
+use rustls::server::WebPkiClientVerifier;
+use rustls::server::danger::ClientCertVerifier;
+use rustls::{RootCertStore, ServerConfig, SupportedProtocolVersion};
 
 pub struct Authority(CertifiedIssuer<'static, KeyPair>);
 
@@ -29,13 +32,40 @@ impl Authority {
         params: CertificateParams,
         versions: &[&'static SupportedProtocolVersion],
     ) -> ServerConfig {
+        self.serve(params, versions, WebPkiClientVerifier::no_client_auth())
+    }
+
+    /// The TLS of a gateway at `localhost` that takes only clients with a certificate from this authority.
+    pub fn mutual_server(&self, version: &'static SupportedProtocolVersion) -> ServerConfig {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.0.der().clone()).unwrap();
+        let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider()).build().unwrap();
+        self.serve(CertificateParams::new(["localhost".to_owned()]).unwrap(), &[version], clients)
+    }
+
+    /// A client's certificate and its key, as PEM.
+    pub fn client(&self) -> (String, String) {
+        let key = KeyPair::generate().unwrap();
+        (CertificateParams::default().signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
+    }
+
+    fn serve(
+        &self,
+        params: CertificateParams,
+        versions: &[&'static SupportedProtocolVersion],
+        clients: Arc<dyn ClientCertVerifier>,
+    ) -> ServerConfig {
         let key = KeyPair::generate().unwrap();
         let certificate = params.signed_by(&key, &self.0).unwrap();
-        ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
+        ServerConfig::builder_with_provider(provider())
             .with_protocol_versions(versions)
             .unwrap()
-            .with_no_client_auth()
+            .with_client_cert_verifier(clients)
             .with_single_cert(vec![certificate.der().clone()], key.serialize_der().try_into().unwrap())
             .unwrap()
     }
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
 }

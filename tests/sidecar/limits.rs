@@ -1,0 +1,152 @@
+//! breakerd's own limits: each refuses quickly and clearly, and none counts against the gateway.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use crate::support::*;
+
+fn start(top: &str, rest: &str) -> (Gateway, Sidecar) {
+    let gateway = Gateway::http();
+    let config = format!("{top}\n{}", upstream(&gateway.url(), &[OPENS_AT_ONCE, rest].concat()));
+    (gateway, Sidecar::start_in(Folder::with_config(config)))
+}
+
+/// Call it once every caller has gone.
+#[track_caller]
+fn assert_unharmed(sidecar: &Sidecar) {
+    for gauge in ["breakerd_connections", "breakerd_buffered_bytes", "breakerd_calls_in_flight{route=\"gateway\"}"] {
+        sidecar.wait_for_metric(gauge, 0);
+    }
+    assert_eq!((sidecar.post("/").status(), sidecar.counts("gateway")[1]), (200, 0));
+}
+
+/// Sends the head of an upload, and gives the status that invites or refuses its body.
+fn announce(sidecar: &Sidecar, length: usize) -> (Client, Message) {
+    let mut client = sidecar.connect();
+    let answer = client.call(request("POST /", &[&format!("Content-Length: {length}"), "Expect: 100-continue"], ""));
+    (client, answer)
+}
+
+#[test]
+fn max_in_flight_refuses_on_its_own_route_and_counts_a_call_whose_caller_left() {
+    let (gateway, sidecar) = start("", "[defaults]\nmax_in_flight = 2\n[routes.other]\npath = '/other'");
+    let answers = Gate::default();
+    gateway.in_turn(vec![Reply::status(201).after(&answers); 2]);
+    let [mut staying, leaving] = [(); 2].map(|()| sidecar.begin(charge("/", &[])));
+    gateway.wait_for_requests(2);
+    leaving.leave();
+    assert_error(&sidecar.post("/"), "overloaded", Some("gateway"));
+    assert_eq!((sidecar.post("/other").status(), gateway.requests().len()), (200, 3));
+    assert_eq!(sidecar.metric("breakerd_calls_in_flight{route=\"gateway\"}"), 2.0);
+    answers.open();
+    assert_eq!(staying.answer().status(), 201);
+    drop(staying);
+    assert_unharmed(&sidecar);
+}
+
+#[test]
+fn max_connections_turns_newcomers_away_and_serves_those_who_are_connected() {
+    let (gateway, sidecar) = start("max_connections = 2", "");
+    let mut seated = [sidecar.connect(), sidecar.connect()];
+    sidecar.wait_for_metric("breakerd_connections", 2);
+    let mut newcomer = sidecar.connect();
+    assert_error(&newcomer.call(charge("/", &[])), "overloaded", Some("gateway"));
+    assert!(newcomer.is_closed());
+    seated.iter_mut().for_each(|client| assert_eq!(client.call(charge("/", &[])).status(), 200));
+    assert_eq!(gateway.requests().len(), 2);
+    drop(seated);
+    assert_unharmed(&sidecar);
+}
+
+#[test]
+fn large_uploads_fill_max_buffered_without_starving_small_calls() {
+    let (_gateway, sidecar) = start("max_buffered = '1MiB'", "");
+    let mut uploads = Vec::new();
+    for length in [256 << 10, 64 << 10, 16 << 10] {
+        let refusal = loop {
+            match announce(&sidecar, length) {
+                (client, answer) if answer.status() == 100 => uploads.push((client, length)),
+                (_, refusal) => break refusal,
+            }
+            assert!(uploads.iter().map(|(_, length)| length).sum::<usize>() <= 1 << 20);
+        };
+        assert_error(&refusal, "overloaded", Some("gateway"));
+    }
+    let in_chunks = [request("POST /", &["Transfer-Encoding: chunked"], ""), chunk(noise(200_000)), chunk("")];
+    assert_error(&sidecar.call(in_chunks.concat()), "overloaded", Some("gateway"));
+    assert_eq!(sidecar.post("/").status(), 200);
+    let (mut first, length) = uploads.remove(0);
+    assert_eq!(first.call(noise(length)).status(), 200);
+    drop((first, uploads));
+    assert_unharmed(&sidecar);
+}
+
+#[test]
+fn a_head_over_32_kib_is_431() {
+    let (gateway, sidecar) = start("", "");
+    let with_header_of = |length| sidecar.call(charge("/", &[&format!("X-Long: {}", "a".repeat(length))])).status();
+    assert_eq!([31 << 10, 32 << 10, 1 << 20].map(with_header_of), [200, 431, 431]);
+    assert_eq!(gateway.requests().len(), 1);
+    assert_unharmed(&sidecar);
+}
+
+#[test]
+fn a_head_that_stalls_or_trickles_is_408_after_ten_seconds() {
+    let (_gateway, sidecar) = start("", "");
+    let began = Instant::now();
+    let [stalled, mut trickling] = [(); 2].map(|()| sidecar.begin("POST / HTTP/1.1\r\nX-Slow: "));
+    let mut idle = sidecar.connect();
+    let refusals = || sidecar.metric("breakerd_errors_total{route=\"\",code=\"upload_timeout\"}");
+    wait_until("both refusals", || {
+        trickling.send("a");
+        sleep(Duration::from_millis(50));
+        refusals() == 2.0
+    });
+    assert!(began.elapsed() >= Duration::from_secs(10));
+    for mut client in [stalled, trickling] {
+        assert_error(&client.answer(), "upload_timeout", None);
+        assert!(client.is_closed());
+    }
+    assert_eq!(idle.call(get("/")).status(), 200);
+    drop(idle);
+    assert_unharmed(&sidecar);
+}
+
+fn start_after(shell: &str, gateway: &Gateway) -> Sidecar {
+    let folder = Folder::with_config(upstream(&gateway.url(), OPENS_AT_ONCE));
+    Sidecar::spawn(&mut folder.command_after(shell, &ANY_PORTS), folder)
+}
+
+#[test]
+fn the_soft_descriptor_limit_is_raised() {
+    let sidecar = start_after("ulimit -S -n 128 && ulimit -H -n 512", &Gateway::http());
+    assert_eq!(sidecar.metric("process_max_fds"), 512.0);
+}
+
+#[test]
+fn with_128_descriptors_it_serves_those_who_are_connected_and_does_not_spin() {
+    let (gateway, answers) = (Gateway::http(), Gate::default());
+    let sidecar = start_after("ulimit -n 128", &gateway);
+    let seats = sidecar.wait_for_log("descriptor limit")["max_connections"].as_u64().unwrap() as usize;
+    assert!((32..64).contains(&seats), "{seats}");
+    let mut seated: Vec<_> = (0..seats).map(|_| sidecar.connect()).collect();
+    sidecar.wait_for_metric("breakerd_connections", seats);
+    let crowd: Vec<_> = (0..120).map(|_| sidecar.connect()).collect();
+
+    // Each needs a connection to the gateway at the same moment.
+    gateway.in_turn(vec![Reply::status(201).after(&answers); seats]);
+    seated.iter_mut().for_each(|client| client.send(charge("/", &[])));
+    gateway.wait_for_requests(seats);
+    let (before, began) = (sidecar.metric("process_cpu_seconds_total"), Instant::now());
+    sleep(Duration::from_secs(1));
+    let used = sidecar.metric("process_cpu_seconds_total") - before;
+    assert!(used < began.elapsed().as_secs_f64() / 4.0, "{used} s of CPU while waiting");
+    assert!(sidecar.reload(&sidecar.folder.read("proxy.toml")));
+    answers.open();
+    seated.iter_mut().for_each(|client| assert_eq!(client.answer().status(), 201));
+
+    drop(crowd);
+    assert_error(&sidecar.post("/"), "overloaded", Some("gateway"));
+    drop(seated);
+    assert_unharmed(&sidecar);
+}
