@@ -7,7 +7,7 @@ use crate::support::*;
 const IDENTITY: &str = "client_cert = 'client.pem'\nclient_key = 'client.key'\n";
 
 fn folder(authority: &Authority, url: &str, keys: &str, (certificate, key): (String, String)) -> Folder {
-    Folder::with_config(upstream(url, &format!("ca_file = 'ca.pem'\n{keys}{NEVER_OPENS}")))
+    Folder::with_config(upstream(url, &format!("ca_file = 'ca.pem'\n{keys}{PATIENT}{NEVER_OPENS}")))
         .with("ca.pem", authority.pem())
         .with("both.pem", format!("{key}{certificate}"))
         .with("client.pem", certificate)

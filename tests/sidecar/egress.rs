@@ -13,7 +13,7 @@ fn calls_share_a_tunnel_and_tls_runs_from_end_to_end() {
     // Nothing listens at the upstream's own address, so only the tunnel can reach the gateway.
     let (tunnel, closed) = (Tunnel::to(&gateway), Port::reserve());
     let origin = format!("localhost:{}", closed.address.port());
-    let proxy = format!("egress_proxy = 'http://{CREDENTIALS}@{}'", tunnel.address);
+    let proxy = format!("{PATIENT}egress_proxy = 'http://{CREDENTIALS}@{}'", tunnel.address);
     let sidecar = Sidecar::trusting(&authority, &format!("https://{origin}"), &proxy);
     for _ in 0..2 {
         assert_eq!(sidecar.call(charge("/", &["Authorization: Bearer secret"])).status(), 200);

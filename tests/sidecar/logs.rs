@@ -122,12 +122,15 @@ fn with_a_log_pipe_that_nobody_reads_it_serves_counts_dropped_lines_and_stops() 
             _unread = Some(pipe);
             process
         });
-        let mut client = sidecar.connect();
-        wait_until("dropped lines", || {
-            (0..200).for_each(|_| assert_eq!(client.call(charge("/", TRACED)).status(), status));
-            sidecar.metric("breakerd_log_lines_dropped_total") > 0.0
+        let mut clients = [(); 64].map(|()| sidecar.connect());
+        let overflowed = (0..200).any(|_| {
+            let was_full = sidecar.metric("breakerd_log_lines_dropped_total") > 0.0;
+            clients.iter_mut().for_each(|client| client.send(charge("/", TRACED)));
+            clients.iter_mut().for_each(|client| assert_eq!(client.answer().status(), status));
+            was_full
         });
-        assert_eq!(client.call(charge("/", TRACED)).status(), status);
+        assert!(overflowed, "no line was dropped");
+        drop(clients);
         assert_eq!(sidecar.stop().code, Some(0));
     }
 }

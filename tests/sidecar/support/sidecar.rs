@@ -15,6 +15,9 @@ pub const ANY_PORTS: [&str; 5] = ["run", "--listen", "127.0.0.1:0", "--admin-lis
 pub const NEVER_OPENS: &str = "[defaults.breaker]\nconsecutive_failures = 1000000\nfailure_rate = 'off'\n";
 pub const OPENS_AT_ONCE: &str = "[defaults.breaker]\nconsecutive_failures = 1\ncooldown = '10m'\n";
 
+/// For an upstream whose connections are counted: a starved machine can take seconds over a first handshake.
+pub const PATIENT: &str = "connect_timeout = '20s'\n";
+
 /// A configuration with one upstream, `gateway`, which is also the name of its implied route.
 /// `rest` follows the `url` line: more keys for the upstream, then other tables.
 pub fn upstream(url: &str, rest: &str) -> String {
