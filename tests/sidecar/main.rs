@@ -7,6 +7,7 @@ mod answers;
 mod attempts;
 mod breaker;
 mod callers;
+mod chaos;
 mod client_certificates;
 mod command_line;
 mod config;
