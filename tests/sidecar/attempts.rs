@@ -230,8 +230,10 @@ fn a_circuit_that_opens_during_the_backoff_leaves_the_caller_the_earlier_result(
     let mut waiting = sidecar.begin(charge("/charge", KEY));
     sidecar.wait_for_log("retrying");
     assert_eq!(sidecar.post("/charge").status(), 500);
+    // Leaves a connection in the pool, so that a resend would have nothing to wait for.
+    assert_eq!(sidecar.post("/other").status(), 200);
     assert_relayed(&waiting.answer(), 503);
-    assert_eq!((gateway.requests().len(), sidecar.counts("charge")), (2, [0, 2, 0, 0]));
+    assert_eq!((gateway.requests().len(), sidecar.counts("charge")), (3, [0, 2, 0, 0]));
 }
 
 #[test]
