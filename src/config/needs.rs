@@ -5,14 +5,19 @@ use std::time::Duration;
 use super::Config;
 use crate::policy::limits::Seats;
 
-/// The program, the memory of sent keys, the log queues, the admin port and each worker's thread.
+// bench/memory.py checks the sum. Each connection's share is about a fifth over what it was measured to allocate.
+
+/// The program, the memory of sent keys, the log queues and the admin port.
 const BASE: usize = 24 << 20;
-const WORKER: usize = 1 << 20;
+/// Its thread, and those that look up names for it.
+const WORKER: usize = 4 << 20;
 const ROUTE: usize = 16 << 10;
-/// With the largest head, and buffers grown to their limits in both directions.
-const CALLER_CONNECTION: usize = 192 << 10;
-/// The same, with a held answer and TLS.
-const UPSTREAM_CONNECTION: usize = 320 << 10;
+/// With the largest heads both ways, a held answer that it doesn't read, and more requests behind that.
+const CALLER_CONNECTION: usize = 240 << 10;
+/// With the largest head, and a body to be thrown away.
+const TURNED_AWAY: usize = 176 << 10;
+/// Two TLS connections with full buffers: a retry's, and that of the unfinished answer which it may yet replace.
+const CALL_IN_FLIGHT: usize = 512 << 10;
 /// For the last calls to be answered and the logs written.
 const STOP_MARGIN: Duration = Duration::from_secs(2);
 
@@ -25,8 +30,9 @@ impl Config {
         BASE + self.workers * WORKER
             + self.routes.len() * ROUTE
             + bodies
-            + (self.max_connections + Seats::MOST_TURNED_AWAY.min(self.max_connections)) * CALLER_CONNECTION
-            + (in_flight * self.workers).min(self.max_connections) * UPSTREAM_CONNECTION
+            + self.max_connections * CALLER_CONNECTION
+            + Seats::MOST_TURNED_AWAY * TURNED_AWAY
+            + (in_flight * self.workers).min(self.max_connections) * CALL_IN_FLIGHT
     }
 
     pub fn longest_timeout(&self) -> Duration {
