@@ -72,6 +72,11 @@ fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Tally) {
             page.sample(labels, Some(("code", code.name())), tally.errors[code as usize].get());
         }
     }
+    page.counter(
+        "breakerd_shadow_blocked_total",
+        "Calls that shadow mode let through and enforcing would have blocked.",
+    );
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.would_block.get()));
     page.counter("breakerd_retries_total", "Attempts after a call's first.");
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.retries.get()));
     page.counter("breakerd_unheard_writes_total", "Writes that were sent and ended unknown, or whose caller had left.");

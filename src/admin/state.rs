@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Path, State as Shared};
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{Admin, refusal};
 use crate::clock::rfc3339;
 use crate::config::normalized_name;
-use crate::policy::breaker::State;
+use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
 use crate::policy::outcome::Outcome;
 use crate::route::{Route, View};
@@ -26,7 +27,7 @@ pub struct Overview {
 #[derive(Serialize, Deserialize)]
 pub struct RouteState {
     pub state: State,
-    pub mode: String,
+    pub mode: Mode,
     pub forced: bool,
     pub since: String,
     pub reason: String,
@@ -36,6 +37,19 @@ pub struct RouteState {
     pub failures_in_a_row: u32,
     pub window: Window,
     pub last_failure: Option<LastFailure>,
+    pub thresholds: Thresholds,
+}
+
+/// As they are now, with what `auto` has fitted.
+#[derive(Serialize, Deserialize)]
+pub struct Thresholds {
+    pub consecutive_failures: u32,
+    pub failure_rate: Option<f64>,
+    pub window_ms: u64,
+    pub min_calls: u32,
+    pub slow_call_ms: Option<u64>,
+    pub cooldown_ms: u64,
+    pub successes_to_close: u32,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +58,7 @@ pub struct Counts {
     pub failure: u64,
     pub ignored: u64,
     pub blocked: u64,
+    pub would_block: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,17 +79,27 @@ impl RouteState {
         let view @ View { window: (calls, failures), .. } = route.circuit.view();
         let [success, failure, ignored, blocked] =
             Outcome::ALL.map(|outcome| route.circuit.tally.calls[outcome as usize].get());
+        let (settings, fitted) = (&route.config.breaker, view.thresholds);
         Self {
             state: view.state,
-            mode: "enforce".to_owned(),
+            mode: route.config.breaker.mode,
             forced: false,
             since: rfc3339(view.since),
             reason: view.reason.to_string(),
-            retry_in_ms: view.blocked.map(|blocked| blocked.retry_in.as_micros().div_ceil(1000) as u64),
+            retry_in_ms: view.next_probe_in.map(millis),
             in_flight: view.in_flight,
-            counts: Counts { success, failure, ignored, blocked },
+            counts: Counts { success, failure, ignored, blocked, would_block: route.circuit.tally.would_block.get() },
             failures_in_a_row: view.failures_in_a_row,
             window: Window { calls, failures },
+            thresholds: Thresholds {
+                consecutive_failures: fitted.consecutive_failures,
+                failure_rate: settings.failure_rate,
+                window_ms: millis(settings.window),
+                min_calls: settings.min_calls,
+                slow_call_ms: fitted.slow_call.map(millis),
+                cooldown_ms: millis(fitted.cooldown),
+                successes_to_close: settings.successes_to_close,
+            },
             last_failure: (view.last_failure).map(|failure| LastFailure {
                 time: rfc3339(failure.time),
                 status: failure.status,
@@ -84,11 +109,16 @@ impl RouteState {
     }
 }
 
+fn millis(duration: Duration) -> u64 {
+    duration.as_micros().div_ceil(1000) as u64
+}
+
 pub async fn all(Shared(admin): Shared<Arc<Admin>>) -> Json<Overview> {
     let routing = admin.proxy.routing.load();
     let routes: BTreeMap<_, _> =
         routing.routes.iter().map(|route| (route.config.name.clone(), RouteState::of(route))).collect();
-    Json(Overview { state: routes.values().map(|route| route.state).max().unwrap_or(State::Closed), routes })
+    let can_block = routes.values().filter(|route| route.mode == Mode::Enforce || route.forced);
+    Json(Overview { state: can_block.map(|route| route.state).max().unwrap_or(State::Closed), routes })
 }
 
 pub async fn one(Shared(admin): Shared<Arc<Admin>>, Path(name): Path<String>) -> Response {

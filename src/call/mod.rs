@@ -12,7 +12,6 @@ mod retry;
 mod upload;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use answer::Answer;
 use attempt::Outgoing;
@@ -42,8 +41,6 @@ struct Call {
     record: Record,
     /// Idempotency keys besides the record's.
     other_keys: Vec<HeaderValue>,
-    /// How long a failing answer asked to be left alone.
-    retry_after: Option<Duration>,
 }
 
 pub async fn serve(caller: Turn, request: Request<Incoming>) -> Response<Reply> {
@@ -81,14 +78,7 @@ impl Call {
     fn new(caller: Turn, route: Option<Arc<Route>>, head: &Parts, facts: &mut Facts) -> Self {
         let mut record = Record::new(&head.method, clock::now());
         (record.key, record.traceparent) = (facts.key.take(), facts.traceparent.take());
-        Self {
-            caller,
-            route,
-            permit: None,
-            record,
-            other_keys: std::mem::take(&mut facts.other_keys),
-            retry_after: None,
-        }
+        Self { caller, route, permit: None, record, other_keys: std::mem::take(&mut facts.other_keys) }
     }
 
     async fn relay(
@@ -121,13 +111,16 @@ impl Call {
         self.record.status = Some(status);
         self.record.outcome = Outcome::of_answer(status, facts.replayed, &route.config.breaker.failure_statuses);
         self.record.doubtful = facts.doubtful;
-        self.retry_after = facts.retry_after;
+        self.record.retry_after = facts.retry_after;
         if facts.doubtful {
             head.headers.insert(error::DELIVERY, HeaderValue::from_static(Delivery::Unknown.name()));
         }
         let body = match rest {
             None => Reply::whole(held),
-            Some(rest) => Reply::streaming(held, rest, self, route),
+            Some(rest) => {
+                self.permit.iter_mut().for_each(|permit| permit.hear(self.record.verdict(), clock::now()));
+                Reply::streaming(held, rest, self, route)
+            }
         };
         Response::from_parts(head, body)
     }
@@ -159,6 +152,9 @@ impl Drop for Call {
         let (proxy, record, now) = (&self.caller.proxy, &mut self.record, clock::now());
         let duration = now.saturating_sub(record.started);
         record.caller_left = self.caller.has_left();
+        if let Some(permit) = self.permit.take() {
+            permit.settle(record, now);
+        }
         self.route.as_ref().map_or(&proxy.unrouted, |route| &route.circuit.tally).count(record, duration);
         let (access_log, is_unheard) = (proxy.access_log.load(), record.is_unheard());
         if access_log.is_some() || is_unheard {
@@ -167,9 +163,6 @@ impl Drop for Call {
             if is_unheard {
                 line.warn_unheard();
             }
-        }
-        if let Some(permit) = self.permit.take() {
-            permit.settle(record, self.retry_after, now);
         }
     }
 }

@@ -6,10 +6,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::kinds::{
-    Address, Count, Delay, FailureRate, FilePath, Flag, Header, Key, Methods, Period, Share, Size, StatusList, Text,
+    Address, Count, Delay, FailureRate, FilePath, Flag, Header, Key, Methods, OrAuto, OrOff, Period, Share, Size,
+    StatusList, Text,
 };
 use super::problem::{Problem, closest};
 use super::{AccessLog, EgressProxy, Pattern, Url};
+use crate::policy::breaker::Mode;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -111,17 +113,21 @@ pub struct Retry {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Breaker {
-    /// This many failed calls in a row open the circuit. Default: 5.
-    pub consecutive_failures: Key<Count>,
+    /// "shadow" moves through the states and reports them, but blocks nothing. Default: "enforce".
+    pub mode: Key<Mode>,
+    /// This many failed calls in a row open the circuit. Default: "auto".
+    pub consecutive_failures: Key<OrAuto<Count>>,
     /// This share of failures within the window opens the circuit. Default: 0.8.
-    pub failure_rate: Key<FailureRate>,
+    pub failure_rate: Key<OrOff<FailureRate>>,
     /// The sliding window of failure_rate. Default: 10s.
     pub window: Key<Period>,
     /// The calls that the window must hold before failure_rate applies. Default: 20.
     pub min_calls: Key<Count>,
-    /// How long the circuit stays open before a probe. Default: 2s.
-    pub cooldown: Key<Period>,
-    /// The longest cooldown. Default: the cooldown itself.
+    /// A call with no answer after this long counts as a failure; "auto" opens on a stall. Default: "auto".
+    pub slow_call: Key<OrOff<OrAuto<Period>>>,
+    /// How long the circuit stays open before a probe. Default: "auto".
+    pub cooldown: Key<OrAuto<Period>>,
+    /// The longest cooldown. Default: 30s with "auto", and otherwise the cooldown itself.
     pub max_cooldown: Key<Period>,
     /// The successful probes that close the circuit. Default: 2.
     pub successes_to_close: Key<Count>,

@@ -1,5 +1,6 @@
 //! The kinds of value that a key can take, each with its own check and message.
 
+use std::marker::PhantomData;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Deserializer};
 use toml::Value;
 
 use super::AccessLog;
+use crate::policy::breaker::{Auto, Mode};
 use crate::policy::outcome::Statuses;
 use crate::units;
 
@@ -218,17 +220,52 @@ impl Kind for Share {
     }
 }
 
+/// `"auto"`, or a value of another kind.
+pub struct OrAuto<K>(PhantomData<K>);
+
+impl<K: Kind> Kind for OrAuto<K> {
+    type Value = Auto<K::Value>;
+
+    fn read(value: &Value) -> Result<Self::Value, String> {
+        if is_word(value, "auto") {
+            return Ok(Auto::Fitted);
+        }
+        K::read(value).map(Auto::Exactly).map_err(|mend| format!("{mend}, or \"auto\""))
+    }
+}
+
+/// `"off"`, or a value of another kind.
+pub struct OrOff<K>(PhantomData<K>);
+
+impl<K: Kind> Kind for OrOff<K> {
+    type Value = Option<K::Value>;
+
+    fn read(value: &Value) -> Result<Self::Value, String> {
+        if is_word(value, "off") {
+            Ok(None)
+        } else {
+            K::read(value).map(Some).map_err(|mend| format!("{mend}, or \"off\""))
+        }
+    }
+}
+
+impl Kind for Mode {
+    type Value = Self;
+
+    fn read(value: &Value) -> Result<Self, String> {
+        let mode = [Self::Enforce, Self::Shadow].into_iter().find(|mode| is_word(value, mode.name()));
+        mode.ok_or("expected \"enforce\" or \"shadow\"".to_owned())
+    }
+}
+
 pub struct FailureRate;
 
 impl Kind for FailureRate {
-    type Value = Option<f64>;
+    type Value = f64;
 
-    fn read(value: &Value) -> Result<Option<f64>, String> {
-        match Share::read(value) {
-            _ if is_word(value, "off") => Ok(None),
-            Ok(share) if share > 0.0 => Ok(Some(share)),
-            _ => Err("expected a share above 0 and up to 1 (0.5 is 50%), or \"off\"".to_owned()),
-        }
+    fn read(value: &Value) -> Result<f64, String> {
+        let share = Share::read(value).ok().filter(|&share| share > 0.0);
+        share.ok_or("expected a share above 0 and up to 1 (0.5 is 50%)".to_owned())
     }
 }
 

@@ -27,6 +27,7 @@ pub use pattern::{Pattern, Segment};
 pub use problem::ConfigError;
 use problem::Problem;
 pub use routes::normalized_name;
+pub use show::breaker_keys;
 pub use tls::Tls;
 pub use url::Url;
 

@@ -8,7 +8,8 @@ use unicode_normalization::UnicodeNormalization;
 
 use super::problem::{Problem, closest};
 use super::{RouteConfig, UpstreamConfig, file};
-use crate::policy::{breaker, retry};
+use crate::policy::breaker::{self, Auto};
+use crate::policy::retry;
 use crate::units;
 
 pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<RouteConfig>, Problem> {
@@ -143,21 +144,25 @@ fn retry(table: &[&str], typed: &file::Retry, defaults: &file::Retry) -> Result<
 }
 
 fn breaker(table: &[&str], typed: &file::Breaker, defaults: &file::Breaker) -> Result<breaker::Settings, Problem> {
-    let usual = breaker::Settings::default();
-    let cooldown = typed.cooldown.or(&defaults.cooldown).unwrap_or(usual.cooldown);
-    let max_cooldown = typed.max_cooldown.or(&defaults.max_cooldown).unwrap_or(cooldown);
-    if max_cooldown < cooldown {
+    let cooldown = typed.cooldown.or(&defaults.cooldown).unwrap_or(Auto::Fitted);
+    let usual = breaker::Settings::default().with_cooldown(cooldown);
+    let max_cooldown = typed.max_cooldown.or(&defaults.max_cooldown).unwrap_or(usual.max_cooldown);
+    if let Auto::Exactly(cooldown) = cooldown
+        && max_cooldown < cooldown
+    {
         let key = if typed.max_cooldown.0.is_some() { "max_cooldown" } else { "cooldown" };
         let (cooldown, most) = (units::duration(cooldown), units::duration(max_cooldown));
         let message = format!("cooldown ({cooldown}) is longer than max_cooldown ({most}): raise max_cooldown");
         return Err(Problem::at(&[table, &["breaker", key]].concat(), message));
     }
     Ok(breaker::Settings {
+        mode: typed.mode.or(&defaults.mode).unwrap_or(usual.mode),
         consecutive_failures: (typed.consecutive_failures.or(&defaults.consecutive_failures))
             .unwrap_or(usual.consecutive_failures),
         failure_rate: typed.failure_rate.or(&defaults.failure_rate).unwrap_or(usual.failure_rate),
         window: typed.window.or(&defaults.window).unwrap_or(usual.window),
         min_calls: typed.min_calls.or(&defaults.min_calls).unwrap_or(usual.min_calls),
+        slow_call: typed.slow_call.or(&defaults.slow_call).unwrap_or(usual.slow_call),
         cooldown,
         max_cooldown,
         successes_to_close: typed

@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{AccessLog, Config, RouteConfig, UpstreamConfig, toml_key};
-use crate::policy::{breaker, retry};
+use crate::policy::breaker::{self, Auto};
+use crate::policy::retry;
 use crate::units;
 
 impl Display for Config {
@@ -62,7 +63,7 @@ fn route(out: &mut Formatter<'_>, route: &RouteConfig, upstream: &UpstreamConfig
     text(out, "max_request_body", units::size(route.max_request_body as u64))?;
     writeln!(out, "max_in_flight = {}", route.max_in_flight)?;
     writeln!(out, "[routes.{name}.breaker]")?;
-    breaker(out, &route.breaker)?;
+    breaker_keys(&route.breaker).iter().try_for_each(|(key, value)| writeln!(out, "{key} = {value}"))?;
     writeln!(out, "[routes.{name}.retry]")?;
     retry(out, &route.retry)?;
     route.resend_writes_with_header.iter().try_for_each(|name| text(out, "resend_writes_with_header", name))
@@ -76,18 +77,25 @@ fn retry(out: &mut Formatter<'_>, retry: &retry::Settings) -> fmt::Result {
     writeln!(out, "statuses = {}", retry.statuses)
 }
 
-fn breaker(out: &mut Formatter<'_>, breaker: &breaker::Settings) -> fmt::Result {
-    writeln!(out, "consecutive_failures = {}", breaker.consecutive_failures)?;
-    match breaker.failure_rate {
-        Some(share) => writeln!(out, "failure_rate = {share}")?,
-        None => text(out, "failure_rate", "off")?,
-    }
-    text(out, "window", units::duration(breaker.window))?;
-    writeln!(out, "min_calls = {}", breaker.min_calls)?;
-    text(out, "cooldown", units::duration(breaker.cooldown))?;
-    text(out, "max_cooldown", units::duration(breaker.max_cooldown))?;
-    writeln!(out, "successes_to_close = {}", breaker.successes_to_close)?;
-    writeln!(out, "failure_statuses = {}", breaker.failure_statuses)
+/// Each key of a breaker's table, with its value as TOML.
+pub fn breaker_keys(breaker: &breaker::Settings) -> [(&'static str, String); 10] {
+    let (auto, off) = (|| "\"auto\"".to_owned(), || "\"off\"".to_owned());
+    let duration = |duration| format!("\"{}\"", units::duration(duration));
+    let fitted = |setting| if let Auto::Exactly(exactly) = setting { duration(exactly) } else { auto() };
+    let failures =
+        if let Auto::Exactly(failures) = breaker.consecutive_failures { failures.to_string() } else { auto() };
+    [
+        ("mode", format!("\"{}\"", breaker.mode.name())),
+        ("consecutive_failures", failures),
+        ("failure_rate", breaker.failure_rate.map_or_else(off, |share| share.to_string())),
+        ("window", duration(breaker.window)),
+        ("min_calls", breaker.min_calls.to_string()),
+        ("slow_call", breaker.slow_call.map_or_else(off, fitted)),
+        ("cooldown", fitted(breaker.cooldown)),
+        ("max_cooldown", duration(breaker.max_cooldown)),
+        ("successes_to_close", breaker.successes_to_close.to_string()),
+        ("failure_statuses", breaker.failure_statuses.to_string()),
+    ]
 }
 
 fn text(out: &mut Formatter<'_>, key: &str, value: impl Display) -> fmt::Result {

@@ -2,8 +2,10 @@
 
 pub mod breaker;
 pub mod code;
+pub mod incident;
 pub mod limits;
 pub mod outcome;
+pub mod replay;
 pub mod retry;
 pub mod sent_keys;
 mod window;

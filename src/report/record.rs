@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::clock;
 use crate::policy::Moment;
+use crate::policy::breaker::Verdict;
 use crate::policy::code::{Code, Delivery};
 use crate::policy::outcome::Outcome;
 
@@ -31,6 +32,10 @@ pub struct Record {
     /// The answer is to a resent write, and leaves the fate of the first in doubt.
     pub doubtful: bool,
     pub caller_left: bool,
+    /// Only shadow mode let it through.
+    pub would_block: bool,
+    /// How long a failing answer asked to be left alone.
+    pub retry_after: Option<Duration>,
     pub traceparent: Option<HeaderValue>,
     pub upstream_request_id: Option<HeaderValue>,
     pub key: Option<HeaderValue>,
@@ -52,6 +57,8 @@ pub struct Line<'a> {
     delivery: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     caller_left: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    would_block: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     trace_id: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -82,6 +89,8 @@ impl Record {
             error: None,
             doubtful: false,
             caller_left: false,
+            would_block: false,
+            retry_after: None,
             traceparent: None,
             upstream_request_id: None,
             key: None,
@@ -90,6 +99,14 @@ impl Record {
 
     pub fn is_write(&self) -> bool {
         !matches!(self.method, "GET" | "HEAD" | "OPTIONS")
+    }
+
+    pub fn verdict(&self) -> Verdict {
+        Verdict {
+            outcome: self.outcome,
+            answered: self.status.is_some() && self.error.is_none(),
+            retry_after: self.retry_after,
+        }
     }
 
     /// A write may have been made, and its caller doesn't know.
@@ -118,6 +135,7 @@ impl Record {
             error: self.error,
             delivery: self.delivery().map(Delivery::name),
             caller_left: self.caller_left.then_some(true),
+            would_block: self.would_block.then_some(true),
             trace_id: self.traceparent.as_ref().and_then(trace_id),
             upstream_request_id: request_id.map(|id| id.get(..LONGEST_REQUEST_ID).unwrap_or(id)),
             key_hash: self.key.as_ref().and_then(key_hash),

@@ -34,6 +34,7 @@ pub struct Tally {
     pub calls: [Count; Outcome::ALL.len()],
     pub errors: [Count; Code::ALL.len()],
     pub transitions: [Count; State::ALL.len()],
+    pub would_block: Count,
     pub retries: Count,
     pub unheard_writes: Count,
     /// The calls in each of [`BUCKETS`] alone, and then those beyond the last.
@@ -46,6 +47,9 @@ impl Tally {
         self.calls[record.outcome as usize].add(1);
         if let Some(code) = record.error {
             self.errors[code as usize].add(1);
+        }
+        if record.would_block {
+            self.would_block.add(1);
         }
         if record.attempts > 1 {
             self.retries.add((record.attempts - 1).into());

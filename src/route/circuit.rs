@@ -1,6 +1,7 @@
 //! A breaker at work: shared between workers, woken by the real clock, and reporting its changes.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use parking_lot::Mutex;
@@ -10,7 +11,7 @@ use super::Permit;
 use crate::clock;
 use crate::config::RouteConfig;
 use crate::policy::Moment;
-use crate::policy::breaker::{Blocked, Breaker, Change, Reason, State};
+use crate::policy::breaker::{Blocked, Breaker, Change, Reason, State, Thresholds};
 use crate::policy::code::Code;
 use crate::policy::retry::Budget;
 use crate::report::Tally;
@@ -62,7 +63,8 @@ pub struct View {
     pub state: State,
     pub since: Timestamp,
     pub reason: Reason,
-    pub blocked: Option<Blocked>,
+    pub next_probe_in: Option<Duration>,
+    pub thresholds: Thresholds,
     pub in_flight: u32,
     pub failures_in_a_row: u32,
     /// Calls, and the failures among them.
@@ -123,7 +125,8 @@ impl Circuit {
             state: inner.breaker.state(),
             since: inner.since,
             reason: inner.reason,
-            blocked: inner.breaker.blocked(now),
+            next_probe_in: inner.breaker.next_probe_in(now),
+            thresholds: inner.breaker.thresholds(now),
             in_flight: inner.in_flight,
             failures_in_a_row: inner.breaker.failures_in_a_row(),
             window: inner.breaker.window(now),

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::circuit::{Circuit, LastFailure};
 use crate::clock;
 use crate::policy::Moment;
-use crate::policy::breaker::{Blocked, Ticket};
+use crate::policy::breaker::{Blocked, Ticket, Verdict};
 use crate::policy::outcome::Outcome;
 use crate::policy::retry::{self, Situation};
 use crate::report::Record;
@@ -49,29 +49,35 @@ impl Permit {
         })
     }
 
-    pub fn settle(mut self, record: &Record, retry_after: Option<Duration>, now: Moment) {
-        let failure = (record.outcome == Outcome::Failure).then(|| LastFailure {
-            time: Timestamp::now(),
-            status: record.status,
-            error: record.error,
-        });
-        self.hand_in(record.outcome, failure, retry_after, now);
+    /// For an answer whose body is still to come.
+    pub fn hear(&mut self, verdict: Verdict, now: Moment) {
+        if let Some(ticket) = &mut self.ticket {
+            self.circuit.with(|inner| inner.breaker.hear(ticket, verdict, now));
+        }
     }
 
-    fn hand_in(&mut self, outcome: Outcome, failure: Option<LastFailure>, retry_after: Option<Duration>, now: Moment) {
+    /// Completes the record with what the breaker made of the call.
+    pub fn settle(mut self, record: &mut Record, now: Moment) {
         let Some(ticket) = self.ticket.take() else { return };
+        record.would_block = ticket.would_block();
         self.circuit.with(|inner| {
             inner.in_flight -= 1;
-            inner.last_failure = failure.or(inner.last_failure);
-            inner.breaker.settle(ticket, outcome, retry_after, now);
+            record.outcome = inner.breaker.settle(ticket, record.verdict(), now);
+            if record.outcome == Outcome::Failure {
+                inner.last_failure =
+                    Some(LastFailure { time: Timestamp::now(), status: record.status, error: record.error });
+            }
         });
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        if self.ticket.is_some() {
-            self.hand_in(Outcome::Ignored, None, None, clock::now());
+        if let Some(ticket) = self.ticket.take() {
+            self.circuit.with(|inner| {
+                inner.in_flight -= 1;
+                inner.breaker.settle(ticket, Outcome::Ignored, clock::now());
+            });
         }
     }
 }

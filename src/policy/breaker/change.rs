@@ -40,7 +40,8 @@ pub struct Change {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     Started,
-    FailuresInARow { failures: u32 },
+    FailuresInARow { failures: u32, usual_share: Option<f64> },
+    Stall { waited: Duration },
     FailureRate { failures: u64, calls: u64, window: Duration },
     CooldownEnded,
     ProbeFailed,
@@ -53,8 +54,18 @@ impl fmt::Display for Reason {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Started => write!(formatter, "started"),
-            Self::FailuresInARow { failures: 1 } => write!(formatter, "a call failed"),
-            Self::FailuresInARow { failures } => write!(formatter, "{failures} failures in a row"),
+            Self::FailuresInARow { failures: 1, .. } => write!(formatter, "a call failed"),
+            Self::FailuresInARow { failures, usual_share: None } => write!(formatter, "{failures} failures in a row"),
+            Self::FailuresInARow { failures, usual_share: Some(share) } => {
+                write!(formatter, "{failures} failures in a row, where {:.0}% of calls usually fail", share * 100.0)
+            }
+            Self::Stall { waited } => {
+                write!(
+                    formatter,
+                    "stalled: 5 calls have waited {:.1}s, and no call has succeeded meanwhile",
+                    waited.as_secs_f64()
+                )
+            }
             Self::FailureRate { failures, calls, window } => {
                 let (percent, window) = (failures * 100 / calls.max(1), units::duration(window));
                 write!(formatter, "{failures} of {calls} calls ({percent}%) failed within {window}")

@@ -1,28 +1,66 @@
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::policy::outcome::Statuses;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
-    pub consecutive_failures: u32,
+    pub mode: Mode,
+    pub consecutive_failures: Auto<u32>,
     pub failure_rate: Option<f64>,
     pub window: Duration,
     pub min_calls: u32,
-    pub cooldown: Duration,
+    pub slow_call: Option<Auto<Duration>>,
+    pub cooldown: Auto<Duration>,
     pub max_cooldown: Duration,
     pub successes_to_close: u32,
     pub failure_statuses: Statuses,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    Enforce,
+    /// Moves through the states, and blocks nothing.
+    Shadow,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Shadow => "shadow",
+        }
+    }
+}
+
+/// A threshold that is either fitted to the route's traffic or exactly what was set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Auto<T> {
+    Fitted,
+    Exactly(T),
+}
+
+impl Settings {
+    /// With `max_cooldown` as it is where the file leaves it out.
+    pub fn with_cooldown(self, cooldown: Auto<Duration>) -> Self {
+        let max_cooldown = if let Auto::Exactly(cooldown) = cooldown { cooldown } else { Self::default().max_cooldown };
+        Self { cooldown, max_cooldown, ..self }
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            consecutive_failures: 5,
+            mode: Mode::Enforce,
+            consecutive_failures: Auto::Fitted,
             failure_rate: Some(0.8),
             window: Duration::from_secs(10),
             min_calls: 20,
-            cooldown: Duration::from_secs(2),
-            max_cooldown: Duration::from_secs(2),
+            slow_call: Some(Auto::Fitted),
+            cooldown: Auto::Fitted,
+            max_cooldown: Duration::from_secs(30),
             successes_to_close: 2,
             failure_statuses: Statuses::class(5).collect(),
         }

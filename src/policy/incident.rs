@@ -1,0 +1,93 @@
+//! Made-up traffic through made-up trouble, for judging breakers in tests and benchmarks.
+
+use std::f64::consts::TAU;
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use super::outcome::Outcome;
+use super::replay::Fate;
+
+/// A route's traffic while nothing is wrong. Times are in seconds.
+#[derive(Clone, Copy, Debug)]
+pub struct Usual {
+    /// Calls a second, arriving at random.
+    pub rate: f64,
+    /// The median of a success. A failure takes a fifth of it.
+    pub latency: f64,
+    pub errors: f64,
+    /// The share of successes that take a hundred times as long.
+    pub slow_share: f64,
+    pub timeout: f64,
+}
+
+impl Default for Usual {
+    fn default() -> Self {
+        Self { rate: 100.0, latency: 0.05, errors: 0.0, slow_share: 0.0, timeout: 30.0 }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trouble {
+    None,
+    /// This share of calls fails.
+    Failing(f64),
+    /// Every call waits until its timeout.
+    Hanging,
+    /// Down and up by turns, for this many seconds each.
+    Flapping(f64),
+    /// Nothing fails, but the median latency becomes this.
+    Slower(f64),
+}
+
+/// Healthy for `before` seconds, in trouble for `lasts`, and healthy again for `after`.
+#[derive(Clone, Copy, Debug)]
+pub struct Incident {
+    pub usual: Usual,
+    pub trouble: Trouble,
+    pub before: f64,
+    pub lasts: f64,
+    pub after: f64,
+}
+
+impl Incident {
+    pub fn calls(self, seed: u64) -> impl Iterator<Item = Fate> {
+        let (mut dice, mut at) = (Rng::with_seed(seed), 0.0);
+        std::iter::from_fn(move || {
+            at += -(1.0 - dice.f64()).ln() / self.usual.rate;
+            (at < self.before + self.lasts + self.after).then(|| self.fate(at, &mut dice))
+        })
+    }
+
+    fn fate(&self, at: f64, dice: &mut Rng) -> Fate {
+        let (usual, age) = (self.usual, at - self.before);
+        let trouble = if (0.0..self.lasts).contains(&age) { self.trouble } else { Trouble::None };
+        let (errors, latency) = match trouble {
+            Trouble::Failing(share) => (share.max(usual.errors), usual.latency),
+            Trouble::Flapping(turn) if age % (2.0 * turn) < turn => (1.0, usual.latency),
+            Trouble::Hanging => (0.0, f64::INFINITY),
+            Trouble::Slower(latency) => (usual.errors, latency),
+            Trouble::None | Trouble::Flapping(_) => (usual.errors, usual.latency),
+        };
+        let (fails, is_slow) = (dice.f64() < errors, dice.f64() < usual.slow_share);
+        let factor = if fails {
+            0.2
+        } else if is_slow {
+            100.0
+        } else {
+            1.0
+        };
+        let takes = latency * factor * (0.4 * normal(dice)).exp();
+        Fate {
+            at: Duration::from_secs_f64(at),
+            takes: Duration::from_secs_f64(takes.min(usual.timeout)),
+            outcome: if fails || takes >= usual.timeout { Outcome::Failure } else { Outcome::Success },
+            guessed: false,
+        }
+    }
+}
+
+/// Box and Muller's transform.
+fn normal(dice: &mut Rng) -> f64 {
+    (-2.0 * (1.0 - dice.f64()).ln()).sqrt() * (TAU * dice.f64()).cos()
+}
