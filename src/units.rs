@@ -52,6 +52,22 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
+/// A measured time, to about two figures.
+pub fn roughly(duration: Duration) -> String {
+    match duration.as_secs_f64() {
+        seconds if seconds < 0.00995 => format!("{:.1}ms", seconds * 1000.0),
+        seconds if seconds < 0.9995 => format!("{:.0}ms", seconds * 1000.0),
+        seconds if seconds < 100.0 => format!("{seconds:.1}s"),
+        seconds if seconds < 6000.0 => format!("{:.1}m", seconds / 60.0),
+        seconds if seconds < 172_800.0 => format!("{:.1}h", seconds / 3600.0),
+        seconds => format!("{:.1}d", seconds / 86_400.0),
+    }
+}
+
+pub fn count(number: u64, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// A size in the largest unit that holds it exactly.
 pub fn size(bytes: u64) -> String {
     let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1_000_000, "MB"), (1 << 10, "KiB"), (1000, "kB")];

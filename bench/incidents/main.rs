@@ -97,7 +97,7 @@ fn compare(heading: &str, rows: Vec<(String, Incident)>) {
 }
 
 fn healthy() {
-    const DAYS: u64 = 10;
+    const DAYS: u64 = 5;
     let usual = Usual::default();
     let routes = [
         ("1% errors", Usual { errors: 0.01, ..usual }),

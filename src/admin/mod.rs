@@ -61,7 +61,7 @@ pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
         .with_state(admin);
     while let Ok(place) = places.clone().acquire_owned().await {
         let Ok((stream, _)) = listener.accept().await else {
-            tokio::time::sleep(crate::server::PAUSE_AFTER_ERROR).await;
+            tokio::time::sleep(crate::net::PAUSE_AFTER_ERROR).await;
             continue;
         };
         let _ = stream.set_nodelay(true);

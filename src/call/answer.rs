@@ -19,7 +19,7 @@ use crate::route::Route;
 use crate::upstream::{Link, causes};
 
 const HOLD_BYTES: usize = 64 << 10;
-const HOLD_TIME: Duration = Duration::from_secs(1);
+pub const HOLD_TIME: Duration = Duration::from_secs(1);
 
 pub struct Answer {
     pub head: Parts,
@@ -33,6 +33,8 @@ pub struct Rest {
     pub body: Incoming,
     pub link: Box<Link>,
     pub last_heard: Instant,
+    /// An event stream, which has no end to wait for.
+    pub endless: bool,
 }
 
 /// What the headers tell breakerd itself.
@@ -78,12 +80,8 @@ pub async fn hold(
                     Some(Ok(frame)) => frame,
                     Some(Err(_)) if silence <= release => return Err(Error::TIMED_OUT),
                     _ => {
-                        return Ok(Answer {
-                            head,
-                            facts,
-                            held: held.finish(),
-                            rest: Some(Rest { body, link, last_heard }),
-                        });
+                        let rest = Some(Rest { body, link, last_heard, endless: is_event_stream(&head) });
+                        return Ok(Answer { head, facts, held: held.finish(), rest });
                     }
                 }
             }
@@ -116,6 +114,7 @@ pub fn failure(cause: &hyper::Error, route: &Route) -> Error {
 
 fn read_and_rewrite(head: &mut Parts, link: &mut Link, record: &mut Record) -> Result<Facts, Error> {
     let mut facts = Facts::default();
+    record.upstream_request_id = None;
     let (mut has_connection, mut has_unwanted, mut lengths) = (false, false, 0);
     for (name, value) in &head.headers {
         match name.as_str() {

@@ -40,8 +40,7 @@ impl Call {
                     self.caller.proxy.make_room_to_connect();
                     // Boxed, so that the calls that find a connection don't carry a TLS handshake's state.
                     let connected = Box::pin(upstream.connect(outgoing.deadline)).await;
-                    // Gives the caller's connection a round in which to notice that it has closed.
-                    tokio::task::yield_now().await;
+                    self.caller.notice_leaving().await;
                     now = clock::now();
                     match connected {
                         Ok(link) => link,
@@ -49,6 +48,11 @@ impl Call {
                     }
                 }
             };
+            // Found now, a close is known to have come before the request, and its key stays unmarked.
+            if is_new && !link.is_usable() {
+                upstream.log_closed_at_once(&link);
+                return Attempt::NotSent(Error::CLOSED_AT_ONCE);
+            }
             let request = match self.clear_to_send(route, outgoing, now, now > started) {
                 Ok(request) => request,
                 Err(error) => {
@@ -64,11 +68,10 @@ impl Call {
                     Ok(answer) => return Attempt::Answered(answer),
                     Err(failure) => failure,
                 },
-                Ok(Err(SendError::NotSent(unsent, cause))) => {
+                Ok(Err(SendError::NotSent(unsent))) => {
                     (outgoing.request, self.record.maybe_sent) = (Some(*unsent), sent_earlier);
                     if is_new {
-                        upstream.log_cause("the upstream closed a new connection", &cause);
-                        return Attempt::NotSent(Error::TCP_FAILED);
+                        return Attempt::NotSent(Error::CLOSED_AT_ONCE);
                     }
                     continue;
                 }

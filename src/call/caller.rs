@@ -16,6 +16,8 @@ pub struct Caller {
     /// Within `max_connections`.
     seated: AtomicBool,
     left: AtomicBool,
+    /// hyper isn't looking for the connection's close.
+    unwatched: AtomicBool,
     retired: AtomicBool,
     input_unread: AtomicBool,
     turns: AtomicU32,
@@ -26,8 +28,19 @@ impl Caller {
     pub fn new(proxy: Arc<Proxy>, worker: usize, address: usize) -> Arc<Self> {
         let seated = proxy.connections.take_one();
         proxy.turned_away.take_if(1, |_| !seated);
-        let (left, retired, input_unread, turns, stirred) = Default::default();
-        Arc::new(Self { proxy, worker, address, seated: seated.into(), left, retired, input_unread, turns, stirred })
+        let (left, unwatched, retired, input_unread, turns, stirred) = Default::default();
+        Arc::new(Self {
+            proxy,
+            worker,
+            address,
+            seated: seated.into(),
+            left,
+            unwatched,
+            retired,
+            input_unread,
+            turns,
+            stirred,
+        })
     }
 
     pub fn is_seated(&self) -> bool {
@@ -59,7 +72,28 @@ impl Caller {
     }
 
     pub fn leave(&self) {
-        self.left.store(true, Relaxed);
+        // A connection that ends with the process was not left by its caller.
+        if !self.proxy.is_exiting() {
+            self.left.store(true, Relaxed);
+        }
+    }
+
+    pub fn set_watched(&self, watched: bool) {
+        self.unwatched.store(!watched, Relaxed);
+    }
+
+    pub fn is_watched(&self) -> bool {
+        !self.unwatched.load(Relaxed)
+    }
+
+    /// Brings [`Self::has_left`] up to date, by giving the connection a round of its own if it needs one.
+    /// Says whether it did.
+    pub(super) async fn notice_leaving(&self) -> bool {
+        let needs_one = !self.is_watched();
+        if needs_one {
+            tokio::task::yield_now().await;
+        }
+        needs_one
     }
 
     pub fn has_left(&self) -> bool {

@@ -64,12 +64,16 @@ errors! {
         "breakerd has max_connections connections open, so the request was not sent.";
     TOO_MUCH_BUFFERED: Overloaded, Ignored, "proxy_internal_error",
         "There is no room for this body within max_buffered, so the request was not sent.";
+    STOPPING: Overloaded, Ignored, "proxy_internal_error",
+        "breakerd is stopping and could not wait for an answer, so the request was not sent.";
     OUT_OF_RESOURCES: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is out of sockets or memory, so the request was not sent.";
     DNS_FAILED: ConnectFailed, Failure, "dns_error",
         "The upstream's name could not be resolved, so the request was not sent.";
     TCP_FAILED: ConnectFailed, Failure, "connection_refused",
         "No connection to the upstream could be opened, so the request was not sent.";
+    CLOSED_AT_ONCE: ConnectFailed, Failure, "connection_terminated",
+        "The upstream closed a new connection at once, so the request was not sent.";
     TUNNEL_FAILED: ConnectFailed, Failure, "connection_refused",
         "The egress proxy gave no tunnel to the upstream (breakerd's log says why), so the request was not sent.";
     TLS_FAILED: ConnectFailed, Failure, "tls_protocol_error",
@@ -90,6 +94,8 @@ errors! {
         "The request stalled before it had all arrived, so it was not sent.";
     BODY_TOO_LARGE: BodyTooLarge, Ignored, "http_request_error",
         "The request's body is larger than max_request_body, so the request was not sent.";
+    BODY_NEVER_FITS: BodyTooLarge, Ignored, "http_request_error",
+        "The request's body is larger than max_buffered has room for, so the request was not sent.";
     NO_ROUTE: NoRoute, Ignored, "destination_not_found",
         "No route matches this method and path, so the request was not sent.";
     TIMED_OUT: Timeout, Failure, "http_response_timeout",

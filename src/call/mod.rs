@@ -68,6 +68,13 @@ pub async fn serve(caller: Turn, request: Request<Incoming>) -> Response<Reply> 
     response
 }
 
+/// Gives a task to what is left of a call whose caller has gone.
+pub fn run_on(rest: impl Future<Output = ()> + Send + 'static) {
+    if let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| !std::thread::panicking()) {
+        runtime.spawn(rest);
+    }
+}
+
 fn find_route(caller: &Caller, head: &Parts) -> Result<Arc<Route>, Error> {
     request::check_target(&head.method, &head.uri)?;
     let routing = caller.proxy.routing.load();
@@ -99,10 +106,13 @@ impl Call {
         let mut room = Room::new(&proxy);
         let request = request::frame(head, upload.read(&route.config, &mut room).await?, was_chunked);
 
-        let now = if upload.waited { clock::now() } else { self.record.started };
+        let waited = self.caller.notice_leaving().await || upload.waited;
+        let now = if waited { clock::now() } else { self.record.started };
+        let deadline = proxy.deadline(route.config.timeout, now).ok_or(Error::STOPPING)?;
         self.permit = Some(route.circuit.admit(now)?);
-        self.attempts(route, &mut Outgoing { request: Some(request), kind, deadline: now + route.config.timeout }, now)
-            .await
+        let result = self.attempts(route, &mut Outgoing { request: Some(request), kind, deadline }, now).await;
+        self.caller.notice_leaving().await;
+        result
     }
 
     fn answer(mut self, answer: Answer, route: Arc<Route>) -> Response<Reply> {

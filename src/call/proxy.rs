@@ -1,14 +1,17 @@
 //! What all calls share, on every worker.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use hyper::header::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::Error;
 use crate::policy::Moment;
 use crate::policy::limits::body_fits;
 use crate::policy::sent_keys::SentKeys;
@@ -32,8 +35,9 @@ pub struct Proxy {
     sent_keys: Mutex<SentKeys>,
     /// Keyed at random, so that nobody can choose keys that collide.
     key_hasher: RandomState,
-    draining: AtomicBool,
+    drain_ends: OnceLock<Moment>,
     drain_began: Notify,
+    exiting: AtomicBool,
 }
 
 /// An amount in use, and its limit, which a reload may change.
@@ -88,13 +92,28 @@ impl Proxy {
     }
 
     /// From now on no connection is accepted, and each closes after its call.
-    pub fn drain(&self) {
-        self.draining.store(true, Relaxed);
+    pub fn drain_until(&self, end: Moment) {
+        self.drain_ends.get_or_init(|| end);
         self.drain_began.notify_waiters();
     }
 
     pub fn is_draining(&self) -> bool {
-        self.draining.load(Relaxed)
+        self.drain_ends.get().is_some()
+    }
+
+    /// A call must end before the process does. `None` if that leaves it less than half its time.
+    pub(super) fn deadline(&self, timeout: Duration, now: Moment) -> Option<Moment> {
+        let deadline = self.drain_ends.get().map_or(now + timeout, |&end| end.min(now + timeout));
+        (deadline >= now + timeout / 2).then_some(deadline)
+    }
+
+    /// Whatever still runs is about to be cut off.
+    pub fn exit(&self) {
+        self.exiting.store(true, Relaxed);
+    }
+
+    pub(super) fn is_exiting(&self) -> bool {
+        self.exiting.load(Relaxed)
     }
 
     pub async fn until_draining(&self) {
@@ -116,11 +135,14 @@ impl<'a> Room<'a> {
         Self { buffered: &proxy.buffered, bytes: 0 }
     }
 
-    pub fn grow_to(&mut self, bytes: usize) -> bool {
-        let fits = |used| body_fits(bytes, used - self.bytes, self.buffered.limit());
-        let grown = bytes <= self.bytes || self.buffered.take_if(bytes - self.bytes, fits);
-        self.bytes = if grown { bytes.max(self.bytes) } else { self.bytes };
-        grown
+    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Error> {
+        let fits_beside = |others| body_fits(bytes, others, self.buffered.limit());
+        if bytes <= self.bytes || self.buffered.take_if(bytes - self.bytes, |used| fits_beside(used - self.bytes)) {
+            self.bytes = self.bytes.max(bytes);
+            return Ok(());
+        }
+        // "Try later" would be untrue of a body that doesn't fit even alone.
+        Err(if fits_beside(0) { Error::TOO_MUCH_BUFFERED } else { Error::BODY_NEVER_FITS })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The body that goes to the caller.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -27,7 +28,6 @@ struct Stream {
     /// Runs only while waiting for the upstream: a slow reader is not the upstream's silence.
     silence: Pin<Box<Sleep>>,
     waiting: bool,
-    failed: bool,
 }
 
 /// Makes hyper end the connection without ending the body.
@@ -50,17 +50,35 @@ impl Reply {
     pub(super) fn streaming(held: Payload, rest: Rest, call: Call, route: Arc<Route>) -> Self {
         let silence = Box::pin(sleep_until(rest.last_heard + route.config.timeout));
         let waiting = held.is_end_stream();
-        Self { held, stream: Some(Box::new(Stream { call, route, rest, silence, waiting, failed: false })) }
+        Self { held, stream: Some(Box::new(Stream { call, route, rest, silence, waiting })) }
     }
 
     fn finish(&mut self) {
         if let Some(stream) = self.stream.take() {
-            stream.route.upstream.pool.put(stream.call.caller.worker, stream.rest.link);
+            stream.finish();
         }
     }
 }
 
 impl Stream {
+    fn finish(self) {
+        self.route.upstream.pool.put(self.call.caller.worker, self.rest.link);
+    }
+
+    /// Nobody is listening, but the breaker must still learn whether the answer stalls or breaks. One that is
+    /// still flowing after a while has shown enough.
+    async fn run_on(mut self: Box<Self>) {
+        let enough = Instant::now() + answer::HOLD_TIME;
+        loop {
+            match poll_fn(|context| self.poll_frame(context)).await {
+                Err(error) => return self.call.note(error),
+                Ok(None) => return self.finish(),
+                Ok(Some(_)) if Instant::now() >= enough => return,
+                Ok(Some(_)) => {}
+            }
+        }
+    }
+
     fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Frame<Bytes>>, Error>> {
         let Poll::Ready(frame) = self.rest.link.poll_frame(&mut self.rest.body, context) else {
             if !std::mem::replace(&mut self.waiting, true) {
@@ -95,7 +113,7 @@ impl Body for Reply {
             }
             Err(error) => {
                 stream.call.note(error);
-                stream.failed = true;
+                self.stream = None;
                 Poll::Ready(Some(Err(CutOff)))
             }
         }
@@ -116,8 +134,12 @@ impl Body for Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        if let Some(stream) = self.stream.as_ref().filter(|stream| !stream.failed) {
-            stream.call.caller.leave();
+        let Some(mut stream) = self.stream.take() else { return };
+        stream.call.caller.leave();
+        if stream.call.caller.proxy.is_exiting() {
+            stream.call.record.doubtful = true;
+        } else if !stream.rest.endless {
+            super::run_on(stream.run_on());
         }
     }
 }

@@ -34,16 +34,19 @@ impl Call {
         mut latest: Ending,
         mut best: Result<Answer, Error>,
     ) -> Result<Answer, Error> {
+        let mut was_lost = false;
         while let Some(now) = self.wait_to_retry(route, outgoing, latest).await {
             self.record.attempts += 1;
             let is_resend = self.record.maybe_sent && outgoing.kind != Kind::Read;
+            was_lost |= matches!(latest, Ending::ConnectionLost);
+            let earlier_id = self.record.upstream_request_id.clone();
             let attempt = self.attempt(route, outgoing, now).await;
             latest = ending(&attempt);
             match attempt {
                 // Nothing was learned, and above all a `not_sent` must not hide an attempt that was sent.
                 Attempt::NotSent(_) => {}
-                Attempt::Answered(mut answer) if is_resend => match Resent::of(answer.head.status.as_u16()) {
-                    Resent::GivesWay => {}
+                Attempt::Answered(mut answer) if is_resend => match Resent::of(answer.head.status.as_u16(), was_lost) {
+                    Resent::GivesWay => self.record.upstream_request_id = earlier_id,
                     resent => {
                         answer.facts.doubtful = resent == Resent::Doubtful;
                         best = Ok(answer);
@@ -72,6 +75,7 @@ impl Call {
         })?;
         tracing::debug!(route = &*route.config.name, after = ?ending, wait_ms = wait.as_millis() as u64, "retrying");
         tokio::time::sleep(wait).await;
+        self.caller.notice_leaving().await;
         let now = clock::now();
         (!self.caller.has_left() && permit.may_retry(now)).then_some(now)
     }

@@ -43,9 +43,7 @@ impl Upload {
         if announced > route.max_request_body {
             return Err(Error::BODY_TOO_LARGE);
         }
-        if !room.grow_to(announced) {
-            return Err(Error::TOO_MUCH_BUFFERED);
-        }
+        room.grow_to(announced)?;
         (self.held_back, self.abandoned) = (false, true);
         let mut collector = Collector::default();
         while !self.body.is_end_stream() {
@@ -62,9 +60,8 @@ impl Upload {
                 return Err(Error::BODY_TOO_LARGE);
             }
             // A body in chunks takes a quarter more than it needs, so that it isn't moved for each.
-            if size > room.bytes && !room.grow_to((size + size / 4).min(route.max_request_body)) && !room.grow_to(size)
-            {
-                return Err(Error::TOO_MUCH_BUFFERED);
+            if size > room.bytes {
+                room.grow_to((size + size / 4).min(route.max_request_body)).or_else(|_| room.grow_to(size))?;
             }
             collector.push(frame, room.bytes);
         }

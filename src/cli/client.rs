@@ -1,7 +1,7 @@
 //! A small HTTP client, for the commands that talk to a running sidecar.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -39,10 +39,10 @@ impl AdminUrl {
     }
 
     fn configured(&self) -> Result<SocketAddr, Failure> {
-        if let Ok(address) = std::env::var("BREAKERD_ADMIN_LISTEN") {
+        if let Some(address) = std::env::var("BREAKERD_ADMIN_LISTEN").ok().filter(|address| !address.is_empty()) {
             return parse_address(&address).map_err(|cause| Failure::usage(format!("BREAKERD_ADMIN_LISTEN: {cause}")));
         }
-        let file = self.config.as_deref().or(Some(Path::new(config::DEFAULT_FILE)).filter(|file| file.exists()));
+        let file = config::file_if_any(self.config.as_deref());
         Ok(file.map(config::admin_listen_in).transpose()?.flatten().unwrap_or(config::DEFAULT_ADMIN_LISTEN))
     }
 }

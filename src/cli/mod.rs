@@ -6,12 +6,13 @@ mod demo;
 mod health;
 mod run;
 mod simulate;
+mod tune;
 
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::config::ConfigError;
 use crate::server::StartError;
@@ -36,10 +37,12 @@ enum Command {
     Simulate(simulate::Args),
     /// Exit 0 if the sidecar is ready: a health check for containers with no shell
     Health(health::Args),
+    /// Replay an access log through the breaker, and recommend settings
+    Tune(tune::Args),
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let command = parse().command;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let result = runtime.map_err(Failure::from).and_then(|runtime| {
         let result = runtime.block_on(command.run());
@@ -50,10 +53,20 @@ pub fn main() -> ExitCode {
     result.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }
 
+/// An empty variable, as Compose makes of an unset one, is no variable.
+fn parse() -> Cli {
+    let is_empty = |arg: &Arg| arg.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    let ignore_empty =
+        |command: clap::Command| command.mut_args(|arg| if is_empty(&arg) { arg.env(None) } else { arg });
+    Cli::from_arg_matches(&Cli::command().mut_subcommands(ignore_empty).get_matches())
+        .unwrap_or_else(|error| error.exit())
+}
+
 impl Command {
     async fn run(self) -> Result<(), Failure> {
         match self {
             Self::Run(args) => run::run(args).await,
+            Self::Tune(args) => tune::run(&args),
             Self::Check(args) => check::run(&args),
             Self::Demo(args) => demo::run(args).await,
             Self::Simulate(args) => simulate::run(args).await,

@@ -69,7 +69,13 @@ impl Input {
             Some(url) => {
                 url.parse().map(Origin::Upstream).map_err(|cause| Failure::usage(format!("--upstream: {cause}")))
             }
-            None => Ok(Origin::File(self.config.clone().unwrap_or(config::DEFAULT_FILE.into()))),
+            None => (config::file_if_any(self.config.as_deref()).map(|file| Origin::File(file.to_owned()))).ok_or_else(
+                || {
+                    Failure::usage(
+                        "there is no proxy.toml here: name a file with --config, or a gateway with --upstream",
+                    )
+                },
+            ),
         }
     }
 }

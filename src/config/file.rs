@@ -152,11 +152,15 @@ impl File {
 /// Rewrites the parser's message to name the mend. Values are left out, since one may be a credential.
 fn explain(message: &str) -> String {
     if let Some((key, known)) = unknown_key(message) {
+        if ["retries", "max_retries"].contains(&key) {
+            return "unknown key: set max_attempts, which counts the first attempt too, under [routes.NAME.retry]"
+                .into();
+        }
         let homes = [
             ("at the top of the file, above the first table", keys_of::<File>()),
             ("under [admin]", keys_of::<Admin>()),
             ("under [upstreams.NAME]", keys_of::<Upstream>()),
-            ("under [routes.NAME]", keys_of::<Route>()),
+            ("under [routes.NAME] or [defaults]", keys_of::<Route>()),
             ("under [routes.NAME.breaker] or [defaults.breaker]", keys_of::<Breaker>()),
             ("under [routes.NAME.retry] or [defaults.retry]", keys_of::<Retry>()),
         ];
@@ -170,8 +174,11 @@ fn explain(message: &str) -> String {
         };
     }
     if message.starts_with("invalid type") || message.starts_with("invalid length") {
-        return "expected a table, under a header in single brackets such as [upstreams.gateway] or [routes.charge]"
+        return "expected a table, under a header in single brackets such as [routes.charge] or [routes.charge.retry]"
             .into();
+    }
+    if message.starts_with("duplicate key") {
+        return "duplicate key or table: it is set further up too, so merge the two".into();
     }
     message.trim().to_owned()
 }

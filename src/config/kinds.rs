@@ -87,6 +87,10 @@ impl Kind for FilePath {
     fn read(value: &Value) -> Result<PathBuf, String> {
         match text(value, "certs/gateway.pem")? {
             "" => Err("the path is empty: name a file, or remove the key".to_owned()),
+            // Not repeated, since it may be a private key.
+            path if path.contains('\n') || path.contains("-----") || path.len() > 150 && !path.contains('.') => {
+                Err("expected a file's path, not its contents".to_owned())
+            }
             path => Ok(path.into()),
         }
     }
@@ -126,10 +130,32 @@ impl Kind for Header {
     type Value = HeaderName;
 
     fn read(value: &Value) -> Result<HeaderName, String> {
-        const ON_EVERY_CALL: [&str; 7] =
-            ["accept", "authorization", "content-length", "content-type", "cookie", "host", "user-agent"];
+        // Such a header is on calls that have no key, and every one of them would be resent.
+        const PARTS_OF_OTHERS: [&str; 16] = [
+            "accept",
+            "agent",
+            "api-key",
+            "apikey",
+            "auth",
+            "content-",
+            "cookie",
+            "date",
+            "host",
+            "secret",
+            "signature",
+            "token",
+            "traceparent",
+            "tracestate",
+            "version",
+            "account",
+        ];
+        let is_other = |name: &str| !name.contains("idempot") && PARTS_OF_OTHERS.iter().any(|part| name.contains(part));
         match text(value, "Idempotency-Key")?.parse::<HeaderName>() {
-            Ok(name) if ON_EVERY_CALL.contains(&name.as_str()) => Err(format!(
+            Ok(name) if ["off", "none", "no", "false", "on", "yes", "true"].contains(&name.as_str()) => {
+                Err("expected a header's name, such as \"Idempotency-Key\": to resend nothing, remove the key"
+                    .to_owned())
+            }
+            Ok(name) if is_other(name.as_str()) => Err(format!(
                 "{name} is no idempotency key, so payments would be made twice: name the gateway's key header"
             )),
             Ok(name) => Ok(name),

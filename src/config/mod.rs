@@ -122,7 +122,7 @@ impl Source {
             Origin::File(path) => self.load_text(&files.read_text(path)?, files),
             Origin::Text(text) => self.load_text(text, files),
             Origin::Upstream(url) => {
-                resolve::config(&file::File::for_upstream(url.clone()), self, Path::new(""), files)
+                resolve::config(&file::File::for_upstream(url.clone()), self, Path::new(""), Some(files))
                     .map_err(|problem| ConfigError::new("--upstream", None, problem.message))
             }
         }
@@ -132,17 +132,36 @@ impl Source {
     pub fn load_text(&self, text: &str, files: &mut Files) -> Result<Config, ConfigError> {
         let path = if let Origin::File(path) = &self.origin { path } else { Path::new(DEFAULT_FILE) };
         let folder = path.parent().unwrap_or(Path::new(""));
-        match file::File::parse(text).and_then(|file| resolve::config(&file, self, folder, files)) {
+        match file::File::parse(text).and_then(|file| resolve::config(&file, self, folder, Some(files))) {
             Ok(config) => Ok(Config { text: Some(text.to_owned()), ..config }),
             Err(problem) => Err(problem.locate(path, text)),
         }
     }
 }
 
-/// The admin address in a file, for the commands that talk to a sidecar and need nothing else from it.
+/// A file's routes, without reading the certificates that it names: those may be on another machine.
+pub fn routes_in(path: &Path) -> Result<Vec<RouteConfig>, ConfigError> {
+    let (text, source) = (
+        Files::default().read_text(path)?,
+        Source { origin: Origin::File(path.into()), listen: None, admin_listen: None },
+    );
+    let config = file::File::parse(&text).and_then(|file| resolve::config(&file, &source, Path::new(""), None));
+    Ok(config.map_err(|problem| problem.locate(path, &text))?.routes)
+}
+
+/// The file that was named, or else the default one if it exists.
+pub fn file_if_any(named: Option<&Path>) -> Option<&Path> {
+    named.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists()))
+}
+
+/// The admin address in a file, whatever else is wrong with it: a sidecar that has refused a reload is still healthy.
 pub fn admin_listen_in(path: &Path) -> Result<Option<SocketAddr>, ConfigError> {
-    let text = Files::default().read_text(path)?;
-    Ok(file::File::parse(&text).map_err(|problem| problem.locate(path, &text))?.admin.listen.0)
+    let text = Files::default()
+        .read_named(path, &[])
+        .map_err(|problem| ConfigError::new("--config", None, problem.message))?;
+    let (document, _mistakes) = toml::de::DeTable::parse_recoverable(&text);
+    let listen = document.get_ref().get("admin").and_then(|admin| admin.get_ref().get("listen")?.get_ref().as_str());
+    Ok(listen.and_then(|address| parse_address(address).ok()))
 }
 
 /// A name as it is written in a TOML header: bare where it can be.

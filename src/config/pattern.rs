@@ -32,6 +32,11 @@ impl Kind for Pattern {
         if typed.contains(['?', '#']) {
             return Err("routes match on the path alone: remove the part from the ? or # on".to_owned());
         }
+        if let Some((method, path)) = typed.split_once(" /").filter(|_| !typed.starts_with('/')) {
+            return Err(format!(
+                "the method has a key of its own: write path = \"/{path}\" and methods = [{method:?}]"
+            ));
+        }
         if !typed.starts_with('/') {
             return Err(format!("a path starts with a slash: write {:?}", format!("/{typed}")));
         }
@@ -50,6 +55,8 @@ fn segment(typed: &str) -> Result<Segment, String> {
         Ok(Segment::Any)
     } else if let Some(name) = typed.strip_prefix(':') {
         Err(format!("write {{{name}}} to match any one segment, or %3A for a colon"))
+    } else if let Some(name) = typed.strip_prefix('<').and_then(|rest| rest.strip_suffix('>')) {
+        Err(format!("write {{{name}}} to match any one segment"))
     } else if matches!(typed, "." | "..") {
         Err("a request with a . or .. segment is refused, so this would never match: remove it".to_owned())
     } else {

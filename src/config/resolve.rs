@@ -9,12 +9,17 @@ use super::routes::{self, checked_names};
 use super::tls::TlsReader;
 use super::{AccessLog, Config, DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Files, Source, UpstreamConfig, file};
 
-pub fn config(file: &file::File, source: &Source, folder: &Path, files: &mut Files) -> Result<Config, Problem> {
+/// With no `files` to read through, the result lacks what other files hold, and is not fit to run.
+pub fn config(file: &file::File, source: &Source, folder: &Path, files: Option<&mut Files>) -> Result<Config, Problem> {
     let mut addresses = vec![source.listen.or(file.listen.0).unwrap_or(DEFAULT_LISTEN)];
-    let upstreams = upstreams(file, &mut addresses, &mut TlsReader::new(folder, files))?;
+    let upstreams = upstreams(file, &mut addresses, files.map(|files| TlsReader::new(folder, files)))?;
     let admin_listen = source.admin_listen.or(file.admin.listen.0).unwrap_or(DEFAULT_ADMIN_LISTEN);
-    if admin_listen.port() != 0 && addresses.contains(&admin_listen) {
-        let key = match file.upstreams.iter().find(|(_, upstream)| upstream.listen.0 == Some(admin_listen)) {
+    if addresses.iter().any(|&address| overlap(address, admin_listen)) {
+        let key = match file
+            .upstreams
+            .iter()
+            .find(|(_, upstream)| upstream.listen.0.is_some_and(|own| overlap(own, admin_listen)))
+        {
             Some((name, _)) => vec!["upstreams", name, "listen"],
             None if file.admin.listen.0.is_some() => vec!["admin", "listen"],
             None => vec!["listen"],
@@ -42,7 +47,7 @@ pub fn config(file: &file::File, source: &Source, folder: &Path, files: &mut Fil
 fn upstreams(
     file: &file::File,
     addresses: &mut Vec<SocketAddr>,
-    tls: &mut TlsReader<'_>,
+    mut tls: Option<TlsReader<'_>>,
 ) -> Result<Vec<UpstreamConfig>, Problem> {
     const EXAMPLE: &str = "url = \"https://api.gateway.example\"";
     if file.upstreams.is_empty() {
@@ -60,6 +65,16 @@ fn upstreams(
     for ((key, typed), name) in file.upstreams.iter().zip(checked_names("upstreams", file.upstreams.keys())?) {
         let url = typed.url.get();
         let url = url.ok_or_else(|| Problem::at(&["upstreams", key, "url"], format!("is missing: add {EXAMPLE}")))?;
+        let target = super::parse_address(url.origin.authority().map_or("", |authority| authority.as_str())).ok();
+        let is_here = |target: SocketAddr| {
+            addresses.iter().any(|&own| own == target || target.ip().is_loopback() && overlap(own, target))
+        };
+        if target.is_some_and(is_here) {
+            return Err(Problem::at(
+                &["upstreams", key, "url"],
+                "is breakerd's own address, so calls would loop: name the gateway",
+            ));
+        }
         let address = typed.listen.0.map_or(0, |own| {
             // Port 0 is a new port each time that it is asked for.
             addresses.iter().position(|&other| other == own && own.port() != 0).unwrap_or_else(|| {
@@ -75,9 +90,14 @@ fn upstreams(
             max_connection_age: typed.max_connection_age.0.unwrap_or(Duration::from_secs(300)),
             preserve_header_case: file.preserve_header_case.0.unwrap_or(false),
             egress_proxy: typed.egress_proxy.get(),
-            tls: tls.read(key, typed, &url)?,
+            tls: tls.as_mut().map_or(Ok(None), |tls| tls.read(key, typed, &url))?,
             url,
         });
     }
     Ok(upstreams)
+}
+
+fn overlap(one: SocketAddr, other: SocketAddr) -> bool {
+    let is_everywhere = one.is_ipv4() == other.is_ipv4() && (one.ip().is_unspecified() || other.ip().is_unspecified());
+    one.port() != 0 && one.port() == other.port() && (one.ip() == other.ip() || is_everywhere)
 }

@@ -31,6 +31,7 @@ pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<Ro
 
     let mut routes = Vec::new();
     for ((key, typed), name) in file.routes.iter().zip(checked_names("routes", file.routes.keys())?) {
+        refuse_misspelt(key, typed, file)?;
         let upstream = upstream_of(key, typed, upstreams)?;
         routes.push(route(&["routes", key], name, upstream, typed, defaults)?);
     }
@@ -78,6 +79,21 @@ pub fn checked_names<'a>(table: &str, keys: impl Iterator<Item = &'a String>) ->
         Ok(name.into())
     })
     .collect()
+}
+
+/// `[routes.chrage.breaker]` would make a new route that matches everything, and leave `charge` as it was.
+fn refuse_misspelt(key: &str, typed: &file::Route, file: &file::File) -> Result<(), Problem> {
+    let says_what_it_matches =
+        |route: &file::Route| route.path.0.is_some() || route.methods.0.is_some() || route.upstream.0.is_some();
+    if says_what_it_matches(typed) || file.upstreams.contains_key(key) {
+        return Ok(());
+    }
+    let others = file.routes.iter().filter(|(_, other)| says_what_it_matches(other)).map(|(name, _)| name.as_str());
+    closest(key, others).map_or(Ok(()), |near| {
+        let mend =
+            format!("has no path: did you mean the route {near:?}? If it is to match everything, add path = \"/\"");
+        Err(Problem::at(&["routes", key], mend))
+    })
 }
 
 fn upstream_of(key: &str, typed: &file::Route, upstreams: &[UpstreamConfig]) -> Result<usize, Problem> {

@@ -76,12 +76,15 @@ impl<'a> TlsReader<'a> {
         let problem = |mend: &str| Problem::at(key, format!("{} {mend}", path.display()));
         let private = PrivateKeyDer::from_pem_slice(self.files.read_named(path, key)?.as_bytes())
             .map_err(|_| problem("holds no private key: client_key must name a PEM key with no passphrase"))?;
-        match CertifiedKey::from_der(chain, private, &rustls::crypto::aws_lc_rs::default_provider()) {
-            Ok(identity) => Ok(Arc::new(identity)),
+        let signer = rustls::crypto::aws_lc_rs::default_provider().key_provider.load_private_key(private);
+        let identity =
+            CertifiedKey::new(chain, signer.map_err(|_| problem("holds no usable key: RSA needs 2048 bits or more"))?);
+        // rustls can't read an X.509 v1 certificate to compare it, but only the gateway has to.
+        match identity.keys_match() {
             Err(rustls::Error::InconsistentKeys(_)) => {
                 Err(problem("is not the key of the first certificate in client_cert"))
             }
-            Err(cause) => Err(problem(&format!("can't be used with client_cert: {cause}"))),
+            _ => Ok(Arc::new(identity)),
         }
     }
 

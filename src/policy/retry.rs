@@ -107,15 +107,17 @@ pub enum Resent {
     Settled,
     /// "Still running": the earlier attempt's result is the truer one.
     GivesWay,
-    /// The resend was refused, which doesn't show that the earlier attempt was.
+    /// The resend was turned away, which doesn't show that the earlier attempt was.
     Doubtful,
 }
 
 impl Resent {
-    pub fn of(status: u16) -> Self {
+    /// `was_lost`: an earlier attempt got no answer at all.
+    pub fn of(status: u16, was_lost: bool) -> Self {
         match status {
             409 | 429 => Self::GivesWay,
             400..500 => Self::Doubtful,
+            500.. if was_lost => Self::Doubtful,
             _ => Self::Settled,
         }
     }

@@ -29,7 +29,7 @@ pub struct Record {
     /// Some attempt may have reached the upstream.
     pub maybe_sent: bool,
     pub error: Option<Code>,
-    /// The answer is to a resent write, and leaves the fate of the first in doubt.
+    /// There was an answer, but it leaves the write's fate in doubt.
     pub doubtful: bool,
     pub caller_left: bool,
     /// Only shadow mode let it through.

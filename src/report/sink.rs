@@ -96,11 +96,26 @@ fn write_lines(output: &mut impl Write, mut lines: &[u8]) {
         let fitting = &lines[..lines.len().min(ATOMIC_WRITE)];
         let (batch, rest) =
             lines.split_at(fitting.iter().rposition(|&byte| byte == b'\n').unwrap_or(fitting.len() - 1) + 1);
-        if output.write_all(batch).is_err() {
+        if write_patiently(output, batch).is_err() {
             DROPPED.add(batch.iter().filter(|&&byte| byte == b'\n').count() as u64);
         }
         lines = rest;
     }
+}
+
+/// Another process that shares the pipe may have made it non-blocking, as Node does.
+fn write_patiently(output: &mut impl Write, mut batch: &[u8]) -> io::Result<()> {
+    while !batch.is_empty() {
+        match output.write(batch) {
+            Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+            Ok(written) => batch = &batch[written..],
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                std::thread::sleep(GATHER)
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
 }
 
 /// `tracing-subscriber` hands over each event in one write.

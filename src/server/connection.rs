@@ -117,13 +117,7 @@ impl Connection {
 
     async fn work(&mut self, unread: Bytes) -> Pause {
         let blocked_ticks = AtomicU32::new(0);
-        let socket = Socket {
-            stream: &mut self.stream,
-            unread,
-            blocked_ticks: &blocked_ticks,
-            caller: &self.caller,
-            watched: false,
-        };
+        let socket = Socket { stream: &mut self.stream, unread, blocked_ticks: &blocked_ticks, caller: &self.caller };
         let keeps_case = || self.caller.proxy.preserve_header_case.load(Relaxed);
         let kept_case = keeps_case();
         let mut http = Builder::new()

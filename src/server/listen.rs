@@ -1,30 +1,15 @@
-//! Listening, and sharing out connections among the workers.
+//! Accepts connections, and shares them out among the workers.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Handle;
 
 use super::connection;
 use crate::call::{Caller, Proxy};
-
-/// Room for a service that opens its whole pool at once.
-const BACKLOG: u32 = 4096;
-/// Accepting fails again at once for as long as descriptors are short.
-pub const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
-
-pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
-    let listen = || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
-    };
-    listen().map_err(|cause| io::Error::new(cause.kind(), format!("cannot listen on {address}: {cause}")))
-}
+use crate::net::{BACKLOG, PAUSE_AFTER_ERROR};
 
 /// Runs until the proxy drains.
 pub async fn accept(listener: TcpListener, address: usize, proxy: Arc<Proxy>, workers: Vec<Handle>) {

@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-pub use listen::{PAUSE_AFTER_ERROR, bind};
 pub use process::raise_descriptor_limit;
 use reload::{LOOK_EVERY, Reloader};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -25,6 +24,7 @@ use workers::Worker;
 use crate::admin::{self, Admin};
 use crate::call::Proxy;
 use crate::config::{ConfigError, Files, Source};
+use crate::net::bind;
 
 /// Lets a call that times out at the very end of the drain still be told so.
 const LAST_ANSWERS: Duration = Duration::from_millis(750);
@@ -123,6 +123,7 @@ impl Sidecar {
             tracing::warn!(connections = self.proxy.connections.used(), "closing the connections that are left");
         }
         // Calls that are cut off here still report themselves.
+        self.proxy.exit();
         drop(self.workers);
         self.proxy.access_log.load().as_ref().inspect(|log| log.flush());
         tracing::info!("stopped");
@@ -132,7 +133,7 @@ impl Sidecar {
 /// Says whether every call has ended.
 async fn drain(proxy: &Proxy, accepting: Vec<JoinHandle<()>>, delay: Duration, longest_timeout: Duration) -> bool {
     sleep(delay).await;
-    proxy.drain();
+    proxy.drain_until(crate::clock::now() + longest_timeout);
     let all_gone = async {
         for acceptor in accepting {
             let _ = acceptor.await;

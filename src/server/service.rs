@@ -8,7 +8,6 @@ use std::task::{Context, Poll, ready};
 use hyper::body::Incoming;
 use hyper::service::Service;
 use hyper::{Request, Response};
-use tokio::runtime::Handle;
 
 use crate::call::{self, Caller, Reply};
 
@@ -45,9 +44,7 @@ impl Drop for RunsOn<'_> {
     fn drop(&mut self) {
         if let Some(call) = self.call.take() {
             self.caller.leave();
-            if let Some(runtime) = Handle::try_current().ok().filter(|_| !std::thread::panicking()) {
-                runtime.spawn(async move { drop(call.await) });
-            }
+            call::run_on(async move { drop(call.await) });
         }
     }
 }

@@ -19,8 +19,6 @@ pub struct Socket<'a> {
     /// Zero while writes go through. A blocked write makes it one, and the connection's ticks count on from there.
     pub blocked_ticks: &'a AtomicU32,
     pub caller: &'a Caller,
-    /// hyper has just found nothing to read, so it will see a close by itself.
-    pub watched: bool,
 }
 
 impl Socket<'_> {
@@ -40,9 +38,11 @@ impl AsyncRead for Socket<'_> {
     ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
             let read = Pin::new(&mut *self.stream).poll_read(context, buffer);
-            self.watched = read.is_pending();
+            // With nothing to read, hyper will see a close by itself.
+            self.caller.set_watched(read.is_pending());
             return read;
         }
+        self.caller.set_watched(false);
         let length = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.unread[..length]);
         self.unread.advance(length);
@@ -71,8 +71,8 @@ impl AsyncWrite for Socket<'_> {
     }
 
     /// hyper ends each of its rounds here.
-    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !std::mem::take(&mut self.watched) && self.has_closed(context) {
+    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !self.caller.is_watched() && self.has_closed(context) {
             self.caller.leave();
         }
         Poll::Ready(Ok(()))

@@ -24,7 +24,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
-use crate::server;
+use crate::net;
 use faults::Reset;
 
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8490);
@@ -41,7 +41,7 @@ pub struct Simulator {
 
 impl Simulator {
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let listener = server::bind(address)?;
+        let listener = net::bind(address)?;
         Ok(Self { address: listener.local_addr()?, listener })
     }
 
@@ -50,7 +50,7 @@ impl Simulator {
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         while let Ok(place) = Arc::clone(&places).acquire_owned().await {
             let Ok((stream, _)) = self.listener.accept().await else {
-                tokio::time::sleep(server::PAUSE_AFTER_ERROR).await;
+                tokio::time::sleep(net::PAUSE_AFTER_ERROR).await;
                 continue;
             };
             let router = router.clone();

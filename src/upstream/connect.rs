@@ -81,9 +81,12 @@ impl Connector {
 
     pub async fn connect(&self, config: &UpstreamConfig, deadline: Moment) -> Result<Box<Link>, ConnectError> {
         let (deadline, counted) = (clock::instant(deadline), Counted::new());
-        let tcp = timeout_at(deadline, self.open(config))
-            .await
-            .map_err(|_| ConnectFailure::Timeout.because("timed out resolving the name or opening TCP"))??;
+        let stage = match config.egress_proxy {
+            Some(_) => "timed out waiting for the egress proxy",
+            None => "timed out resolving the name or opening TCP",
+        };
+        let tcp =
+            timeout_at(deadline, self.open(config)).await.map_err(|_| ConnectFailure::Timeout.because(stage))??;
         let transport: Box<dyn Transport> = match self.tls.as_ref().zip(config.tls.as_ref()) {
             None => Box::new(tcp),
             Some((connector, tls)) => Box::new(
@@ -93,7 +96,7 @@ impl Connector {
                     .map_err(|error| ConnectFailure::Tls.because(error))?,
             ),
         };
-        Link::over(Stream(transport), config, counted).await.map_err(|error| ConnectFailure::Tcp.because(error))
+        Link::over(Stream::new(transport), config, counted).await.map_err(|error| ConnectFailure::Tcp.because(error))
     }
 
     /// Resolves the name anew each time.

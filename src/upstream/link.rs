@@ -48,7 +48,7 @@ pub struct Link {
     /// `None` once the connection has ended.
     connection: Option<Connection<TokioIo<Stream>, Payload>>,
     /// Why it ended, if there was no request to tell.
-    ended_by: Option<hyper::Error>,
+    pub(super) ended_by: Option<hyper::Error>,
     pub(super) retires: Moment,
     pub(super) idle_timeout: Duration,
     _counted: Counted,
@@ -56,7 +56,7 @@ pub struct Link {
 
 pub enum SendError {
     /// hyper handed the request back, which is the only proof that none of it was written.
-    NotSent(Box<Request<Payload>>, hyper::Error),
+    NotSent(Box<Request<Payload>>),
     MaybeSent(hyper::Error),
 }
 
@@ -103,9 +103,7 @@ impl Link {
                 answer.as_mut().poll(&mut unheard())
             });
             result.await.map_err(|mut error| match error.take_message() {
-                Some(request) => {
-                    SendError::NotSent(Box::new(request), self.ended_by.take().unwrap_or(error.into_error()))
-                }
+                Some(request) => SendError::NotSent(Box::new(request)),
                 None => SendError::MaybeSent(error.into_error()),
             })
         }

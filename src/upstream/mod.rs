@@ -45,6 +45,14 @@ impl Upstream {
         })
     }
 
+    pub fn log_closed_at_once(&self, link: &Link) {
+        const EVENT: &str = "the upstream closed a new connection";
+        match &link.ended_by {
+            Some(cause) => self.log_cause(EVENT, cause),
+            None => self.log_cause(EVENT, &std::io::Error::from(std::io::ErrorKind::UnexpectedEof)),
+        }
+    }
+
     /// The errors of hyper, rustls and the system describe a fault without quoting what was sent or received.
     pub fn log_cause(&self, event: &str, error: &(dyn Error + 'static)) {
         let cause = causes(error).map(ToString::to_string).collect::<Vec<_>>().join(": ");

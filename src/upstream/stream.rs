@@ -2,7 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
@@ -10,15 +10,28 @@ pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-pub struct Stream(pub Box<dyn Transport>);
+pub struct Stream {
+    transport: Box<dyn Transport>,
+    /// The system reports a reset once. If a write got it, the next read would look like a clean end.
+    reset: Option<io::Error>,
+}
 
-/// An upstream that hangs up while we write has often said why first: a 413, or a TLS alert. So a write that meets
-/// the hang-up just waits, and the read, which the same hang-up wakes, gets to tell.
-fn let_the_read_tell<T>(written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset};
-    match written {
-        Poll::Ready(Err(error)) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Poll::Pending,
-        other => other,
+impl Stream {
+    pub fn new(transport: Box<dyn Transport>) -> Self {
+        Self { transport, reset: None }
+    }
+
+    /// An upstream that hangs up while we write has often said why first: a 413, or a TLS alert. So a write that meets
+    /// the hang-up just waits, and the read, which the same hang-up wakes, gets to tell.
+    fn let_the_read_tell<T>(&mut self, written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match written {
+            Poll::Ready(Err(error)) if matches!(error.kind(), BrokenPipe | ConnectionReset) => {
+                self.reset.get_or_insert(error);
+                Poll::Pending
+            }
+            other => other,
+        }
     }
 }
 
@@ -28,7 +41,9 @@ impl AsyncRead for Stream {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0).poll_read(context, buffer)
+        let filled = buffer.filled().len();
+        ready!(Pin::new(&mut *self.transport).poll_read(context, buffer))?;
+        Poll::Ready(self.reset.take_if(|_| buffer.filled().len() == filled).map_or(Ok(()), Err))
     }
 }
 
@@ -42,7 +57,8 @@ impl AsyncWrite for Stream {
         context: &mut Context<'_>,
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let_the_read_tell(Pin::new(&mut *self.0).poll_write_vectored(context, data))
+        let written = Pin::new(&mut *self.transport).poll_write_vectored(context, data);
+        self.let_the_read_tell(written)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -50,10 +66,11 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let_the_read_tell(Pin::new(&mut *self.0).poll_flush(context))
+        let flushed = Pin::new(&mut *self.transport).poll_flush(context);
+        self.let_the_read_tell(flushed)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.0).poll_shutdown(context)
+        Pin::new(&mut *self.transport).poll_shutdown(context)
     }
 }

@@ -8,9 +8,11 @@ use crate::policy::Moment;
 
 const STALLED_CALLS: usize = 5;
 /// A stall is a wait this many times as long as the slowest recent success.
-const FAR_BEYOND: u32 = 4;
+const FAR_BEYOND: f64 = 2.0;
 const SHORTEST_STALL: Duration = Duration::from_secs(3);
 const STALL_OF_UNKNOWN_ROUTE: Duration = Duration::from_secs(10);
+/// No wait shorter than this is late.
+const PROMPT: Duration = Duration::from_millis(750);
 /// A stall shows in any sample of calls, so watching more would only cost time.
 const SAMPLE: usize = 128;
 
@@ -38,7 +40,7 @@ pub struct Stall {
 impl Stall {
     pub fn limit(traffic: &Traffic) -> Duration {
         let least = if traffic.knows_latency() { SHORTEST_STALL } else { STALL_OF_UNKNOWN_ROUTE };
-        let far_beyond = traffic.slowest_success() * f64::from(FAR_BEYOND);
+        let far_beyond = traffic.slowest_success() * FAR_BEYOND;
         Duration::from_millis((far_beyond * 1000.0) as u64).max(least)
     }
 
@@ -56,7 +58,7 @@ impl Stall {
     /// A call that was already late when another was answered is slow on its own account, and no sign of a stall.
     pub fn count_answer(&mut self, traffic: &Traffic, now: Moment) {
         self.latest_answer = now;
-        let is_late = |waited| waited > SHORTEST_STALL / FAR_BEYOND && waited > Self::limit(traffic) / FAR_BEYOND;
+        let is_late = |waited: Duration| waited > PROMPT && waited.as_secs_f64() > traffic.slowest_success();
         while self.waiting.0.pop_front_if(|(_, since)| is_late(now.saturating_sub(*since))).is_some() {}
     }
 

@@ -1,0 +1,256 @@
+//! What `tune` prints.
+
+use std::fmt::{self, Display, Formatter};
+use std::time::Duration;
+
+use comfy_table::{CellAlignment, Table, presets};
+
+use super::advice::{Advice, LEAST_CALLS, Trial, Verdict};
+use super::incidents;
+use super::log::{Call, Calls, Log};
+use crate::config::{breaker_keys, toml_key};
+use crate::policy::outcome::Outcome;
+use crate::units::{count, roughly};
+
+const TIMELINE_WIDTH: usize = 60;
+const INCIDENTS_SHOWN: usize = 8;
+
+pub struct Study<'a> {
+    pub route: &'a str,
+    pub calls: &'a Calls,
+    /// The route is in the configuration, so its present settings are known.
+    pub configured: bool,
+    pub advice: Option<Advice>,
+}
+
+pub struct Report<'a> {
+    pub log: &'a Log,
+    pub studies: Vec<Study<'a>>,
+}
+
+impl Report<'_> {
+    pub fn summary(&self) -> String {
+        let calls = self.studies.iter().map(|study| study.calls.all().len() as u64).sum();
+        let mut summary = format!("Read {} on {}.", count(calls, "call"), count(self.studies.len() as u64, "route"));
+        if self.log.unrouted > 0 {
+            summary += &format!(" Left out {} that matched no route.", count(self.log.unrouted, "call"));
+        }
+        if let Some(first) = self.log.first_other_line {
+            summary += &format!(" Skipped {} (the first is line {first}).", count(self.log.other_lines, "other line"));
+        }
+        summary
+    }
+
+    /// The settings to use on every route that has enough calls to tell.
+    pub fn toml(&self) -> String {
+        self.studies
+            .iter()
+            .map(|study| format!("# {}\n{}", study.conclusion(), study.table()))
+            .collect::<Vec<_>>()
+            .join("\n")
+    }
+}
+
+impl Display for Report<'_> {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(out, "{}", self.summary())?;
+        writeln!(
+            out,
+            "A doomed call was let through and failed. A refused call was blocked and would have succeeded."
+        )?;
+        self.studies.iter().try_for_each(|study| write!(out, "\n{study}"))?;
+        writeln!(out, "\nConclusion\n")?;
+        for study in &self.studies {
+            writeln!(out, "# {}", study.conclusion())?;
+            let changes =
+                |advice: &&Advice| matches!(advice.verdict, Verdict::CandidateIsBest | Verdict::DefaultsAreBetter);
+            if study.advice.as_ref().filter(changes).is_some() {
+                writeln!(out, "{}", study.table())?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Study<'_> {
+    fn conclusion(&self) -> String {
+        let sentence =
+            match (self.advice.as_ref().map(|advice| advice.verdict), incidents::find(self.calls.all()).len()) {
+                (None, _) => format!("too little data: it takes {LEAST_CALLS} calls that succeeded or failed"),
+                (Some(Verdict::DefaultsAreAsGood), 0) => {
+                    "the defaults are as good, though no incident has tested them".into()
+                }
+                (Some(Verdict::DefaultsAreAsGood), _) => "the defaults are as good as anything that was tried".into(),
+                (Some(Verdict::DefaultsAreBetter), _) => {
+                    "the defaults would have done better than the present settings".into()
+                }
+                (Some(Verdict::PresentIsBest), _) => {
+                    "keep the present settings: they did better than the defaults".into()
+                }
+                (Some(Verdict::CandidateIsBest), incidents) => {
+                    format!("these would have done best, on the evidence of {}", count(incidents as u64, "incident"))
+                }
+            };
+        format!("{}: {sentence}", toml_key(self.route))
+    }
+
+    /// With every key, so that it means the same whatever `[defaults.breaker]` holds.
+    fn table(&self) -> String {
+        let Some(advice) = &self.advice else { return String::new() };
+        let keys = breaker_keys(advice.recommended()).map(|(key, value)| format!("{key} = {value}\n"));
+        format!("[routes.{}.breaker]\n{}", toml_key(self.route), keys.concat())
+    }
+
+    fn traffic(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let calls = self.calls.all();
+        let (seen, span) = (Seen::among(calls), span(calls));
+        write!(out, "  traffic    {} over {}", count(calls.len() as u64, "call"), roughly(span))?;
+        match calls.len() as f64 / span.as_secs_f64() {
+            _ if span.is_zero() => writeln!(out)?,
+            rate if rate >= 1.0 => writeln!(out, ", {rate:.1} a second")?,
+            rate => writeln!(out, ", {:.1} a minute", rate * 60.0)?,
+        }
+        writeln!(out, "  failures   {} ({:.2}%)", seen.failures, 100.0 * seen.share())?;
+        if let Some([median, p99, most]) = percentiles(calls, Outcome::Success, [0.5, 0.99, 1.0]) {
+            writeln!(out, "  successes  median {median}, p99 {p99}, slowest {most}")?;
+        }
+        Ok(())
+    }
+
+    fn timeline(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let calls = self.calls.all();
+        let step = span(calls).as_micros() / TIMELINE_WIDTH as u128 + 1;
+        let mut columns = [Seen::default(); TIMELINE_WIDTH];
+        calls.iter().for_each(|call| columns[(call.since(&calls[0]).as_micros() / step) as usize].add(call));
+        let busiest = columns.iter().map(|seen| seen.calls).max().unwrap_or(1) as f64;
+        let mut row = |name: &str, height: &dyn Fn(&Seen) -> f64| {
+            let bar =
+                |seen| [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((height(seen) * 8.0).ceil() as usize).min(8)];
+            writeln!(out, "  {name:<10} |{}|", columns.iter().map(bar).collect::<String>())
+        };
+        row("calls", &|seen| seen.calls as f64 / busiest)?;
+        row("% failed", &Seen::share)?;
+        if columns.iter().any(|seen| seen.blocked > 0) {
+            row("% blocked", &|seen| seen.blocked as f64 / seen.calls.max(1) as f64)?;
+        }
+        writeln!(out, "{:13}{:<31}{:>31}", "", time(&calls[0]), time(&calls[calls.len() - 1]))
+    }
+
+    fn incidents(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let mut found = incidents::find(self.calls.all());
+        let total = found.len();
+        let more = if total > INCIDENTS_SHOWN { format!(", the largest {INCIDENTS_SHOWN}") } else { String::new() };
+        writeln!(out, "  {}{more}", count(total as u64, "incident"))?;
+        found.sort_by_key(|calls| std::cmp::Reverse(calls.len()));
+        found.truncate(INCIDENTS_SHOWN);
+        found.sort_by_key(|calls| calls[0].time());
+        for calls in found {
+            let Seen { successes, failures, blocked, .. } = Seen::among(calls);
+            write!(
+                out,
+                "    {} for {}: {failures} of {} calls failed",
+                time(&calls[0]),
+                roughly(span(calls)),
+                successes + failures
+            )?;
+            if let Some([median]) = percentiles(calls, Outcome::Failure, [0.5]) {
+                write!(out, ", typically after {median}")?;
+            }
+            writeln!(out, "{}", if blocked > 0 { format!("; {blocked} more were blocked") } else { String::new() })?;
+        }
+        Ok(())
+    }
+
+    fn costs(&self, out: &mut Formatter<'_>, advice: &Advice) -> fmt::Result {
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).set_header(["settings", "doomed", "refused", "opened"]);
+        let mut row = |name: String, Trial { cost, .. }: &Trial| {
+            let cell = |calls: u64, guessed| {
+                if guessed > 0 { format!("{calls} ({guessed} guessed)") } else { calls.to_string() }
+            };
+            let (doomed, refused) = (cell(cost.doomed, cost.guessed_doomed), cell(cost.refused, cost.guessed_refused));
+            table.add_row([name, doomed, refused, cost.openings.to_string()]);
+        };
+        if self.configured {
+            row("present".to_owned(), &advice.present);
+        }
+        row("defaults".to_owned(), &advice.defaults);
+        for trial in &advice.candidates {
+            let keys = breaker_keys(&trial.settings).into_iter().zip(breaker_keys(&advice.defaults.settings));
+            let changed = keys.filter(|(new, usual)| new != usual && new.0 != "max_cooldown");
+            row(changed.map(|((key, value), _)| format!("{key} = {value}")).collect::<Vec<_>>().join(", "), trial);
+        }
+        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        table.lines().try_for_each(|line| writeln!(out, " {}", line.trim_end()))
+    }
+}
+
+impl Display for Study<'_> {
+    fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
+        let note = if self.configured { "" } else { " (its present settings are unknown: see --config)" };
+        writeln!(out, "Route {}{note}\n", toml_key(self.route))?;
+        self.traffic(out)?;
+        let Some(advice) = &self.advice else { return Ok(()) };
+        for part in [Self::timeline, Self::incidents] {
+            writeln!(out)?;
+            part(self, out)?;
+        }
+        writeln!(out)?;
+        self.costs(out, advice)?;
+        match Seen::among(self.calls.all()).blocked {
+            0 => Ok(()),
+            blocked => writeln!(
+                out,
+                "\n  A blocked call has no outcome, and this log has {blocked}. Each is guessed to have ended like the nearest\n  \
+                 call that was made. A log taken with mode = \"shadow\" needs no guesses."
+            ),
+        }
+    }
+}
+
+/// What the log itself says, with no guess in it.
+#[derive(Clone, Copy, Default)]
+struct Seen {
+    calls: u64,
+    successes: u64,
+    failures: u64,
+    blocked: u64,
+}
+
+impl Seen {
+    fn among(calls: &[Call]) -> Self {
+        let mut seen = Self::default();
+        calls.iter().for_each(|call| seen.add(call));
+        seen
+    }
+
+    fn add(&mut self, call: &Call) {
+        self.calls += 1;
+        match call.outcome {
+            _ if call.guessed => self.blocked += 1,
+            Outcome::Success => self.successes += 1,
+            Outcome::Failure => self.failures += 1,
+            Outcome::Ignored | Outcome::Blocked => {}
+        }
+    }
+
+    fn share(&self) -> f64 {
+        self.failures as f64 / (self.successes + self.failures).max(1) as f64
+    }
+}
+
+fn percentiles<const N: usize>(calls: &[Call], outcome: Outcome, shares: [f64; N]) -> Option<[String; N]> {
+    let mut millis: Vec<f32> =
+        calls.iter().filter(|call| !call.guessed && call.outcome == outcome).map(|call| call.millis).collect();
+    millis.sort_unstable_by(f32::total_cmp);
+    let last = millis.len().checked_sub(1)?;
+    Some(shares.map(|share| roughly(Duration::from_secs_f32(millis[(last as f64 * share).round() as usize] / 1000.0))))
+}
+
+fn span(calls: &[Call]) -> Duration {
+    calls.first().zip(calls.last()).map_or(Duration::ZERO, |(first, last)| last.since(first))
+}
+
+fn time(call: &Call) -> String {
+    format!("{:.0}", call.time())
+}
