@@ -34,6 +34,7 @@ pub struct RouteState {
     pub retry_in_ms: Option<u64>,
     pub in_flight: u32,
     pub counts: Counts,
+    pub would_block: u64,
     pub failures_in_a_row: u32,
     pub window: Window,
     pub last_failure: Option<LastFailure>,
@@ -58,7 +59,6 @@ pub struct Counts {
     pub failure: u64,
     pub ignored: u64,
     pub blocked: u64,
-    pub would_block: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,7 +88,8 @@ impl RouteState {
             reason: view.reason.to_string(),
             retry_in_ms: view.next_probe_in.map(millis),
             in_flight: view.in_flight,
-            counts: Counts { success, failure, ignored, blocked, would_block: route.circuit.tally.would_block.get() },
+            counts: Counts { success, failure, ignored, blocked },
+            would_block: route.circuit.tally.would_block.get(),
             failures_in_a_row: view.failures_in_a_row,
             window: Window { calls, failures },
             thresholds: Thresholds {

@@ -39,6 +39,8 @@ struct Call {
     route: Option<Arc<Route>>,
     permit: Option<Permit>,
     record: Record,
+    /// Held to the end: an upstream that answers early may leave the body unwritten while its answer streams.
+    room: Room,
     /// Idempotency keys besides the record's.
     other_keys: Vec<HeaderValue>,
 }
@@ -85,7 +87,14 @@ impl Call {
     fn new(caller: Turn, route: Option<Arc<Route>>, head: &Parts, facts: &mut Facts) -> Self {
         let mut record = Record::new(&head.method, clock::now());
         (record.key, record.traceparent) = (facts.key.take(), facts.traceparent.take());
-        Self { caller, route, permit: None, record, other_keys: std::mem::take(&mut facts.other_keys) }
+        Self {
+            caller,
+            route,
+            permit: None,
+            room: Room::default(),
+            record,
+            other_keys: std::mem::take(&mut facts.other_keys),
+        }
     }
 
     async fn relay(
@@ -102,9 +111,8 @@ impl Call {
 
         request::rewrite(&mut head, route, facts)?;
         let kind = request::kind(self.record.is_write(), &head.headers, route);
-        let (proxy, was_chunked) = (self.caller.proxy.clone(), upload.is_chunked());
-        let mut room = Room::new(&proxy);
-        let request = request::frame(head, upload.read(&route.config, &mut room).await?, was_chunked);
+        let (proxy, was_chunked) = (&self.caller.proxy, upload.is_chunked());
+        let request = request::frame(head, upload.read(&route.config, &mut self.room, proxy).await?, was_chunked);
 
         let waited = self.caller.notice_leaving().await || upload.waited;
         let now = if waited { clock::now() } else { self.record.started };
@@ -161,6 +169,7 @@ impl Drop for Call {
     fn drop(&mut self) {
         let (proxy, record, now) = (&self.caller.proxy, &mut self.record, clock::now());
         let duration = now.saturating_sub(record.started);
+        self.room.give_back(proxy);
         record.caller_left = self.caller.has_left();
         if let Some(permit) = self.permit.take() {
             permit.settle(record, now);

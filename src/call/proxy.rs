@@ -125,29 +125,25 @@ impl Proxy {
 }
 
 /// One body's share of `max_buffered`.
-pub struct Room<'a> {
-    buffered: &'a Limited,
+#[derive(Default)]
+pub struct Room {
     pub bytes: usize,
 }
 
-impl<'a> Room<'a> {
-    pub fn new(proxy: &'a Proxy) -> Self {
-        Self { buffered: &proxy.buffered, bytes: 0 }
+impl Room {
+    pub fn give_back(&mut self, proxy: &Proxy) {
+        if self.bytes > 0 {
+            proxy.buffered.give_back(std::mem::take(&mut self.bytes));
+        }
     }
 
-    pub fn grow_to(&mut self, bytes: usize) -> Result<(), Error> {
-        let fits_beside = |others| body_fits(bytes, others, self.buffered.limit());
-        if bytes <= self.bytes || self.buffered.take_if(bytes - self.bytes, |used| fits_beside(used - self.bytes)) {
+    pub fn grow_to(&mut self, bytes: usize, proxy: &Proxy) -> Result<(), Error> {
+        let fits_beside = |others| body_fits(bytes, others, proxy.buffered.limit());
+        if bytes <= self.bytes || proxy.buffered.take_if(bytes - self.bytes, |used| fits_beside(used - self.bytes)) {
             self.bytes = self.bytes.max(bytes);
             return Ok(());
         }
         // "Try later" would be untrue of a body that doesn't fit even alone.
         Err(if fits_beside(0) { Error::TOO_MUCH_BUFFERED } else { Error::BODY_NEVER_FITS })
-    }
-}
-
-impl Drop for Room<'_> {
-    fn drop(&mut self) {
-        self.buffered.give_back(self.bytes);
     }
 }

@@ -34,18 +34,16 @@ impl Call {
         mut latest: Ending,
         mut best: Result<Answer, Error>,
     ) -> Result<Answer, Error> {
-        let mut was_lost = false;
         while let Some(now) = self.wait_to_retry(route, outgoing, latest).await {
             self.record.attempts += 1;
             let is_resend = self.record.maybe_sent && outgoing.kind != Kind::Read;
-            was_lost |= matches!(latest, Ending::ConnectionLost);
             let earlier_id = self.record.upstream_request_id.clone();
             let attempt = self.attempt(route, outgoing, now).await;
             latest = ending(&attempt);
             match attempt {
                 // Nothing was learned, and above all a `not_sent` must not hide an attempt that was sent.
                 Attempt::NotSent(_) => {}
-                Attempt::Answered(mut answer) if is_resend => match Resent::of(answer.head.status.as_u16(), was_lost) {
+                Attempt::Answered(mut answer) if is_resend => match Resent::of(answer.head.status.as_u16()) {
                     Resent::GivesWay => self.record.upstream_request_id = earlier_id,
                     resent => {
                         answer.facts.doubtful = resent == Resent::Doubtful;

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::caller::Turn;
 use super::error::Error;
-use super::proxy::Room;
+use super::proxy::{Proxy, Room};
 use crate::config::RouteConfig;
 use crate::payload::{Collector, Payload};
 
@@ -38,12 +38,12 @@ impl Upload {
         self.body.size_hint().exact().is_none()
     }
 
-    pub async fn read(&mut self, route: &RouteConfig, room: &mut Room<'_>) -> Result<Payload, Error> {
+    pub async fn read(&mut self, route: &RouteConfig, room: &mut Room, proxy: &Proxy) -> Result<Payload, Error> {
         let announced = usize::try_from(self.body.size_hint().lower()).unwrap_or(usize::MAX);
         if announced > route.max_request_body {
             return Err(Error::BODY_TOO_LARGE);
         }
-        room.grow_to(announced)?;
+        room.grow_to(announced, proxy)?;
         (self.held_back, self.abandoned) = (false, true);
         let mut collector = Collector::default();
         while !self.body.is_end_stream() {
@@ -61,7 +61,8 @@ impl Upload {
             }
             // A body in chunks takes a quarter more than it needs, so that it isn't moved for each.
             if size > room.bytes {
-                room.grow_to((size + size / 4).min(route.max_request_body)).or_else(|_| room.grow_to(size))?;
+                room.grow_to((size + size / 4).min(route.max_request_body), proxy)
+                    .or_else(|_| room.grow_to(size, proxy))?;
             }
             collector.push(frame, room.bytes);
         }

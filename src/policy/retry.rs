@@ -112,12 +112,10 @@ pub enum Resent {
 }
 
 impl Resent {
-    /// `was_lost`: an earlier attempt got no answer at all.
-    pub fn of(status: u16, was_lost: bool) -> Self {
+    pub fn of(status: u16) -> Self {
         match status {
             409 | 429 => Self::GivesWay,
             400..500 => Self::Doubtful,
-            500.. if was_lost => Self::Doubtful,
             _ => Self::Settled,
         }
     }

@@ -65,6 +65,8 @@ impl Connector {
         tcp.set_connection_attempt_delay(Some(Duration::from_millis(250)));
         let tls = config.tls.as_ref().map(|tls| {
             let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+            // The first use gathers entropy, which takes tens of milliseconds that the first call shouldn't pay.
+            let _ = provider.secure_random.fill(&mut [0]);
             let builder = ClientConfig::builder_with_provider(provider)
                 .with_safe_default_protocol_versions()
                 .expect("the default provider supports the default versions")

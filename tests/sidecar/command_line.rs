@@ -108,9 +108,9 @@ fn credentials_in_a_flag_or_a_variable_are_never_printed() {
 
 #[test]
 fn an_address_in_use_exits_1_and_is_named() {
-    let gateway = Gateway::http();
+    let (gateway, neighbour) = (Gateway::http(), Gateway::http());
     let folder = Folder::with_config(upstream(&gateway.url(), ""));
-    let (taken, free) = (&*gateway.port.address.to_string(), "127.0.0.1:0");
+    let (taken, free) = (&*neighbour.port.address.to_string(), "127.0.0.1:0");
     for (listen, admin) in [(taken, free), (free, taken)] {
         let finished = folder.run(&["run", "--listen", listen, "--admin-listen", admin]);
         assert_eq!(finished.code, Some(1));

@@ -150,3 +150,9 @@ fn with_128_descriptors_it_serves_those_who_are_connected_and_does_not_spin() {
     drop(seated);
     assert_unharmed(&sidecar);
 }
+
+#[test]
+fn a_body_that_could_never_fit_max_buffered_is_too_large_and_not_worth_a_retry() {
+    let (_gateway, sidecar) = start("max_buffered = '1MiB'", "");
+    assert_error(&announce(&sidecar, 2 << 20).1, "body_too_large", Some("gateway"));
+}

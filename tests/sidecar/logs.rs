@@ -134,3 +134,13 @@ fn with_a_log_pipe_that_nobody_reads_it_serves_counts_dropped_lines_and_stops() 
         assert_eq!(sidecar.stop().code, Some(0));
     }
 }
+
+#[test]
+fn the_request_id_is_that_of_the_answer_that_was_relayed() {
+    let gateway = Gateway::http();
+    let route = "[routes.resent]\nmethods = 'POST'\nretry.resend_writes_with_header = 'Idempotency-Key'";
+    let sidecar = Sidecar::start_in(Folder::with_config(config("stdout", &gateway, route)));
+    gateway.in_turn([Reply::new(502, &["Request-Id: first"], ""), Reply::new(409, &["Request-Id: second"], "")]);
+    assert_eq!(sidecar.call(charge("/", TRACED)).status(), 502);
+    assert_mentions(&sidecar.stop().stdout, &["\"upstream_request_id\":\"first\""]);
+}

@@ -111,3 +111,16 @@ fn a_hung_call_hears_of_its_timeout_before_the_exit() {
     assert_error(&call.answer(), "timeout", Some("gateway"));
     assert_eq!(sidecar.process.finish().code, Some(0));
 }
+
+#[test]
+fn a_write_that_becomes_whole_late_in_the_drain_is_not_cut_off_without_a_word() {
+    let (gateway, _never, sidecar) = start("0s", "[defaults]\ntimeout = '3s'");
+    let mut upload = sidecar.begin(request("POST /", &["Content-Length: 3", "Expect: 100-continue"], ""));
+    assert_eq!(upload.answer().status(), 100);
+    stop_accepting(&sidecar, Signal::TERM);
+    std::thread::sleep(Duration::from_millis(1500));
+    let error = upload.call("a=1");
+    let delivery = if gateway.requests().is_empty() { "not_sent" } else { "unknown" };
+    assert_eq!(error.header("breakerd-delivery"), Some(delivery));
+    assert_eq!(sidecar.process.finish().code, Some(0));
+}

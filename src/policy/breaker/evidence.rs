@@ -13,16 +13,19 @@ pub struct Evidence {
     pub window: Window,
     /// Calls that were admitted and have no result yet.
     pub waiting: u64,
+    /// The number of the latest call to have a result.
+    latest: u64,
 }
 
 impl Evidence {
     pub fn new(settings: &Settings) -> Self {
-        Self { failures_in_a_row: 0, window: Window::new(settings.window), waiting: 0 }
+        Self { failures_in_a_row: 0, window: Window::new(settings.window), waiting: 0, latest: 0 }
     }
 
-    pub fn count(&mut self, outcome: Outcome, now: Moment) {
+    pub fn count(&mut self, number: u64, outcome: Outcome, now: Moment) {
         self.waiting = self.waiting.saturating_sub(1);
         if let Outcome::Success | Outcome::Failure = outcome {
+            self.latest = self.latest.max(number);
             let failed = outcome == Outcome::Failure;
             self.failures_in_a_row = if failed { self.failures_in_a_row.saturating_add(1) } else { 0 };
             self.window.add(Counts { calls: 1, events: failed.into() }, now);
@@ -46,20 +49,14 @@ impl Evidence {
         }
     }
 
-    pub fn too_high_a_rate(
-        &mut self,
-        number: u64,
-        settings: &Settings,
-        history: &History,
-        now: Moment,
-    ) -> Option<Reason> {
+    pub fn too_high_a_rate(&mut self, settings: &Settings, history: &History, now: Moment) -> Option<Reason> {
         let (threshold, Counts { calls, events: failures }) = (settings.failure_rate?, self.window.total(now));
         let reaches = |calls| failures as f64 / calls as f64 >= threshold;
         if calls < settings.min_calls.into() || !reaches(calls) {
             return None;
         }
         // Where successes are slow, the first results are all quick failures. The calls that they overtook count too.
-        let calls = calls + history.waiting_after(number).map_or(0, |later| self.waiting.saturating_sub(later));
+        let calls = calls + self.waiting.saturating_sub(history.waiting_after(self.latest));
         reaches(calls).then_some(Reason::FailureRate { failures, calls, window: settings.window })
     }
 }

@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use crate::policy::outcome::Outcome;
 
-const KEPT: u64 = 1024;
+/// Enough for a slow, busy route to have settled calls among them.
+const KEPT: u64 = 4096;
 pub const SHORTEST_RUN: u32 = 5;
 pub const LONGEST_RUN: u32 = 50;
 /// The usual share of failures is the largest over these numbers of calls, so it rises at once and falls slowly.
@@ -24,9 +25,10 @@ enum Mark {
     Nothing,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct History {
-    marks: Box<[Mark; KEPT as usize]>,
+    /// A ring, once it has grown to its length.
+    marks: Vec<Mark>,
     next: u64,
     /// One past the number of the latest call to have succeeded.
     after_success: u64,
@@ -41,17 +43,16 @@ pub struct Run {
 }
 
 impl History {
-    pub fn new() -> Self {
-        Self { marks: Box::new([Mark::Nothing; KEPT as usize]), next: 0, after_success: 0, unmarked_failures: 0 }
-    }
-
     /// The number that the next call gets.
     pub fn next(&self) -> u64 {
         self.next
     }
 
     pub fn admit(&mut self) -> u64 {
-        self.set(self.next, Mark::Waiting);
+        match self.next {
+            ..KEPT => self.marks.push(Mark::Waiting),
+            number => self.set(number, Mark::Waiting),
+        }
         self.next += 1;
         self.next - 1
     }
@@ -92,10 +93,9 @@ impl History {
         run_needed(self.share_before(self.after_success), calls_a_second)
     }
 
-    /// How many calls admitted after `number` have no result yet, if that is known.
-    pub fn waiting_after(&self, number: u64) -> Option<u64> {
-        let later = self.kept().contains(&number).then_some(number + 1..self.next)?;
-        Some(later.filter(|&later| self.get(later) == Mark::Waiting).count() as u64)
+    /// How many calls admitted after `number` are known to have no result yet.
+    pub fn waiting_after(&self, number: u64) -> u64 {
+        (self.kept().start.max(number + 1)..self.next).filter(|&later| self.get(later) == Mark::Waiting).count() as u64
     }
 
     /// Drops the unbroken failures before the recovery: an outage says nothing of how the route usually does.

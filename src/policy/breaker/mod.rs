@@ -69,7 +69,7 @@ impl Breaker {
             first_current_ticket: 0,
             evidence: Evidence::new(&settings),
             outage: Outage::default(),
-            history: History::new(),
+            history: History::default(),
             traffic: Traffic::default(),
             stall: Stall::default(),
             slow_calls: SlowCalls::default(),
@@ -235,7 +235,7 @@ impl Breaker {
         }
         match &mut self.phase {
             Phase::Closed => {
-                self.evidence.count(outcome, now);
+                self.evidence.count(number, outcome, now);
                 if let Some(reason) = self.reason_to_open(number, outcome, now) {
                     self.open(reason, retry_after, now);
                 }
@@ -263,9 +263,9 @@ impl Breaker {
         let Self { evidence, settings, history, traffic, .. } = self;
         match outcome {
             Outcome::Failure => (evidence.too_long_a_run(number, settings, history, traffic))
-                .or_else(|| evidence.too_high_a_rate(number, settings, history, now)),
+                .or_else(|| evidence.too_high_a_rate(settings, history, now)),
             // It may be the call that fills the window.
-            Outcome::Success => evidence.too_high_a_rate(number, settings, history, now),
+            Outcome::Success => evidence.too_high_a_rate(settings, history, now),
             Outcome::Ignored | Outcome::Blocked => None,
         }
     }

@@ -74,7 +74,7 @@ fn quick_failures_among_slow_successes_are_no_run_and_no_rate() {
 fn timeouts_from_a_hang_that_is_over_open_nothing() {
     let mut story = Story::healthy(millis(10));
     let hung = story.begin(60);
-    story.steadily([Success; 2000], millis(10));
+    story.steadily([Success; 5000], millis(10));
     assert!(hung.into_iter().all(|ticket| story.settle(ticket, Failure) == State::Closed));
 }
 
@@ -106,7 +106,10 @@ fn slow_calls_that_others_overtook_are_no_stall_when_the_traffic_ends() {
 fn the_cooldown_grows_on_a_quiet_route_and_as_the_outage_lasts() {
     let first_cooldown = |gap| {
         let mut story = Story::new(Settings::default());
-        (0..5).for_each(|_| drop((story.wait(gap), story.calls(&[Failure]))));
+        for _ in 0..5 {
+            story.wait(gap);
+            story.calls(&[Failure]);
+        }
         story.breaker.thresholds(story.now).cooldown.as_millis()
     };
     assert_eq!([millis(1), seconds(1), seconds(60), seconds(600)].map(first_cooldown), [500, 3162, 24_494, 30_000]);

@@ -62,6 +62,7 @@ fn one_call_a_minute_still_opens_in_an_outage() {
 fn a_route_that_becomes_slower_opens_once_at_most() {
     for rate in [1.0, 100.0] {
         let costs = costs(Usual { rate, timeout: 60.0, ..Usual::default() }, Trouble::Slower(10.0), 300.0, 5);
-        assert!(costs.iter().all(|cost| cost.openings <= 1 && (cost.refused as f64) < 20.0 * rate), "{costs:?}");
+        // Two probes take about two latencies.
+        assert!(costs.iter().all(|cost| cost.openings <= 1 && (cost.refused as f64) < 30.0 * rate), "{costs:?}");
     }
 }
