@@ -1,0 +1,99 @@
+# Replicas are counted, not listed, so an outage is one alert a route however many pods see it.
+# The last two rules expect the scrape job's name to end in "breakerd".
+groups:
+  - name: breakerd
+    rules:
+      # Not state="open": in an outage a circuit alternates between open and half_open, which would restart `for`.
+      - alert: BreakerdCircuitNotClosed
+        expr: |
+          count by (namespace, job, route) (
+            breakerd_circuit_state{state="closed"} == 0
+            unless ignoring (state) breakerd_circuit_shadow == 1
+            unless ignoring (state) breakerd_circuit_forced == 1
+          )
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Route {{ $labels.route }} is refusing calls on {{ $value }} replica(s)"
+          runbook: docs/runbook.md#breakerdcircuitnotclosed
+
+      - alert: BreakerdShadowCircuitNotClosed
+        expr: |
+          count by (namespace, job, route) (
+            breakerd_circuit_state{state="closed"} == 0
+            and ignoring (state) breakerd_circuit_shadow == 1
+            unless ignoring (state) breakerd_circuit_forced == 1
+          )
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Route {{ $labels.route }} would be refusing calls on {{ $value }} replica(s), but for shadow mode"
+          runbook: docs/runbook.md#breakerdshadowcircuitnotclosed
+
+      # Closings, since every failed probe of one long outage is an opening. The worst replica, since a sum would
+      # take one recovery on many replicas for many recoveries.
+      - alert: BreakerdCircuitFlapping
+        expr: |
+          round(max by (namespace, job, route) (increase(breakerd_circuit_transitions_total{to="closed"}[15m]))) >= 3
+        labels:
+          severity: warning
+        annotations:
+          summary: "Route {{ $labels.route }} opened and closed {{ $value }} times in 15 minutes"
+          runbook: docs/runbook.md#breakerdcircuitflapping
+
+      - alert: BreakerdHoldForgotten
+        expr: count by (namespace, job, route) (breakerd_circuit_forced == 1)
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Route {{ $labels.route }} has been held for over 30 minutes on {{ $value }} replica(s)"
+          runbook: docs/runbook.md#breakerdholdforgotten
+
+      # increase() misses what a new process counted before its first scrape, so a young one gives its whole count.
+      - alert: BreakerdWritesUnknown
+        expr: |
+          round(sum by (namespace, job, route) (
+            (breakerd_unheard_writes_total and ignoring (route) time() - process_start_time_seconds < 600)
+            or increase(breakerd_unheard_writes_total[10m])
+          )) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "About {{ $value }} write(s) on route {{ $labels.route }} in 10 minutes need reconciling"
+          runbook: docs/runbook.md#breakerdwritesunknown
+
+      - alert: BreakerdReloadFailed
+        expr: count by (namespace, job) (breakerd_reload_failed == 1)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} replica(s) refused the new configuration, and may not survive a restart"
+          runbook: docs/runbook.md#breakerdreloadfailed
+
+      - alert: BreakerdDown
+        expr: count by (namespace, job) (up{job=~".*breakerd"} == 0)
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $value }} sidecar(s) can't be scraped"
+          runbook: docs/runbook.md#breakerddown
+
+      # A target that leaves service discovery has no `up` to be 0. absent() alone would miss one job among several.
+      - alert: BreakerdMissing
+        expr: |
+          (
+            group by (namespace, job) (last_over_time(up{job=~".*breakerd"}[6h]))
+            unless group by (namespace, job) (up{job=~".*breakerd"})
+          )
+          or absent_over_time(up{job=~".*breakerd"}[6h])
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: "Prometheus finds no sidecar to scrape"
+          runbook: docs/runbook.md#breakerdmissing
