@@ -1,0 +1,5 @@
+"""What the side-by-side benchmarks share: the proxies, a gateway, the loads, and the tables."""
+
+# The proxy has one CPU to itself. The load and the gateway share the other.
+LOAD_CPU = 0
+PROXY_CPU = 1

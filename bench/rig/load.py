@@ -1,0 +1,115 @@
+"""The two loads: as fast as a number of connections allows (wrk), and a fixed rate."""
+
+import contextlib
+import gc
+import json
+import os
+import select
+import socket
+import statistics
+import subprocess
+import time
+import uuid
+from collections.abc import Iterator
+
+from . import LOAD_CPU
+from .call import CHARGE, Call, connect, expect, is_whole, receive
+from .process import Server, pinned, program, write
+
+Figures = dict[str, float]
+WARM_UP_SECONDS = 1
+MOST_IN_FLIGHT = 256
+
+SCRIPT = """
+local head, rest, sent = %s, "\\r\\n\\r\\n" .. string.rep("x", %d), 0
+function request()
+  sent = sent + 1
+  return head .. string.format("%%012x", sent) .. rest
+end
+function done(summary, latency)
+  local e = summary.errors
+  print("RESULT", summary.requests, summary.duration, latency:percentile(50), latency:percentile(99),
+    e.status, e.connect + e.read + e.write + e.timeout)
+end
+"""
+
+
+def flood(server: Server, seconds: int, connections: int = 64, call: Call = CHARGE, refused: bool = False) -> Figures:
+    """Every call must succeed, or with `refused`, every call must get an error status."""
+    # The script ends each key with a count, in place of a UUID's last twelve digits.
+    head = call.head_up_to_key() + str(uuid.uuid4())[:-12]
+    script = write(server.folder / "call.lua", SCRIPT % (json.dumps(head), call.body_bytes))
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
+    command = pinned(LOAD_CPU, [program("wrk"), *options, f"http://127.0.0.1:{server.port}"])
+    before = server.cpu_seconds()
+    output = subprocess.check_output(command, text=True)
+    cpu = server.cpu_seconds() - before
+    calls, took_us, p50, p99, error_statuses, broken = map(int, output.rpartition("RESULT")[2].split())
+    if not calls or broken or error_statuses != (calls if refused else 0):
+        raise SystemExit(f"{server.process.args!r}: {calls} calls, {error_statuses} error statuses, {broken} broken")
+    return {
+        "calls": calls,
+        "cpu_us": cpu / calls * 1e6,
+        "per_second": calls / took_us * 1e6,
+        "p50_us": p50,
+        "p99_us": p99,
+        "peak_mib": server.peak_mib(),
+    }
+
+
+def warm_flood(server: Server, seconds: int, connections: int = 64, call: Call = CHARGE) -> Figures:
+    """Leaves out the first handshakes, and the first touch of memory."""
+    flood(server, WARM_UP_SECONDS, connections, call)
+    return flood(server, seconds, connections, call)
+
+
+def paced(server: Server, seconds: int, rate: int) -> Figures:
+    """Starts each call on time, on a new connection if all are busy, so that a stall hides no slow call."""
+    with undisturbed(), contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(connect(server.port))]
+        waiting: dict[socket.socket, tuple[float, bytes]] = {}
+        requests = [CHARGE.fresh() for _ in range(seconds * rate)]
+        latencies: list[float] = []
+        before, began, sent = server.cpu_seconds(), time.perf_counter(), 0
+        held_back = False
+        while len(latencies) < len(requests):
+            due, full = began + sent / rate, len(waiting) >= MOST_IN_FLIGHT
+            until_next = due - time.perf_counter() if sent < len(requests) and not full else 1
+            held_back = full or (held_back and until_next <= 0)
+            # select, because epoll and poll round their wait up to a millisecond.
+            for connection in select.select(waiting, [], [], max(until_next, 0))[0]:
+                now = time.perf_counter()
+                since, response = waiting.pop(connection)
+                if is_whole(response := response + receive(connection)):
+                    expect(response)
+                    latencies.append((now - since) * 1e6)
+                    idle.append(connection)
+                else:
+                    waiting[connection] = since, response
+            if time.perf_counter() > began + seconds + 30:
+                raise SystemExit(f"{server.process.args!r} left {len(waiting)} calls unanswered")
+            if until_next <= 0:
+                connection = idle.pop() if idle else stack.enter_context(connect(server.port))
+                # The timer's own lateness is no part of the latency, but a wait for a free place is.
+                waiting[connection] = due if held_back else time.perf_counter(), b""
+                connection.sendall(requests[sent])
+                sent += 1
+        return {"cpu_us": (server.cpu_seconds() - before) / sent * 1e6, **percentiles(latencies)}
+
+
+def percentiles(latencies_us: list[float]) -> Figures:
+    cuts = statistics.quantiles(latencies_us, n=100, method="inclusive")
+    return {"p50_us": cuts[49], "p99_us": cuts[98]}
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Keeps this thread off the proxy's CPU, and the collector's pauses out of the latencies."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {LOAD_CPU})
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+        os.sched_setaffinity(0, allowed)

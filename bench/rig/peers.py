@@ -1,0 +1,172 @@
+"""Each peer's command and configuration: one worker, pooled connections, verified TLS, and no access log."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from .process import program, write
+
+# Idle upstream connections to keep: enough that no load here makes a proxy reconnect.
+POOL = 2048
+Json = dict[str, object]
+
+
+@dataclass(frozen=True)
+class Job:
+    upstream_port: int
+    # With one, the upstream speaks HTTPS.
+    ca_file: Path | None = None
+    timeout: int = 10
+    # Gives a peer the nearest thing it has to "open after 5 failures, try again after 2 s". breakerd's is always on.
+    breaker: bool = False
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.ca_file else "http"
+
+
+def nginx_with(folder: Path, http: str) -> list[str]:
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    conf = f"""
+        daemon off; master_process off; pid {folder}/pid; error_log stderr;
+        events {{ worker_connections {2 * POOL + 64}; }}
+        http {{
+            access_log off; keepalive_requests 100000000; client_max_body_size 16m;
+            proxy_http_version 1.1;
+            {"".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
+            {http}
+        }}"""
+    return [program("nginx"), "-e", "stderr", "-c", write(folder / "nginx.conf", conf)]
+
+
+def nginx(folder: Path, port: int, job: Job) -> list[str]:
+    """nginx has no breaker for a lone server: it ignores max_fails."""
+    tls = f"""proxy_ssl_verify on; proxy_ssl_trusted_certificate {job.ca_file}; proxy_ssl_name localhost;
+        proxy_ssl_server_name on; proxy_ssl_protocols TLSv1.2 TLSv1.3;"""
+    http = f"""
+        upstream gateway {{ server 127.0.0.1:{job.upstream_port}; keepalive {POOL}; keepalive_requests 100000000; }}
+        server {{
+            listen 127.0.0.1:{port} backlog=4096;
+            location / {{
+                proxy_pass {job.scheme}://gateway; proxy_set_header Connection ""; proxy_read_timeout {job.timeout}s;
+                proxy_max_temp_file_size 0; client_body_buffer_size 16m;
+                {tls if job.ca_file else ""}
+            }}
+        }}"""
+    return nginx_with(folder, http)
+
+
+def haproxy(folder: Path, port: int, job: Job) -> list[str]:
+    # No `sni`: before version 3, it costs HAProxy a hash and a look-up on each reuse of a connection.
+    tls = f"ssl verify required ca-file {job.ca_file} verifyhost localhost" if job.ca_file else ""
+    breaker = "check inter 2s rise 1 observe layer7 error-limit 5 on-error mark-down" if job.breaker else ""
+    conf = f"""
+        global
+            nbthread 1
+            maxconn {2 * POOL}
+        defaults
+            mode http
+            timeout connect 3s
+            timeout client 60s
+            timeout server {job.timeout}s
+            http-reuse always
+        listen gateway
+            bind 127.0.0.1:{port}
+            server one 127.0.0.1:{job.upstream_port} {tls} {breaker}\n"""
+    return [program("haproxy"), "-db", "-f", write(folder / "haproxy.cfg", conf)]
+
+
+def envoy(folder: Path, port: int, job: Job) -> list[str]:
+    def address(number: int) -> Json:
+        return {"socket_address": {"address": "127.0.0.1", "port_value": number}}
+
+    def extension(name: str, kind: str, **fields: object) -> Json:
+        return {"name": name, "typed_config": {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}}
+
+    endpoints = [{"lb_endpoints": [{"endpoint": {"address": address(job.upstream_port)}}]}]
+    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 2 * POOL)
+    cluster: Json = {
+        "name": "gateway",
+        "connect_timeout": "3s",
+        "load_assignment": {"cluster_name": "gateway", "endpoints": endpoints},
+        "circuit_breakers": {"thresholds": [limits]},
+    }
+    if job.breaker:
+        # Envoy keeps using a lone failing host unless both the ejection cap and panic mode are lifted.
+        cluster["common_lb_config"] = {"healthy_panic_threshold": {"value": 0}}
+        cluster["outlier_detection"] = {
+            "consecutive_5xx": 5,
+            "interval": "0.1s",
+            "base_ejection_time": "2s",
+            "max_ejection_time": "2s",
+            "max_ejection_percent": 100,
+        }
+    if job.ca_file:
+        trust = {"validation_context": {"trusted_ca": {"filename": str(job.ca_file)}}}
+        kind = "transport_sockets.tls.v3.UpstreamTlsContext"
+        cluster["transport_socket"] = extension("tls", kind, sni="localhost", common_tls_context=trust)
+    route = {"match": {"prefix": "/"}, "route": {"cluster": "gateway", "timeout": f"{job.timeout}s"}}
+    manager = extension(
+        "http",
+        "filters.network.http_connection_manager.v3.HttpConnectionManager",
+        stat_prefix="in",
+        generate_request_id=False,
+        route_config={"virtual_hosts": [{"name": "all", "domains": ["*"], "routes": [route]}]},
+        http_filters=[extension("router", "filters.http.router.v3.Router", dynamic_stats=False)],
+    )
+    listener = {"address": address(port), "filter_chains": [{"filters": [manager]}]}
+    resources = {"clusters": [cluster], "listeners": [listener]}
+    conf = write(folder / "envoy.json", json.dumps({"static_resources": resources}))
+    return [program("envoy"), "--concurrency", "1", "--disable-hot-restart", "-l", "error", "-c", conf]
+
+
+def traefik(folder: Path, port: int, job: Job) -> list[str]:
+    """Traefik has no rule for failures in a row; this one opens at half of the last ten seconds' calls."""
+    pool: Json = {"maxIdleConnsPerHost": POOL, "forwardingTimeouts": {"responseHeaderTimeout": f"{job.timeout}s"}}
+    if job.ca_file:
+        pool |= {"rootCAs": [str(job.ca_file)], "serverName": "localhost"}
+    rule = "ResponseCodeRatio(500, 600, 0, 600) > 0.5"
+    breaker = {"expression": rule, "fallbackDuration": "2s", "recoveryDuration": "2s"}
+    router: Json = {"rule": "PathPrefix(`/`)", "service": "gateway"}
+    servers = [{"url": f"{job.scheme}://127.0.0.1:{job.upstream_port}"}]
+    http = {
+        "routers": {"all": router | ({"middlewares": ["breaker"]} if job.breaker else {})},
+        "middlewares": {"breaker": {"circuitBreaker": breaker}},
+        "serversTransports": {"pool": pool},
+        "services": {"gateway": {"loadBalancer": {"serversTransport": "pool", "servers": servers}}},
+    }
+    return [
+        program("traefik"),
+        "--global.checknewversion=false",
+        "--global.sendanonymoususage=false",
+        f"--entrypoints.in.address=127.0.0.1:{port}",
+        f"--providers.file.filename={write(folder / 'routes.yaml', json.dumps({'http': http}))}",
+    ]
+
+
+def caddy(folder: Path, port: int, job: Job) -> list[str]:
+    breaker = "fail_duration 2s\n max_fails 5\n unhealthy_status 5xx" if job.breaker else ""
+    tls = f"tls_trust_pool file {job.ca_file}\n tls_server_name localhost" if job.ca_file else ""
+    conf = f"""{{
+            admin off
+            auto_https off
+            persist_config off
+            log {{
+                output discard
+            }}
+        }}
+        :{port} {{
+            bind 127.0.0.1
+            reverse_proxy 127.0.0.1:{job.upstream_port} {{
+                {breaker}
+                transport http {{
+                    response_header_timeout {job.timeout}s
+                    keepalive_idle_conns_per_host {POOL}
+                    {tls}
+                }}
+            }}
+        }}\n"""
+    return [program("caddy"), "run", "--config", write(folder / "Caddyfile", conf)]
+
+
+PEERS = {peer.__name__: peer for peer in (nginx, haproxy, envoy, traefik, caddy)}
