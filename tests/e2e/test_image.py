@@ -1,5 +1,8 @@
 """The image that the Dockerfile builds."""
 
+import os
+import signal
+import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -7,7 +10,7 @@ from pathlib import Path
 import pytest
 from containers import PODMAN, Container, inspect_image
 from name_server import NameServer
-from support import Sidecar, http, run
+from support import HERE, PATIENCE, ROOT, Sidecar, http, run
 
 pytestmark = pytest.mark.image
 
@@ -71,3 +74,56 @@ def test_with_a_mounted_file_it_is_healthy_and_relays_to_a_gateway_found_by_dns(
     assert reply.status_code == 200, reply.text
     assert [customer["id"] for customer in localstripe.ledger("customers")] == [reply.json()["id"]]
     assert dns.answered > 0
+
+
+def certificate_for(name, folder):
+    """Returns the certificate, which is its own root, and its key."""
+    certificate, key = folder / "gateway.pem", folder / "gateway.key"
+    run(
+        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-subj", f"/CN={name}"),
+        *("-addext", f"subjectAltName=DNS:{name}", "-addext", "basicConstraints=critical,CA:FALSE"),
+        *("-out", certificate, "-keyout", key),
+    )
+    certificate.chmod(0o644)
+    return certificate, key
+
+
+def test_as_a_sidecar_it_reaches_an_https_gateway_by_name_and_drains_a_call_on_stop(create, spawn, tmp_path):
+    # The pod: a container whose network has only loopback. The gateway and the caller enter it too.
+    service = create("--network=none", command=["simulate"])
+    pid = spawn(*service.start_command).wait_for(lambda: service.inspect()["State"]["Pid"], "the container's start")
+    in_pod = ("nsenter", f"--net=/proc/{pid}/ns/net")
+    certificate, key = certificate_for("api.gateway.example", tmp_path)
+    gateway = spawn(*in_pod, sys.executable, "-u", HERE / "serve_held_https.py", certificate, key)
+    gateway.wait_for(lambda: "listening" in gateway.stdout(), "the gateway's start")
+    hosts = tmp_path / "hosts"
+    hosts.write_text("127.0.0.1 api.gateway.example\n")
+    hosts.chmod(0o644)
+
+    container = create(
+        f"--network=container:{service.name}",
+        "--env=BREAKERD_ADMIN_LISTEN=0.0.0.0:8481",
+        "--no-hosts",  # podman ignores --add-host for a container that joins another's network
+        f"--volume={hosts}:/etc/hosts:ro",
+        f"--volume={certificate}:/etc/ssl/certs/ca-certificates.crt:ro",
+        mounted_config(tmp_path, (ROOT / "deploy/kubernetes/base/proxy.toml").read_text()),
+    )
+    sidecar = Sidecar(spawn(*container.start_command))
+
+    assert container.is_healthy()
+    process = Path(f"/proc/{container.inspect()['State']['Pid']}")
+    status = dict(line.split(":\t", 1) for line in (process / "status").read_text().splitlines())
+    assert set(status["Uid"].split()) == {"65532"}
+    assert (int(status["CapBnd"], 16), status["NoNewPrivs"]) == (0, "1")
+    assert os.statvfs(process / "root").f_flag & os.ST_RDONLY
+
+    curl = (*in_pod, "curl", "--silent", "--noproxy", "*")
+    caller = spawn(*curl, "--data", "amount=1200", f"{sidecar.url}/v1/charges")
+    gateway.wait_for(lambda: "received api.gateway.example /v1/charges amount=1200" in gateway.stdout(), "the call")
+    stop = spawn(*PODMAN, "stop", f"--time={PATIENCE}", container.name)
+    caller.wait_for(lambda: not run(*in_pod, "ss", "--no-header", "--listening", "--tcp", "sport = 8480"), "the drain")
+    gateway.child.send_signal(signal.SIGUSR1)
+
+    assert (caller.child.wait(PATIENCE), caller.stdout()) == (0, "charged")
+    assert stop.child.wait(PATIENCE) == 0
+    assert container.inspect()["State"]["ExitCode"] == 0

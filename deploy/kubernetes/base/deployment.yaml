@@ -1,0 +1,32 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: payment-service
+  labels:
+    breakerd/sidecar: "true"
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: payment-service
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: payment-service
+    spec:
+      automountServiceAccountToken: false
+      containers:
+        # examples/payment-service, or your own.
+        - name: payment-service
+          image: payment-service:0.1.0
+          env:
+            - name: SIDECAR_URL
+              value: http://127.0.0.1:8480
+            - name: KAFKA_BROKERS
+              value: kafka:9092
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }

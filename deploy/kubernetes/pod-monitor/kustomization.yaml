@@ -1,0 +1,6 @@
+# Apart from the sidecar, since only a cluster with the Prometheus Operator accepts a PodMonitor.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+
+resources:
+  - pod-monitor.yaml

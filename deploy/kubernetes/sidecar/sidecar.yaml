@@ -1,0 +1,69 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: any # the target in kustomization.yaml chooses
+spec:
+  template:
+    metadata:
+      labels:
+        breakerd/sidecar: "true"
+    spec:
+      # One period for the whole pod: 30 s for the service to stop, then the stop grace that `breakerd check` prints.
+      terminationGracePeriodSeconds: 60
+      initContainers:
+        - name: breakerd
+          image: breakerd:0.1.0
+          restartPolicy: Always # a native sidecar: starts before the service and stops after it
+          env:
+            # Probes and scrapes come to the pod's address. The proxy port stays on loopback.
+            - name: BREAKERD_ADMIN_LISTEN
+              value: 0.0.0.0:8481
+            - name: BREAKERD_ADMIN_TOKEN
+              valueFrom:
+                secretKeyRef:
+                  name: breakerd
+                  key: admin-token
+                  optional: true # without it, the controls work only from inside the pod
+          ports:
+            - name: breakerd-admin
+              containerPort: 8481
+          # No probe depends on a circuit, so a gateway's outage neither restarts the pod nor takes it out of service.
+          startupProbe:
+            httpGet: { path: /readyz, port: breakerd-admin }
+            periodSeconds: 1
+            failureThreshold: 30
+          readinessProbe:
+            httpGet: { path: /readyz, port: breakerd-admin }
+            periodSeconds: 5
+            timeoutSeconds: 3
+          # Slow to give up: a restart forgets holds and sent keys.
+          livenessProbe:
+            httpGet: { path: /healthz, port: breakerd-admin }
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests:
+              cpu: 50m
+              memory: 32Mi
+            # Above the worst case that `breakerd check` prints. No CPU limit: throttling would delay payments.
+            limits:
+              memory: 320Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
+          terminationMessagePolicy: FallbackToLogsOnError # a refused file shows in `kubectl describe pod`
+          volumeMounts:
+            # The whole folder: a file mounted with subPath is never updated.
+            - name: breakerd-config
+              mountPath: /etc/breakerd
+              readOnly: true
+      volumes:
+        - name: breakerd-config
+          configMap:
+            name: breakerd
