@@ -22,7 +22,7 @@ access_log = "stdout"
 methods = ["GET", "POST"]
 timeout = "10m"
 {route_limits}
-breaker = {{ consecutive_failures = 1000000, failure_rate = "off" }}
+breaker = {{ consecutive_failures = 1000000, failure_rate = "off", slow_call = "off" }}
 retry = {{ resend_writes_with_header = "idempotency-key", budget = 1.0 }}
 """
 
