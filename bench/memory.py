@@ -118,6 +118,12 @@ async def soaked(binary: Path, seconds: int) -> AsyncIterator[Figure]:
     yield Figure(f"growth over a {seconds} s soak", fifths[-1] - fifths[1], 512 * KIB, note)
 
 
+def report_in_background(loop: asyncio.AbstractEventLoop, context: dict[str, object]) -> None:
+    # Python 3.11 can close a connection twice when it is reset, and complains the second time.
+    if "_call_connection_lost" not in str(context["message"]):
+        loop.default_exception_handler(context)
+
+
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path, help="a release build of breakerd")
@@ -131,6 +137,8 @@ async def main() -> int:
         parser.error("--soak needs 60 seconds or more")
     _, descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, descriptors))
+
+    asyncio.get_running_loop().set_exception_handler(report_in_background)
 
     checks = {"idle": idle(binary), "stream": stream(binary), "stranded": stranded(binary)}
     checks |= {name: pushed(binary, name) for name in LIMITS}

@@ -29,7 +29,7 @@ class Gateway:
         self.port: int = self.socket.getsockname()[1]
         self.requests: Counter[str] = Counter()
         self.failed_once: set[int] = set()
-        self.never = asyncio.Event()
+        self.stopped = asyncio.Event()
 
     async def start(self) -> asyncio.Server:
         return await asyncio.start_server(self.serve, sock=self.socket, ssl=self.tls, backlog=4096)
@@ -41,7 +41,8 @@ class Gateway:
                 _, action, number = its_head.split()[1].decode().split("/")
                 if action == "early":
                     writer.write(head("HTTP/1.1 200 OK", "content-type: text/event-stream"))
-                    await self.never.wait()
+                    await self.stopped.wait()
+                    break
                 async for _ in read_body(reader, its_head):
                     pass
                 self.requests[action] += 1

@@ -54,7 +54,7 @@ class Push:
             await self.fill_in_flight(calls)
             if calls == self.in_flight:
                 await self.overflow(TIMES * self.in_flight, at_once=4)
-            await self.until("the refused to go", lambda: self.level("connections") == len(self.clients))
+            await self.only_the_held_remain()
             await self.hold(4, head("POST /hang/0 HTTP/1.1", padding=LARGEST_REQUEST_HEAD)[:-2])
             await self.until("every seat to be taken", lambda: self.level("connections") == self.connections)
             levels = (
@@ -77,6 +77,11 @@ class Push:
             if time.monotonic() > deadline:
                 raise RuntimeError(f"gave up waiting for {what}")
             await asyncio.sleep(0.05)
+
+    async def only_the_held_remain(self) -> None:
+        await self.until("the refused to go", lambda: self.level("connections") <= len(self.clients))
+        if self.level("connections") < len(self.clients):
+            raise RuntimeError("this machine is too busy: breakerd cuts off a caller that reads nothing for a minute")
 
     async def settle(self) -> None:
         """Returns once the gateway has had no request for a while."""
@@ -134,7 +139,7 @@ class Push:
         await self.until("bodies to be read", lambda: not any(map(Client.is_writing, self.clients)))
         one_more = largest("POST /bytes/0", size)
         await self.each_on_its_own_connection(TIMES * 8, 8, lambda client, _: client.call(one_more))
-        await self.until("the refused to go", lambda: self.level("connections") == len(self.clients))
+        await self.only_the_held_remain()
         return len(self.clients)
 
     async def fill_seats(self, count: int) -> None:

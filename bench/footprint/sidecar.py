@@ -75,5 +75,6 @@ async def running(
             finally:
                 process.kill()
                 server.close()
+                gateway.stopped.set()
                 # Lets the loop see the pipes end before they are closed under it.
                 await asyncio.sleep(0.2)
