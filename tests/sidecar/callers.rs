@@ -242,3 +242,34 @@ fn a_stray_line_break_does_not_hide_that_the_caller_has_left() {
     sidecar.post("/next");
     assert_eq!(gateway.targets(), ["/next"]);
 }
+
+/// A stopped process stands for a backlog, or a throttled CPU.
+#[test]
+fn a_write_whose_caller_left_before_it_was_read_is_not_sent_on_a_pooled_connection() {
+    let gateway = Gateway::http();
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    sidecar.post("/first");
+    for stray in ["", "\r\n"] {
+        sidecar.process.freeze();
+        let mut client = sidecar.begin([&charge("/abandoned", &[]), stray.as_bytes()].concat());
+        client.stop_writing();
+        sidecar.process.signal(Signal::CONT);
+        client.leave();
+    }
+    sidecar.post("/next");
+    assert_eq!(gateway.targets(), ["/first", "/next"]);
+}
+
+#[test]
+fn a_caller_that_leaves_behind_stray_line_breaks_just_before_the_answer_is_warned_of() {
+    let (gateway, answer) = (Gateway::http(), Gate::default());
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    gateway.once(Reply::status(201).after(&answer));
+    let mut client = sidecar.begin([&charge("/", &[])[..], b"\r\n"].concat());
+    gateway.wait_for_requests(1);
+    client.send("\r\n");
+    sidecar.admin("/healthz");
+    client.stop_writing();
+    answer.open();
+    assert_eq!(sidecar.wait_for_log("caller_left")["status"], 201);
+}

@@ -1,5 +1,6 @@
 //! Gateways that ask who is calling.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use rustls::version::{TLS12, TLS13};
 
 use crate::support::*;
@@ -85,4 +86,31 @@ fn a_rotation_retires_the_connections_made_with_the_old_certificate() {
     sidecar.folder.write("client.key", key);
     wait_until("the old connection to close", || gateway.open_connections() == 0);
     assert_eq!((sidecar.post("/").status(), gateway.connections()), (200, 2));
+}
+
+#[test]
+fn a_key_pasted_in_place_of_its_path_is_never_printed() {
+    let authority = Authority::generate();
+    let (certificate, key) = authority.client();
+    let secret = key.lines().nth(1).unwrap();
+    for pasted in [key.clone(), key.replace('\n', " "), key.lines().filter(|line| !line.contains('-')).collect()] {
+        let keys = format!("client_cert = 'client.pem'\nclient_key = '''{pasted}'''\n");
+        let check = folder(&authority, "https://localhost", &keys, (certificate.clone(), key.clone())).run(&["check"]);
+        assert!(check.code == Some(2) && !check.stderr.contains(secret), "{check:?}");
+        assert_mentions(&check.stderr, &["client_key", "not its contents"]);
+    }
+}
+
+/// `openssl x509 -req` makes these, and only the gateway has to accept them.
+#[test]
+fn an_x509_version_1_certificate_passes_check() {
+    const VERSION_3: [u8; 5] = [0xa0, 3, 2, 1, 2];
+    let key = rcgen::KeyPair::generate().unwrap();
+    let mut der = rcgen::CertificateParams::default().self_signed(&key).unwrap().der().to_vec();
+    let version = der.windows(VERSION_3.len()).position(|bytes| bytes == VERSION_3).unwrap() + VERSION_3.len() - 1;
+    der[version] = 0;
+    let pem = format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", BASE64_STANDARD.encode(der));
+    let check =
+        folder(&Authority::generate(), "https://localhost", IDENTITY, (pem, key.serialize_pem())).run(&["check"]);
+    assert_eq!(check.code, Some(0), "{check:?}");
 }

@@ -160,3 +160,35 @@ fn logs_are_json_lines_on_standard_error() {
     }
     assert_eq!(sidecar.process.stdout(), "");
 }
+
+#[test]
+fn health_passes_while_the_file_has_a_mistake_that_the_sidecar_refused() {
+    let (gateway, admin) = (Gateway::http(), Port::reserve());
+    let config =
+        format!("listen = '127.0.0.1:0'\n[admin]\nlisten = '{}'\n{}", admin.lend(), upstream(&gateway.url(), ""));
+    let folder = Folder::with_config(&config);
+    let sidecar = Sidecar::spawn(&mut folder.command(&["run"]), folder);
+    for mistake in ["timeout = 30", "timeout = 30s", "[routes"] {
+        assert!(!sidecar.reload(&format!("{config}{mistake}")));
+        assert_eq!(sidecar.folder.run(&["health"]).code, Some(0), "{mistake}");
+    }
+}
+
+/// Compose makes an empty variable of one that is unset.
+#[test]
+fn an_empty_variable_is_no_variable() {
+    let gateway = Gateway::http();
+    let addresses = "listen = '127.0.0.1:0'\nadmin.listen = '127.0.0.1:0'\n";
+    let folder = Folder::with_config([addresses, &upstream(&gateway.url(), "")].concat());
+    let empty =
+        ["UPSTREAM", "CONFIG", "LISTEN", "ADMIN_LISTEN", "LOG_LEVEL"].map(|name| (format!("BREAKERD_{name}"), ""));
+    let sidecar = Sidecar::spawn(folder.command(&["run"]).envs(empty), folder);
+    assert_eq!(sidecar.post("/").status(), 200);
+}
+
+#[test]
+fn run_with_no_file_names_both_ways_to_start() {
+    let finished = Folder::empty().run(&["run"]);
+    assert_eq!(finished.code, Some(2));
+    assert_mentions(&finished.stderr, &["proxy.toml", "--config", "--upstream"]);
+}

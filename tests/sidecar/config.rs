@@ -201,3 +201,33 @@ fn credentials_in_the_file_are_never_printed() {
     }
     assert!(!refused("upstreams.gateway = 'https://user:hunter2@localhost'").contains("hunter2"));
 }
+
+#[test]
+fn a_header_that_is_not_an_idempotency_key_cannot_opt_writes_in() {
+    let opt_in =
+        |name| upstream(URL, &format!("[routes.a]\nmethods = 'POST'\nretry.resend_writes_with_header = '{name}'"));
+    for name in ["X-API-Key", "Authorization", "X-Auth-Token", "Stripe-Version", "traceparent", "Accept-Language"] {
+        assert_mentions(&refused(opt_in(name)), &["resend_writes_with_header", "made twice"]);
+    }
+    assert_mentions(&refused(opt_in("off")), &["remove the key"]);
+    for name in ["Idempotency-Key", "X-Idempotency-Token", "PayPal-Request-Id"] {
+        accepted(opt_in(name));
+    }
+}
+
+#[test]
+fn a_file_that_parses_but_could_not_work_as_meant_is_refused() {
+    let mistakes = [
+        (upstream(URL, "[routes.charge]\npath = '/c'\n[routes.chrage.breaker]\nmin_calls = 9"), "route \"charge\""),
+        (upstream("http://127.0.0.1:8480", ""), "would loop"),
+        (format!("listen = '0.0.0.0:8481'\n{}", upstream(URL, "")), "change one port"),
+        (upstream(URL, "[routes.a]\npath = '/v1/<id>'"), "{id}"),
+        (upstream(URL, "[routes.a]\npath = 'POST /v1/charges'"), "methods = [\"POST\"]"),
+        (upstream(URL, "[routes.a]\nretries = 3"), "max_attempts"),
+        (upstream(URL, "[routes.a]\n[routes.a]"), "merge the two"),
+        (upstream(URL, "timeout = '1s'"), "[defaults]"),
+    ];
+    for (config, mend) in mistakes {
+        assert_mentions(&refused(config), &[mend]);
+    }
+}

@@ -144,3 +144,21 @@ fn the_request_id_is_that_of_the_answer_that_was_relayed() {
     assert_eq!(sidecar.call(charge("/", TRACED)).status(), 502);
     assert_mentions(&sidecar.stop().stdout, &["\"upstream_request_id\":\"first\""]);
 }
+
+/// Node makes the pipes that it shares non-blocking.
+#[test]
+fn no_warning_is_lost_to_a_non_blocking_pipe_that_is_read_late() {
+    let (gateway, (reader, writer)) = (Gateway::http(), std::io::pipe().unwrap());
+    rustix::fs::fcntl_setfl(&writer, rustix::fs::OFlags::NONBLOCK).unwrap();
+    gateway.always(Reply::default().reset());
+    let config = config("off", &gateway, NEVER_OPENS);
+    let sidecar = Sidecar::start_quiet(&config, |command| Process::spawn_into(command, writer));
+    let mut client = sidecar.connect();
+    // Their warnings are twice what the pipe holds.
+    for _ in 0..400 {
+        assert_eq!(client.call(charge("/", TRACED)).status(), 504);
+    }
+    let log = std::thread::spawn(|| std::io::read_to_string(reader).unwrap());
+    sidecar.stop();
+    assert_eq!(json_lines(&log.join().unwrap()).filter(|line| line["key_hash"] == KEY_HASH).count(), 400);
+}

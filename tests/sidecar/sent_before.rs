@@ -92,3 +92,15 @@ fn each_of_a_requests_keys_is_remembered_and_looked_up() {
         assert_error(&sidecar.call(charge("/", headers)), "sent_before", Some("gateway"));
     }
 }
+
+/// As a balancer with no backend does. The close races with the request, so either of two errors is true.
+#[test]
+fn a_fresh_key_is_not_sent_before_when_the_gateway_closes_each_connection_at_once() {
+    let gateway = Gateway::http();
+    gateway.on_accept(|| Reply::default().cut());
+    let sidecar = Sidecar::start(&gateway.url(), &[NEVER_OPENS, "[defaults.retry]\nmax_attempts = 1"].concat());
+    for order in 0..200 {
+        let error = sidecar.call(charge("/", &[&format!("Idempotency-Key: order-{order}")]));
+        assert_error(&error, if error.status() == 504 { "connection_lost" } else { "connect_failed" }, Some("gateway"));
+    }
+}

@@ -83,6 +83,7 @@ fn a_second_signal_exits_at_once_and_logs_the_write_that_it_cuts_off() {
     let end = sidecar.stop();
     assert!(call.is_closed());
     assert_mentions(&end.stderr, &["reconcile", "\"delivery\":\"unknown\""]);
+    assert!(!end.stderr.contains("caller_left"), "the caller was still waiting: {end:?}");
 }
 
 #[test]

@@ -130,3 +130,32 @@ fn a_slow_reader_is_not_taken_for_a_silent_gateway() {
     client.read_body(&mut answer, usize::MAX);
     assert!(answer.whole, "{answer:?}");
 }
+
+#[test]
+fn an_answer_that_stalls_or_breaks_after_its_caller_left_is_a_failure() {
+    for breaks in [false, true] {
+        let (gateway, end) = (Gateway::http(), Gate::default());
+        let sidecar = Sidecar::start(&gateway.url(), "[defaults]\ntimeout = '2s'");
+        gateway.once(Reply::head(200, &["Content-Length: 200000"]).send(noise(100_000)).wait(&end).reset());
+        let mut client = sidecar.begin(charge("/", &[]));
+        client.head();
+        client.leave();
+        if breaks {
+            end.open();
+        }
+        wait_until("the call to be counted", || sidecar.counts("gateway") != [0; 4]);
+        assert_eq!(sidecar.counts("gateway"), [0, 1, 0, 0]);
+    }
+}
+
+/// The reset is reported once, to the write of the upload, and the read then sees what looks like a clean end.
+#[test]
+fn an_early_answer_with_no_length_that_is_reset_during_the_upload_never_looks_whole() {
+    let gateway = Gateway::http();
+    gateway.on_head(|_| Reply::head(200, &[]).send("half").reset());
+    let sidecar = Sidecar::start(&gateway.url(), NEVER_OPENS);
+    let upload = request("POST /", &[], vec![0; 12 << 20]);
+    for _ in 0..5 {
+        assert_error(&sidecar.call(&upload), "connection_lost", Some("gateway"));
+    }
+}

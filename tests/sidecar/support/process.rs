@@ -1,13 +1,13 @@
 //! Runs the built binary in a folder of its own, and collects what it prints.
 
-use std::io::{self, BufRead, BufReader, PipeReader, Read};
+use std::io::{self, BufRead, BufReader, PipeReader, PipeWriter, Read};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use tempfile::TempDir;
 
 use super::wait_for;
@@ -99,8 +99,12 @@ impl Process {
     /// Sends all its output to a pipe that stays open and unread for as long as the reader is kept.
     pub fn spawn_stalled(command: &mut Command) -> (Self, PipeReader) {
         let (reader, writer) = io::pipe().unwrap();
-        let child = command.stdin(Stdio::null()).stdout(writer.try_clone().unwrap()).stderr(writer).spawn().unwrap();
-        (Self { child, stdout: Pipe::drain(io::empty()), stderr: Pipe::drain(io::empty()) }, reader)
+        (Self::spawn_into(command, writer), reader)
+    }
+
+    pub fn spawn_into(command: &mut Command, pipe: PipeWriter) -> Self {
+        let child = command.stdin(Stdio::null()).stdout(pipe.try_clone().unwrap()).stderr(pipe).spawn().unwrap();
+        Self { child, stdout: Pipe::drain(io::empty()), stderr: Pipe::drain(io::empty()) }
     }
 
     pub fn id(&self) -> u32 {
@@ -109,6 +113,12 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    /// Returns once it has stopped. SIGCONT wakes it.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap();
     }
 
     /// The whole lines printed so far.
