@@ -1,30 +1,108 @@
-# breakerd in front of the gateway simulator: `docker compose up --build`.
+# A payment service with breakerd as its sidecar, in front of a simulated gateway. docs/compose.md is the tour.
 name: breakerd
 
-x-breakerd: &breakerd
-  build: ..
+x-hardened: &hardened
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
+  restart: on-failure
 
 services:
-  breakerd:
-    <<: *breakerd
-    environment:
-      BREAKERD_UPSTREAM: http://gateway:8490
-      # A published port can't reach a container's loopback.
-      BREAKERD_LISTEN: 0.0.0.0:8480
-      BREAKERD_ADMIN_LISTEN: 0.0.0.0:8481
+  # Holds the network that the service and its sidecar share, as in a Kubernetes pod. Either can then restart without
+  # cutting off the other, and the service can depend on the sidecar without making a cycle.
+  pod:
+    <<: *hardened
+    image: registry.k8s.io/pause:3.10
     ports:
-      - 127.0.0.1:8480:8480 # payments
-      - 127.0.0.1:8481:8481 # state, metrics and health
+      - 127.0.0.1:8083:8481 # breakerd's admin port
+
+  payment-service:
+    <<: *hardened
+    build: ../examples/payment-service
+    command: [run]
+    network_mode: service:pod
+    environment:
+      KAFKA_BROKERS: kafka:9092
+      SIDECAR_URL: http://127.0.0.1:8480
+      SIDECAR_ADMIN_URL: http://127.0.0.1:8481
+    # Compose stops in the reverse order, so the sidecar and Kafka outlast the order in hand.
+    depends_on:
+      breakerd: { condition: service_healthy }
+      kafka: { condition: service_healthy }
+      orders: { condition: service_started } # only so that starting the service starts the flow
+    stop_grace_period: 75s # a call (30 s), publishing its verdict (30 s) and the commit
+
+  breakerd:
+    <<: *hardened
+    build: ..
+    command: [run]
+    network_mode: service:pod
+    environment:
+      BREAKERD_ADMIN_TOKEN: # from your shell, if it is set there
+    volumes:
+      - ./compose/breakerd:/etc/breakerd:ro # the folder, since a mounted file misses an editor's save
     depends_on: [gateway]
-    stop_grace_period: 70s # the shutdown delay (5 s) and the longest call (60 s), with room to spare
+    stop_grace_period: 35s # as `breakerd check` advises, or more
 
   gateway:
-    <<: *breakerd
+    <<: *hardened
+    build: ..
     command: [simulate, --listen, "0.0.0.0:8490"]
     ports:
-      - 127.0.0.1:8490:8490 # to switch its faults
+      - 127.0.0.1:8490:8490 # its faults and its ledger
     healthcheck:
       disable: true # the image's check is for the sidecar
+
+  orders:
+    <<: *hardened
+    build: ../examples/payment-service
+    command: [place-orders, --per-second, "2"]
+    environment:
+      KAFKA_BROKERS: kafka:9092
+    depends_on:
+      kafka: { condition: service_healthy }
+
+  # One node that is both broker and controller. Topics are created on first use.
+  kafka:
+    image: apache/kafka:4.1.1
+    restart: on-failure
+    environment:
+      KAFKA_NODE_ID: 1
+      KAFKA_PROCESS_ROLES: broker,controller
+      KAFKA_LISTENERS: PLAINTEXT://:9092,CONTROLLER://:9093
+      KAFKA_ADVERTISED_LISTENERS: PLAINTEXT://kafka:9092
+      KAFKA_LISTENER_SECURITY_PROTOCOL_MAP: PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT
+      KAFKA_CONTROLLER_LISTENER_NAMES: CONTROLLER
+      KAFKA_CONTROLLER_QUORUM_VOTERS: 1@localhost:9093
+      KAFKA_OFFSETS_TOPIC_REPLICATION_FACTOR: 1
+      KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
+      KAFKA_LOG_DIRS: /var/lib/kafka/data
+    healthcheck:
+      test: [CMD, /opt/kafka/bin/kafka-topics.sh, --bootstrap-server, "kafka:9092", --list]
+      interval: 10s
+      timeout: 20s
+      start_period: 90s
+
+  prometheus:
+    image: prom/prometheus:v3.5.0
+    restart: on-failure
+    volumes:
+      - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./prometheus/alerts.yaml:/etc/prometheus/alerts.yaml:ro
+    ports:
+      - 127.0.0.1:9090:9090
+
+  grafana:
+    image: grafana/grafana:12.3.1
+    restart: on-failure
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true" # as a viewer
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/breakerd.json
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+    volumes:
+      - ./compose/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro
+      - ./compose/grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/breakerd.yaml:ro
+      - ./grafana/dashboard.json:/etc/grafana/dashboards/breakerd.json:ro
+    ports:
+      - 127.0.0.1:3000:3000
+    depends_on: [prometheus]

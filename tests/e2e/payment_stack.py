@@ -1,0 +1,76 @@
+"""Kafka, the simulator and the example service, for the tests of the example and of the Compose stack."""
+
+import json
+import os
+import re
+import uuid
+from collections import Counter
+from pathlib import Path
+
+from support import PATIENCE, ROOT, http, run
+
+SERVICE = Path(os.environ.get("PAYMENT_SERVICE_BINARY", ROOT / "examples/payment-service/target/debug/payment-service"))
+
+
+class Kafka:
+    """Topics of its own on the broker named by KAFKA_BROKERS, or else on a new mock cluster of librdkafka's."""
+
+    def __init__(self, spawn):
+        self.brokers = os.environ.get("KAFKA_BROKERS") or self._start_mock(spawn)
+        self.orders = f"orders-{uuid.uuid4().hex[:12]}"
+        self.env = {"KAFKA_BROKERS": self.brokers, "ORDERS_TOPIC": self.orders}
+
+    @staticmethod
+    def _start_mock(spawn):
+        # The cluster lives as long as this idle consumer, which ignores the address that it is given.
+        mock = spawn("kcat", "-C", "-t", "idle", "-b", "127.0.0.1:1", "-X", "test.mock.num.brokers=1")
+        return mock.wait_for(lambda: re.search(r"replaced with (\S+)\n", mock.stderr()), "the mock's start")[1]
+
+    def _kcat(self, *arguments, **options):
+        return run("kcat", "-b", self.brokers, "-q", *arguments, timeout=PATIENCE, errors="replace", **options)
+
+    def publish(self, *messages):
+        lines = (message if isinstance(message, str) else json.dumps(message) for message in messages)
+        self._kcat("-P", "-t", self.orders, "-X", "sticky.partitioning.linger.ms=0", input="\n".join(lines) + "\n")
+
+    def read(self, suffix):
+        """Every message of one of the service's topics, with its headers as a dict."""
+        topic = f"{self.orders}.{suffix}"
+        self._kcat("-L", "-t", topic, "-X", "allow.auto.create.topics=true")
+        lines = self._kcat("-C", "-t", topic, "-e", "-J", "-X", "fetch.wait.max.ms=10").splitlines()
+        messages = [json.loads(line) for line in lines]
+        return [each | {"headers": dict(zip(*[iter(each["headers"])] * 2, strict=True))} for each in messages]
+
+    def placed_at(self):
+        return [int(line) for line in self._kcat("-C", "-t", self.orders, "-e", "-f", "%T\n").split()]
+
+    def reasons(self, suffix):
+        return sorted((message["key"] or "", message["headers"]["reason"]) for message in self.read(suffix))
+
+    def results(self):
+        return [json.loads(message["payload"]) for message in self.read("results")]
+
+
+class Simulator:
+    """A process that is `breakerd simulate`."""
+
+    def __init__(self, process):
+        self.url = process.wait_for(lambda: re.search(r"(http://\S+)\n", process.stdout()), "the simulator's start")[1]
+
+    def set_faults(self, **faults):
+        http("POST", f"{self.url}/_sim/faults", json=faults).raise_for_status()
+
+    def ledger(self):
+        return http("GET", f"{self.url}/_sim/ledger").json()
+
+    def calls(self):
+        return self.ledger()["calls"]["received"]
+
+    def booked(self, status):
+        return [entry for entry in self.ledger()["entries"] if entry["status"] == status]
+
+    def times_charged(self):
+        return Counter(entry["order_id"] for entry in self.booked("succeeded"))
+
+    def charged_twice(self):
+        return [order_id for order_id, times in self.times_charged().items() if times > 1]

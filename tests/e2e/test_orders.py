@@ -1,0 +1,277 @@
+"""The example payment service, between Kafka and breakerd."""
+
+import re
+import signal
+import socket
+from collections import Counter
+
+import pytest
+from payment_stack import SERVICE, Kafka, Simulator
+from support import PATIENCE, wait_for
+
+pytestmark = pytest.mark.example
+
+VERDICT = re.compile(r"^\S+ +\w+ (?:approved|declined|not charged|rejected|may have been charged)\b", re.MULTILINE)
+
+
+def order(number, **changes):
+    source = "tok_chargeDeclined" if number % 10 == 0 else "tok_visa"
+    return {"order_id": f"A-{number}", "amount_cents": 100 + number, "source": source} | changes
+
+
+class Shop:
+    def __init__(self, spawn, binary, start_sidecar):
+        self._spawn, self._start_sidecar = spawn, start_sidecar
+        self.kafka = Kafka(spawn)
+        self.gateway = Simulator(spawn(binary, "simulate", "--listen", "127.0.0.1:0"))
+
+    def start_sidecar(self, settings=""):
+        self.sidecar = self._start_sidecar(f'upstreams.gateway.url = "{self.gateway.url}"\n[defaults]\n{settings}')
+        self.sidecar_url = self.sidecar.url
+
+    def command(self, *arguments):
+        return self._spawn(SERVICE, *arguments, env=self.kafka.env | {"SIDECAR_URL": self.sidecar_url})
+
+    def start_service(self):
+        self.service = self.command("run")
+
+    def handle(self, *messages):
+        """Publishes them, and waits until the service has a verdict on each."""
+        expected = len(VERDICT.findall(self.service.stderr())) + len(messages)
+        self.kafka.publish(*messages)
+        self.service.wait_for(lambda: len(VERDICT.findall(self.service.stderr())) >= expected, "the verdicts")
+
+    def stop_service(self):
+        self.service.child.terminate()
+        assert self.service.child.wait(PATIENCE) == 0
+
+    def replay(self, *options):
+        process = self.command("replay", *options)
+        return process.child.wait(2 * PATIENCE), process.stderr()
+
+    def wait_until_calls_are_admitted(self):
+        wait_for(lambda: self.sidecar.state("gateway") != "open", "the cooldown's end")
+
+
+@pytest.fixture
+def shop(spawn, binary, start_sidecar):
+    return Shop(spawn, binary, start_sidecar)
+
+
+def test_a_thousand_orders_cross_an_outage_with_none_lost_and_none_charged_twice(shop):
+    orders = [order(number) for number in range(1000)]
+    kafka, gateway = shop.kafka, shop.gateway
+    shop.start_sidecar('timeout = "3s"\nbreaker = { consecutive_failures = 5, cooldown = "1s" }')
+    shop.start_service()
+
+    # The gateway ignores keys throughout, so any order that is sent twice is charged twice.
+    gateway.set_faults(ignore_keys=True)
+    shop.handle(*orders[:200])
+    outage = [
+        {"errors": 1, "after_charging": True},
+        {"errors": 1, "status": 503},
+        {"resets": 1, "after_charging": True},
+        {"hang": 1, "after_charging": True},
+    ]
+    for first, faults in zip(range(200, 600, 100), outage, strict=True):
+        gateway.set_faults(ignore_keys=True, **faults)
+        shop.wait_until_calls_are_admitted()
+        shop.handle(*orders[first : first + 100])
+    gateway.set_faults(ignore_keys=True)
+    shop.handle(*orders[600:800])
+    shop.wait_until_calls_are_admitted()
+    shop.handle(*orders[800:])
+    shop.stop_service()
+
+    dead_letters = dict(kafka.reasons("dead-letters"))
+    assert set(dead_letters.values()) == {"circuit_open"}
+    assert not dead_letters.keys() & {entry["order_id"] for entry in gateway.ledger()["entries"]}
+    assert shop.replay()[0] == 0
+    calls = gateway.calls()
+    assert shop.replay()[0] == 0
+    assert gateway.calls() == calls == 1000
+
+    results, doubts = kafka.results(), kafka.reasons("reconciliation")
+    print(Counter(result["status"] for result in results), Counter(why for _, why in doubts), len(dead_letters))
+    assert gateway.charged_twice() == []
+    placed = {each["order_id"]: each["amount_cents"] for each in orders}
+    assert sorted([result["order_id"] for result in results] + [id_ for id_, _ in doubts]) == sorted(placed)
+    assert kafka.read("rejected") == []
+
+    charges = {entry["order_id"]: entry for entry in gateway.booked("succeeded")}
+    declines = {entry["order_id"] for entry in gateway.booked("failed")}
+    for result in results:
+        if result["status"] == "approved":
+            charge = charges[result["order_id"]]
+            assert (charge["id"], charge["amount"]) == (result["charge"], placed[result["order_id"]])
+        else:
+            assert result["order_id"] in declines - charges.keys()
+    assert {result["status"] for result in results} == {"approved", "declined"}
+    assert {why for _, why in doubts} == {"gateway_500", "gateway_503", "connection_lost", "timeout"}
+    assert all(id_ in charges.keys() | declines for id_, why in doubts if why != "gateway_503")
+
+
+def test_the_ledger_shows_a_duplicate_when_there_is_one(shop):
+    shop.start_sidecar()
+    shop.start_service()
+    shop.handle(order(1), order(1))
+    assert shop.gateway.charged_twice() == []
+
+    shop.gateway.set_faults(ignore_keys=True)
+    shop.handle(order(2), order(2))
+    assert shop.gateway.charged_twice() == ["A-2"]
+
+
+def start_a_slow_charge(shop):
+    shop.start_sidecar()
+    shop.gateway.set_faults(latency="3s", after_charging=True)
+    shop.start_service()
+    shop.kafka.publish(order(1))
+    shop.service.wait_for(shop.gateway.times_charged, "the charge")
+
+
+def test_after_a_crash_the_order_is_delivered_again_and_charged_once(shop):
+    start_a_slow_charge(shop)
+    shop.service.child.kill()
+    shop.gateway.set_faults()
+    wait_for(lambda: shop.gateway.ledger()["calls"]["in_flight"] == 0, "the first call's end")
+    assert shop.kafka.results() == []
+
+    shop.start_service()
+    (result,) = shop.service.wait_for(shop.kafka.results, "the result")
+    assert shop.gateway.calls() == 2
+    assert [entry["id"] for entry in shop.gateway.booked("succeeded")] == [result["charge"]]
+
+
+def test_sigterm_finishes_and_commits_the_order_in_hand(shop):
+    start_a_slow_charge(shop)
+    shop.stop_service()
+    assert [result["status"] for result in shop.kafka.results()] == ["approved"]
+
+    # Enough orders to reach every partition, so that a redelivery would come before the last of them.
+    shop.gateway.set_faults()
+    shop.start_service()
+    shop.handle(*map(order, range(2, 42)))
+    shop.stop_service()
+    assert sorted(result["amount_cents"] for result in shop.kafka.results()) == list(range(101, 142))
+
+
+def test_a_sidecar_that_dies_leaves_the_order_in_hand_unknown_and_the_next_unsent(shop):
+    start_a_slow_charge(shop)
+    shop.sidecar.process.child.kill()
+    shop.service.wait_for(lambda: shop.kafka.read("reconciliation"), "the verdict")
+    with socket.socket() as holder:  # so that no other program takes the port
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", int(shop.sidecar.address.split(":")[1])))
+        shop.handle(order(2))
+    shop.stop_service()
+
+    ((order_id, reason),) = shop.kafka.reasons("reconciliation")
+    assert (order_id, reason.split(":")[0]) == ("A-1", "no_reply")
+    assert shop.kafka.reasons("dead-letters") == [("A-2", "sidecar_down")]
+
+
+def test_a_charged_order_that_comes_again_while_the_circuit_is_open_is_no_dead_letter(shop):
+    shop.start_sidecar('breaker = { consecutive_failures = 1, cooldown = "10m" }')
+    shop.gateway.set_faults(resets=1, after_charging=True)
+    shop.start_service()
+    shop.handle(order(1))
+    shop.handle(order(1), order(2))
+    shop.stop_service()
+
+    assert shop.kafka.reasons("reconciliation") == [("A-1", "connection_lost"), ("A-1", "sent_before")]
+    assert shop.kafka.reasons("dead-letters") == [("A-2", "circuit_open")]
+    assert re.search(r'WARN not charged.*"A-2" reason="circuit_open"', shop.service.stderr())
+    assert shop.kafka.results() == []
+
+
+def test_bad_orders_and_refusals_are_kept_and_none_is_a_decline(shop):
+    shop.start_sidecar('max_request_body = "1KiB"')
+    shop.start_service()
+    malformed = ["not JSON", '{"order_id": "A-1"}', '{"order_id": "a\\nb", "amount_cents": 1}', "x" * 100_000]
+    shop.handle(*malformed, order(2, source="x" * 2000), order(3, currency="dollars"), order(4))
+    shop.handle(order(4, amount_cents=1))
+    for number, status in [(5, 401), (6, 409), (7, 429)]:
+        shop.gateway.set_faults(errors=1, status=status)
+        shop.handle(order(number))
+    shop.stop_service()
+
+    mendable = [("A-2", "body_too_large"), ("A-3", "gateway_400"), ("A-5", "gateway_401")]
+    assert shop.kafka.reasons("rejected") == [("", "malformed_order")] * 4 + mendable
+    assert {each["payload"] for each in shop.kafka.read("rejected") if not each["key"]} == {*malformed[:3], None}
+    assert shop.kafka.reasons("reconciliation") == [("A-4", "gateway_400"), ("A-6", "gateway_409")]
+    assert shop.kafka.reasons("dead-letters") == [("A-7", "gateway_429")]
+    assert [(result["order_id"], result["status"]) for result in shop.kafka.results()] == [("A-4", "approved")]
+
+    # It ends although most of them are rejected again, into the topic that it reads.
+    shop.gateway.set_faults()
+    assert shop.replay("--rejected")[0] == 0
+    assert shop.gateway.times_charged() == {"A-4": 1, "A-5": 1}
+    assert len(shop.kafka.read("rejected")) == 7 + 6
+
+
+def dead_letter(shop, orders):
+    """Leaves these orders as dead letters, and the gateway healthy."""
+    shop.start_sidecar()
+    shop.gateway.set_faults(errors=1, status=429)
+    shop.start_service()
+    shop.handle(*orders)
+    shop.stop_service()
+    shop.gateway.set_faults()
+
+
+def test_a_replay_waits_for_retry_after_instead_of_knocking(shop):
+    shop.start_sidecar('breaker = { consecutive_failures = 1, cooldown = "10s" }')
+    shop.gateway.set_faults(errors=1)
+    shop.start_service()
+    shop.handle(order(1), order(2))
+    shop.gateway.set_faults()
+    shop.stop_service()
+
+    assert shop.replay()[0] == 0
+    assert [result["status"] for result in shop.kafka.results()] == ["approved"]
+    assert shop.sidecar.metric("breakerd_calls_total", outcome="blocked") == 1
+
+
+def test_a_replay_that_gives_up_or_is_stopped_leaves_its_letter_for_the_next(shop):
+    dead_letter(shop, [order(1)])
+    shop.gateway.set_faults(errors=1, status=429)
+    status, log = shop.replay("--patience-seconds", "2")
+    assert status == 1
+    assert "still can't be sent" in log
+
+    stopped = shop.command("replay")
+    stopped.wait_for(lambda: "waiting to try again" in stopped.stderr(), "a refusal")
+    stopped.child.send_signal(signal.SIGTERM)
+    assert stopped.child.wait(PATIENCE) == 1
+
+    shop.gateway.set_faults()
+    assert shop.replay()[0] == 0
+    assert shop.gateway.times_charged() == {"A-1": 1}
+    assert len(shop.kafka.read("dead-letters")) == 1
+
+
+def test_two_replays_at_once_both_end_and_charge_each_order_once(shop):
+    orders = [order(number, source="tok_visa") for number in range(40)]
+    dead_letter(shop, orders)
+
+    replays = [shop.command("replay"), shop.command("replay")]
+    assert [replay.child.wait(PATIENCE) for replay in replays] == [0, 0]
+    assert shop.gateway.times_charged() == {each["order_id"]: 1 for each in orders}
+
+
+def test_a_letter_whose_key_the_gateway_may_have_forgotten_is_reconciled_and_not_sent(shop):
+    dead_letter(shop, [order(1)])
+    (letter,) = shop.kafka.read("dead-letters")
+    assert letter["ts"] == shop.kafka.placed_at()[0]
+
+    assert shop.command("--key-lifetime-seconds", "1", "replay").child.wait(PATIENCE) == 0
+    assert shop.kafka.reasons("reconciliation") == [("A-1", "key_expired")]
+    assert shop.gateway.calls() == 1
+
+
+def test_a_replay_with_no_letters_ends(shop):
+    shop.start_sidecar()
+    status, log = shop.replay()
+    assert status == 0
+    assert "replayed=0" in log
