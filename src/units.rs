@@ -26,6 +26,14 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+pub fn parse_period(text: &str) -> Result<Duration, String> {
+    at_least_a_millisecond(parse_duration(text)?)
+}
+
+pub fn at_least_a_millisecond(period: Duration) -> Result<Duration, String> {
+    if period < Duration::from_millis(1) { Err("too short: the least is \"1ms\"".to_owned()) } else { Ok(period) }
+}
+
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let text: String = text.split_whitespace().collect();
     refuse_thousands_comma(&text)?;

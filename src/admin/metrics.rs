@@ -12,7 +12,7 @@ use metrics_exporter_prometheus::LabelSet;
 use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
 
 use super::Admin;
-use crate::policy::breaker::State;
+use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
 use crate::policy::outcome::Outcome;
 use crate::report::{self, BUCKETS, Tally};
@@ -24,6 +24,7 @@ pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
     let routes: Vec<_> = (routing.routes.iter())
         .map(|route| RouteNow {
             labels: label("route", &route.config.name),
+            mode: route.config.breaker.mode,
             view: route.circuit.view(),
             tally: &route.circuit.tally,
         })
@@ -39,6 +40,7 @@ pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
 
 struct RouteNow<'a> {
     labels: LabelSet,
+    mode: Mode,
     view: View,
     tally: &'a Tally,
 }
@@ -50,6 +52,10 @@ fn circuits(page: &mut Page, routes: &[RouteNow<'_>]) {
             page.sample(&route.labels, Some(("state", state.name())), u8::from(route.view.state == state));
         }
     }
+    page.gauge("breakerd_circuit_forced", "1 while an operator holds the circuit open or closed.");
+    routes.iter().for_each(|route| page.sample(&route.labels, None, u8::from(route.view.hold.is_some())));
+    page.gauge("breakerd_circuit_shadow", "1 in shadow mode, where only a hold blocks calls.");
+    routes.iter().for_each(|route| page.sample(&route.labels, None, u8::from(route.mode == Mode::Shadow)));
     page.counter("breakerd_circuit_transitions_total", "Changes of state, by the state entered.");
     for route in routes {
         for state in State::ALL {

@@ -1,30 +1,42 @@
-//! The admin port: state, metrics and health.
+//! The admin port: state, controls, metrics and health.
 
+mod controls;
+mod events;
+mod guard;
 mod metrics;
+mod page;
 mod state;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
+use axum::Json;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
-use axum::{Json, Router};
+use axum::routing::{get, post};
+use guard::Ends;
 use hyper::server::conn::http1::Builder;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+pub use state::{Overview, RouteState};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::call::Proxy;
+use crate::config::Token;
 use crate::report::Count;
 
 pub struct Admin {
     proxy: Arc<Proxy>,
     /// Bounded, so that the admin port can't take the descriptors that calls need.
     most_connections: usize,
+    /// Event streams never end, so they get only half of the connections.
+    streams: Arc<Semaphore>,
+    token: ArcSwapOption<Token>,
     pub stopping: AtomicBool,
     pub reloads: Reloads,
 }
@@ -38,7 +50,13 @@ pub struct Reloads {
 
 impl Admin {
     pub fn new(proxy: Arc<Proxy>, most_connections: usize) -> Self {
-        Self { proxy, most_connections, stopping: AtomicBool::new(false), reloads: Reloads::default() }
+        let (streams, (token, stopping, reloads)) =
+            (Arc::new(Semaphore::new(most_connections / 2)), Default::default());
+        Self { proxy, most_connections, streams, token, stopping, reloads }
+    }
+
+    pub fn set_token(&self, token: Option<Token>) {
+        self.token.store(token.map(Arc::new));
     }
 }
 
@@ -51,25 +69,35 @@ impl Reloads {
 
 pub async fn serve(listener: TcpListener, admin: Arc<Admin>) {
     let places = Arc::new(Semaphore::new(admin.most_connections));
-    let router = Router::new()
+    let router = page::routes()
         .route("/internal/circuit-breaker", get(state::all))
         .route("/internal/circuit-breaker/{route}", get(state::one))
+        .route("/internal/circuit-breaker/{route}/{control}", post(controls::apply))
+        .route("/internal/events", get(events::stream))
         .route("/metrics", get(metrics::scrape))
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(ready))
         .fallback(async || refusal(StatusCode::NOT_FOUND, "no such page: this is breakerd's admin port"))
         .with_state(admin);
     while let Ok(place) = places.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let accepted = listener.accept().await;
+        let Ok((ends, stream)) =
+            accepted.and_then(|(stream, peer)| Ok((Ends { local: stream.local_addr()?, peer }, stream)))
+        else {
             tokio::time::sleep(crate::net::PAUSE_AFTER_ERROR).await;
             continue;
         };
         let _ = stream.set_nodelay(true);
+        let router = TowerToHyperService::new(router.clone());
+        let service = service_fn(move |mut request: hyper::Request<_>| {
+            request.extensions_mut().insert(ends);
+            router.call(request)
+        });
         let connection = Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(Duration::from_secs(5))
             .max_buf_size(32 << 10)
-            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+            .serve_connection(TokioIo::new(stream), service);
         tokio::spawn(async move { drop((connection.await, place)) });
     }
 }

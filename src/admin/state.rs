@@ -11,16 +11,18 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 
 use super::{Admin, refusal};
-use crate::clock::rfc3339;
-use crate::config::normalized_name;
+use crate::clock::{self, rfc3339};
+use crate::config::{closest, normalized_name};
 use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
 use crate::policy::outcome::Outcome;
-use crate::route::{Route, View};
+use crate::report::Count;
+use crate::route::{Route, Routing, View};
 
 #[derive(Serialize, Deserialize)]
 pub struct Overview {
     pub state: State,
+    pub time: String,
     pub routes: BTreeMap<Arc<str>, RouteState>,
 }
 
@@ -29,16 +31,33 @@ pub struct RouteState {
     pub state: State,
     pub mode: Mode,
     pub forced: bool,
+    pub hold_ends_in_ms: Option<u64>,
     pub since: String,
     pub reason: String,
+    pub outage: Option<Outage>,
     pub retry_in_ms: Option<u64>,
     pub in_flight: u32,
     pub counts: Counts,
     pub would_block: u64,
+    pub latency: Latency,
     pub failures_in_a_row: u32,
     pub window: Window,
     pub last_failure: Option<LastFailure>,
     pub thresholds: Thresholds,
+}
+
+/// When and why the circuit left the closed state. `since` and `reason` move with every probe.
+#[derive(Serialize, Deserialize)]
+pub struct Outage {
+    pub since: String,
+    pub reason: String,
+}
+
+/// Of the calls that made an attempt, since the start.
+#[derive(Serialize, Deserialize)]
+pub struct Latency {
+    pub calls: u64,
+    pub total_ms: f64,
 }
 
 /// As they are now, with what `auto` has fitted.
@@ -76,20 +95,29 @@ pub struct LastFailure {
 
 impl RouteState {
     pub fn of(route: &Route) -> Self {
+        let tally = &route.circuit.tally;
         let view @ View { window: (calls, failures), .. } = route.circuit.view();
-        let [success, failure, ignored, blocked] =
-            Outcome::ALL.map(|outcome| route.circuit.tally.calls[outcome as usize].get());
+        let [success, failure, ignored, blocked] = Outcome::ALL.map(|outcome| tally.calls[outcome as usize].get());
         let (settings, fitted) = (&route.config.breaker, view.thresholds);
         Self {
             state: view.state,
             mode: route.config.breaker.mode,
-            forced: false,
+            forced: view.hold.is_some(),
+            hold_ends_in_ms: view
+                .hold
+                .and_then(|hold| hold.until)
+                .map(|until| millis(until.saturating_sub(clock::now()))),
+            outage: view.outage.map(|(since, reason)| Outage { since: rfc3339(since), reason: reason.to_string() }),
+            latency: Latency {
+                calls: tally.durations.iter().map(Count::get).sum(),
+                total_ms: tally.total_micros.get() as f64 / 1e3,
+            },
             since: rfc3339(view.since),
             reason: view.reason.to_string(),
             retry_in_ms: view.next_probe_in.map(millis),
             in_flight: view.in_flight,
             counts: Counts { success, failure, ignored, blocked },
-            would_block: route.circuit.tally.would_block.get(),
+            would_block: tally.would_block.get(),
             failures_in_a_row: view.failures_in_a_row,
             window: Window { calls, failures },
             thresholds: Thresholds {
@@ -119,12 +147,24 @@ pub async fn all(Shared(admin): Shared<Arc<Admin>>) -> Json<Overview> {
     let routes: BTreeMap<_, _> =
         routing.routes.iter().map(|route| (route.config.name.clone(), RouteState::of(route))).collect();
     let can_block = routes.values().filter(|route| route.mode == Mode::Enforce || route.forced);
-    Json(Overview { state: can_block.map(|route| route.state).max().unwrap_or(State::Closed), routes })
+    let state = can_block.map(|route| route.state).max().unwrap_or(State::Closed);
+    Json(Overview { state, time: rfc3339(jiff::Timestamp::now()), routes })
 }
 
 pub async fn one(Shared(admin): Shared<Arc<Admin>>, Path(name): Path<String>) -> Response {
-    match admin.proxy.routing.load().named(&normalized_name(&name)) {
+    let routing = admin.proxy.routing.load();
+    match routing.named(&normalized_name(&name)) {
         Some(route) => Json(RouteState::of(route)).into_response(),
-        None => refusal(StatusCode::NOT_FOUND, "no such route: /internal/circuit-breaker lists them"),
+        None => no_such_route(&name, &routing),
     }
+}
+
+pub fn no_such_route(asked: &str, routing: &Routing) -> Response {
+    let names = || routing.routes.iter().map(|route| &*route.config.name);
+    let mend = match closest(asked, names()) {
+        Some(near) => format!("did you mean {near:?}?"),
+        None if routing.routes.len() <= 20 => format!("the routes are {}", names().collect::<Vec<_>>().join(", ")),
+        None => "/internal/circuit-breaker lists them".to_owned(),
+    };
+    refusal(StatusCode::NOT_FOUND, &format!("no such route: {mend}"))
 }

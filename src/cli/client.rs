@@ -38,6 +38,10 @@ impl AdminUrl {
         }
     }
 
+    pub fn token(&self) -> Result<Option<config::Token>, Failure> {
+        Ok(config::admin_token_for(config::file_if_any(self.config.as_deref()))?)
+    }
+
     fn configured(&self) -> Result<SocketAddr, Failure> {
         if let Some(address) = std::env::var("BREAKERD_ADMIN_LISTEN").ok().filter(|address| !address.is_empty()) {
             return parse_address(&address).map_err(|cause| Failure::usage(format!("BREAKERD_ADMIN_LISTEN: {cause}")));
@@ -71,6 +75,21 @@ pub async fn send(request: Result<Request<Bytes>, hyper::http::Error>) -> Result
 /// Reads a page of the admin port at `base`.
 pub async fn get(base: &str, path: &str) -> Result<Response<Bytes>, Failure> {
     send(Request::get(format!("{base}{path}")).body(Bytes::new())).await.map_err(|cause| no_sidecar(base, &cause))
+}
+
+/// What the admin port answered, or its reason for refusing.
+pub fn json<T: serde::de::DeserializeOwned>(base: &str, reply: &Response<Bytes>) -> Result<T, Failure> {
+    let status = reply.status();
+    let refusal = serde_json::from_slice::<serde_json::Value>(reply.body()).unwrap_or_default();
+    match (serde_json::from_slice(reply.body()), refusal["error"].as_str()) {
+        (Ok(answer), _) if status.is_success() => Ok(answer),
+        (_, Some(reason)) => {
+            Err(Failure::new(format!("{} ({})", reason.replace(char::is_control, " "), status.as_u16())))
+        }
+        _ => Err(Failure::new(format!(
+            "{base} answered {status}, but not as breakerd's admin port does: check --admin-url"
+        ))),
+    }
 }
 
 pub fn no_sidecar(base: &str, cause: &str) -> Failure {

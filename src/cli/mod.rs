@@ -2,10 +2,12 @@
 
 mod check;
 mod client;
+mod control;
 mod demo;
 mod health;
 mod run;
 mod simulate;
+mod status;
 mod tune;
 
 use std::fmt::Display;
@@ -14,7 +16,8 @@ use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::config::ConfigError;
+use crate::config::{self, ConfigError};
+use crate::policy::breaker::Control;
 use crate::server::StartError;
 
 /// A circuit-breaker sidecar for payment gateways
@@ -35,10 +38,22 @@ enum Command {
     Demo(demo::Args),
     /// Run a payment gateway whose faults can be switched while it runs
     Simulate(simulate::Args),
+    /// Show each route's state
+    Status(status::Args),
+    /// Hold a route's circuit open: its calls get 503
+    ForceOpen(control::HoldArgs),
+    /// Hold a route's circuit closed, however many calls fail
+    ForceClose(control::HoldArgs),
+    /// End any hold, close a route's circuit and clear what it has counted
+    Reset(control::Args),
     /// Exit 0 if the sidecar is ready: a health check for containers with no shell
     Health(health::Args),
     /// Replay an access log through the breaker, and recommend settings
     Tune(tune::Args),
+    /// Print the configuration file's JSON Schema, for editors
+    Schema,
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -67,6 +82,17 @@ impl Command {
         match self {
             Self::Run(args) => run::run(args).await,
             Self::Tune(args) => tune::run(&args),
+            Self::Status(args) => status::run(args).await,
+            Self::ForceOpen(args) => control::run(Control::ForceOpen, &args.target, args.duration).await,
+            Self::ForceClose(args) => control::run(Control::ForceClose, &args.target, args.duration).await,
+            Self::Reset(args) => control::run(Control::Reset, &args, None).await,
+            Self::Schema => say(config::schema()),
+            Self::Completions { shell } => {
+                // Into memory first, because clap panics on a closed pipe.
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "breakerd", &mut script);
+                say(String::from_utf8_lossy(&script).trim_end())
+            }
             Self::Check(args) => check::run(&args),
             Self::Demo(args) => demo::run(args).await,
             Self::Simulate(args) => simulate::run(args).await,

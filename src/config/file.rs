@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -13,7 +14,7 @@ use super::problem::{Problem, closest};
 use super::{AccessLog, EgressProxy, Pattern, Url};
 use crate::policy::breaker::Mode;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct File {
     /// The address that the service sends its calls to. Default: 127.0.0.1:8480.
@@ -40,15 +41,18 @@ pub struct File {
     pub routes: BTreeMap<String, Route>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Admin {
     /// The admin address. Default: 127.0.0.1:8481.
     pub listen: Key<Address>,
+    /// A file that holds the token for the controls. BREAKERD_ADMIN_TOKEN beats it.
+    pub token_file: Key<FilePath>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
+#[schemars(extend("required" = ["url"]))]
 pub struct Upstream {
     /// The gateway's address, with a base path if it has one. Required.
     pub url: Key<Url>,
@@ -70,7 +74,7 @@ pub struct Upstream {
     pub egress_proxy: Key<EgressProxy>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Route {
     /// The upstream's name. May be left out where there is only one.
@@ -93,7 +97,7 @@ pub struct Route {
     pub retry: Retry,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Retry {
     /// The attempts that a call may make; 1 switches retries off. Default: 3.
@@ -110,7 +114,7 @@ pub struct Retry {
     pub resend_writes_with_header: Key<Header>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Breaker {
     /// "shadow" moves through the states and reports them, but blocks nothing. Default: "enforce".

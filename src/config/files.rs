@@ -41,12 +41,15 @@ impl Files {
         Ok(text.into_owned())
     }
 
-    /// Reads a file that the setting at `key` names. What isn't text is left for its reader to refuse.
+    /// What isn't text is left for its reader to refuse.
+    pub(super) fn read_lossy(&mut self, path: &Path) -> io::Result<String> {
+        Ok(encoding_rs::UTF_8.decode(&self.read(path)?).0.into_owned())
+    }
+
+    /// Reads a file that the setting at `key` names.
     pub(super) fn read_named(&mut self, path: &Path, key: &[&str]) -> Result<String, super::Problem> {
-        match self.read(path) {
-            Ok(bytes) => Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned()),
-            Err(cause) => Err(super::Problem::at(key, format!("{} cannot be read: {cause}", path.display()))),
-        }
+        self.read_lossy(path)
+            .map_err(|cause| super::Problem::at(key, format!("{} cannot be read: {cause}", path.display())))
     }
 }
 

@@ -8,9 +8,11 @@ use std::time::Duration;
 use hyper::Method;
 use hyper::header::HeaderName;
 use serde::{Deserialize, Deserializer};
+use serde_json::{Value as Json, json};
 use toml::Value;
 
 use super::AccessLog;
+use super::schema::{list_of, or_word};
 use crate::policy::breaker::{Auto, Mode};
 use crate::policy::outcome::Statuses;
 use crate::units;
@@ -19,6 +21,11 @@ pub trait Kind {
     type Value: Clone;
 
     fn read(value: &Value) -> Result<Self::Value, String>;
+
+    /// What an editor should offer and accept. `read` has the last word.
+    fn schema() -> Json {
+        json!({ "type": "string" })
+    }
 }
 
 /// A key that the file may leave out.
@@ -110,6 +117,10 @@ impl Kind for AccessLog {
             _ => Err("expected \"off\", \"stdout\" or a file's path, such as \"access.log\"".to_owned()),
         }
     }
+
+    fn schema() -> Json {
+        json!({ "type": "string", "examples": ["off", "stdout", "access.log"] })
+    }
 }
 
 pub struct Flag;
@@ -120,6 +131,10 @@ impl Kind for Flag {
     fn read(value: &Value) -> Result<bool, String> {
         let quoted = || [true, false].into_iter().find(|flag| is_word(value, &flag.to_string()));
         value.as_bool().or_else(quoted).ok_or("expected true or false".to_owned())
+    }
+
+    fn schema() -> Json {
+        json!({ "type": "boolean" })
     }
 }
 
@@ -191,6 +206,10 @@ impl Kind for Delay {
             _ => units::parse_duration(text(value, "5s")?),
         }
     }
+
+    fn schema() -> Json {
+        json!({ "type": "string", "pattern": "[0-9].*[A-Za-z]", "examples": ["500ms", "5s", "1m30s"] })
+    }
 }
 
 /// A duration of a millisecond or more.
@@ -200,10 +219,11 @@ impl Kind for Period {
     type Value = Duration;
 
     fn read(value: &Value) -> Result<Duration, String> {
-        match Delay::read(value)? {
-            period if period < Duration::from_millis(1) => Err("too short: the least is \"1ms\"".to_owned()),
-            period => Ok(period),
-        }
+        units::at_least_a_millisecond(Delay::read(value)?)
+    }
+
+    fn schema() -> Json {
+        Delay::schema()
     }
 }
 
@@ -219,6 +239,10 @@ impl Kind for Size {
         };
         usize::try_from(bytes).ok().filter(|_| bytes <= 64 << 30).ok_or("too large: the most is \"64GiB\"".to_owned())
     }
+
+    fn schema() -> Json {
+        json!({ "type": ["string", "integer"], "pattern": "[0-9]", "examples": ["64KiB", "16MiB"] })
+    }
 }
 
 /// A whole number from 1 to `MOST`.
@@ -230,6 +254,10 @@ impl<const MOST: u32> Kind for Count<MOST> {
     fn read(value: &Value) -> Result<u32, String> {
         let count = number(value).filter(|count| count.fract() == 0.0 && (1.0..=MOST.into()).contains(count));
         count.map(|count| count as u32).ok_or_else(|| format!("expected a whole number from 1 to {MOST}"))
+    }
+
+    fn schema() -> Json {
+        json!({ "type": "integer", "minimum": 1, "maximum": MOST })
     }
 }
 
@@ -244,6 +272,10 @@ impl Kind for Share {
         let share = percent.map(|percent| percent / 100.0).or_else(|| number(value));
         share.filter(|share| (0.0..=1.0).contains(share)).ok_or("expected a share from 0 to 1: 0.5 is 50%".to_owned())
     }
+
+    fn schema() -> Json {
+        json!({ "type": ["number", "string"], "minimum": 0, "maximum": 1, "pattern": "[0-9]" })
+    }
 }
 
 /// `"auto"`, or a value of another kind.
@@ -257,6 +289,10 @@ impl<K: Kind> Kind for OrAuto<K> {
             return Ok(Auto::Fitted);
         }
         K::read(value).map(Auto::Exactly).map_err(|mend| format!("{mend}, or \"auto\""))
+    }
+
+    fn schema() -> Json {
+        or_word("auto", K::schema())
     }
 }
 
@@ -273,6 +309,10 @@ impl<K: Kind> Kind for OrOff<K> {
             K::read(value).map(Some).map_err(|mend| format!("{mend}, or \"off\""))
         }
     }
+
+    fn schema() -> Json {
+        or_word("off", K::schema())
+    }
 }
 
 impl Kind for Mode {
@@ -281,6 +321,10 @@ impl Kind for Mode {
     fn read(value: &Value) -> Result<Self, String> {
         let mode = [Self::Enforce, Self::Shadow].into_iter().find(|mode| is_word(value, mode.name()));
         mode.ok_or("expected \"enforce\" or \"shadow\"".to_owned())
+    }
+
+    fn schema() -> Json {
+        json!({ "enum": ["enforce", "shadow"] })
     }
 }
 
@@ -292,6 +336,10 @@ impl Kind for FailureRate {
     fn read(value: &Value) -> Result<f64, String> {
         let share = Share::read(value).ok().filter(|&share| share > 0.0);
         share.ok_or("expected a share above 0 and up to 1 (0.5 is 50%)".to_owned())
+    }
+
+    fn schema() -> Json {
+        Share::schema()
     }
 }
 
@@ -319,6 +367,10 @@ impl Kind for Methods {
         }
         Ok(methods)
     }
+
+    fn schema() -> Json {
+        list_of(Text::schema())
+    }
 }
 
 pub struct StatusList;
@@ -338,5 +390,11 @@ impl Kind for StatusList {
             }
         }
         Ok(statuses.into_iter().collect())
+    }
+
+    fn schema() -> Json {
+        list_of(
+            json!({ "type": ["integer", "string"], "minimum": 300, "maximum": 599, "pattern": "^[3-5][0-9xX]{2}$" }),
+        )
     }
 }

@@ -9,8 +9,10 @@ mod pattern;
 mod problem;
 mod resolve;
 mod routes;
+mod schema;
 mod show;
 mod tls;
+mod token;
 mod url;
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -24,11 +26,13 @@ use hyper::Method;
 use hyper::header::HeaderName;
 pub use kinds::parse_address;
 pub use pattern::{Pattern, Segment};
-pub use problem::ConfigError;
 use problem::Problem;
+pub use problem::{ConfigError, closest};
 pub use routes::normalized_name;
+pub use schema::schema;
 pub use show::breaker_keys;
 pub use tls::Tls;
+pub use token::Token;
 pub use url::Url;
 
 use crate::policy::{breaker, retry};
@@ -44,6 +48,7 @@ pub struct Config {
     /// Where calls arrive: `listen`, and then upstreams' own addresses.
     pub addresses: Vec<SocketAddr>,
     pub admin_listen: SocketAddr,
+    pub admin_token: Option<Token>,
     pub workers: usize,
     pub access_log: AccessLog,
     pub shutdown_delay: Duration,
@@ -154,14 +159,29 @@ pub fn file_if_any(named: Option<&Path>) -> Option<&Path> {
     named.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists()))
 }
 
-/// The admin address in a file, whatever else is wrong with it: a sidecar that has refused a reload is still healthy.
+/// The admin address in a file.
 pub fn admin_listen_in(path: &Path) -> Result<Option<SocketAddr>, ConfigError> {
-    let text = Files::default()
-        .read_named(path, &[])
-        .map_err(|problem| ConfigError::new("--config", None, problem.message))?;
+    Ok(admin_key_in(path, "listen")?.and_then(|address| parse_address(&address).ok()))
+}
+
+/// The admin token that a sidecar started with this file, or with none, would have.
+pub fn admin_token_for(path: Option<&Path>) -> Result<Option<Token>, ConfigError> {
+    let named = path.map(|path| admin_key_in(path, "token_file")).transpose()?.flatten();
+    let file = path.and_then(Path::parent).zip(named).map(|(folder, name)| folder.join(name.trim()));
+    Token::find(file.as_deref(), &mut Files::default())
+        .map_err(|problem| ConfigError::new("the admin token", None, problem.message))
+}
+
+/// Reads it whatever else is wrong with the file: a sidecar that has refused a reload is still running.
+fn admin_key_in(path: &Path, key: &str) -> Result<Option<String>, ConfigError> {
+    let unreadable = |cause| ConfigError::new(path.display(), None, format!("cannot be read: {cause}"));
+    let text = Files::default().read_lossy(path).map_err(unreadable)?;
     let (document, _mistakes) = toml::de::DeTable::parse_recoverable(&text);
-    let listen = document.get_ref().get("admin").and_then(|admin| admin.get_ref().get("listen")?.get_ref().as_str());
-    Ok(listen.and_then(|address| parse_address(address).ok()))
+    Ok(document
+        .get_ref()
+        .get("admin")
+        .and_then(|admin| admin.get_ref().get(key)?.get_ref().as_str())
+        .map(str::to_owned))
 }
 
 /// A name as it is written in a TOML header: bare where it can be.

@@ -7,12 +7,17 @@ use std::time::Duration;
 use super::problem::Problem;
 use super::routes::{self, checked_names};
 use super::tls::TlsReader;
-use super::{AccessLog, Config, DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Files, Source, UpstreamConfig, file};
+use super::{AccessLog, Config, DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Files, Source, Token, UpstreamConfig, file};
 
 /// With no `files` to read through, the result lacks what other files hold, and is not fit to run.
-pub fn config(file: &file::File, source: &Source, folder: &Path, files: Option<&mut Files>) -> Result<Config, Problem> {
+pub fn config(
+    file: &file::File,
+    source: &Source,
+    folder: &Path,
+    mut files: Option<&mut Files>,
+) -> Result<Config, Problem> {
     let mut addresses = vec![source.listen.or(file.listen.0).unwrap_or(DEFAULT_LISTEN)];
-    let upstreams = upstreams(file, &mut addresses, files.map(|files| TlsReader::new(folder, files)))?;
+    let upstreams = upstreams(file, &mut addresses, files.as_deref_mut().map(|files| TlsReader::new(folder, files)))?;
     let admin_listen = source.admin_listen.or(file.admin.listen.0).unwrap_or(DEFAULT_ADMIN_LISTEN);
     if addresses.iter().any(|&address| overlap(address, admin_listen)) {
         let key = match file
@@ -26,10 +31,12 @@ pub fn config(file: &file::File, source: &Source, folder: &Path, files: Option<&
         };
         return Err(Problem::at(&key, format!("calls and the admin port can't share {admin_listen}: change one port")));
     }
+    let token_file = file.admin.token_file.0.as_ref().map(|path| folder.join(path));
     Ok(Config {
         text: None,
         addresses,
         admin_listen,
+        admin_token: files.map_or(Ok(None), |files| Token::find(token_file.as_deref(), files))?,
         workers: file.workers.0.unwrap_or(1) as usize,
         access_log: match file.access_log.get().unwrap_or(AccessLog::Off) {
             AccessLog::File(path) => AccessLog::File(folder.join(path)),

@@ -22,6 +22,15 @@ impl Display for Config {
         writeln!(out, "preserve_header_case = {}", self.preserve_header_case)?;
         writeln!(out, "\n[admin]")?;
         text(out, "listen", self.admin_listen)?;
+        writeln!(
+            out,
+            "# The controls {}.",
+            if self.admin_token.is_some() {
+                "need the token"
+            } else {
+                "have no token, so they work only over loopback"
+            }
+        )?;
         self.upstreams.iter().try_for_each(|config| upstream(out, config, self))?;
         self.routes.iter().try_for_each(|config| route(out, config, &self.upstreams[config.upstream]))
     }

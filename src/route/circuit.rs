@@ -11,10 +11,10 @@ use super::Permit;
 use crate::clock;
 use crate::config::RouteConfig;
 use crate::policy::Moment;
-use crate::policy::breaker::{Blocked, Breaker, Change, Reason, State, Thresholds};
+use crate::policy::breaker::{Blocked, Breaker, Change, Control, Hold, Reason, State, Thresholds};
 use crate::policy::code::Code;
 use crate::policy::retry::Budget;
-use crate::report::Tally;
+use crate::report::{Tally, events};
 use crate::upstream::{Pool, Upstream};
 
 pub struct Circuit {
@@ -31,6 +31,7 @@ pub(super) struct Inner {
     pool: Weak<Pool>,
     since: Timestamp,
     reason: Reason,
+    outage: Option<(Timestamp, Reason)>,
     pub last_failure: Option<LastFailure>,
     alarm: Option<(Moment, AbortHandle)>,
 }
@@ -42,6 +43,11 @@ pub enum Refusal {
 }
 
 impl Inner {
+    fn note(&mut self, change: &Change) {
+        (self.since, self.reason) = (clock::time_of_day(change.at), change.reason);
+        self.outage = self.outage.or(Some((self.since, self.reason))).filter(|_| change.to != State::Closed);
+    }
+
     fn check_room(&self, now: Moment) -> Result<(), Refusal> {
         match self.breaker.blocked(now) {
             Some(blocked) => Err(Refusal::Blocked(blocked)),
@@ -63,6 +69,9 @@ pub struct View {
     pub state: State,
     pub since: Timestamp,
     pub reason: Reason,
+    /// When and why it left the closed state, while it has not come back.
+    pub outage: Option<(Timestamp, Reason)>,
+    pub hold: Option<Hold>,
     pub next_probe_in: Option<Duration>,
     pub thresholds: Thresholds,
     pub in_flight: u32,
@@ -82,6 +91,7 @@ impl Circuit {
             max_in_flight: config.max_in_flight,
             since: Timestamp::now(),
             reason: Reason::Started,
+            outage: None,
             last_failure: None,
             alarm: None,
         };
@@ -117,6 +127,10 @@ impl Circuit {
         })
     }
 
+    pub fn control(self: &Arc<Self>, control: Control, duration: Option<Duration>) {
+        self.with(|inner| inner.breaker.control(control, duration, clock::now()));
+    }
+
     pub fn view(self: &Arc<Self>) -> View {
         let now = clock::now();
         self.with(|inner| inner.breaker.advance(now));
@@ -125,6 +139,8 @@ impl Circuit {
             state: inner.breaker.state(),
             since: inner.since,
             reason: inner.reason,
+            outage: inner.outage,
+            hold: inner.breaker.hold(),
             next_probe_in: inner.breaker.next_probe_in(now),
             thresholds: inner.breaker.thresholds(now),
             in_flight: inner.in_flight,
@@ -143,10 +159,9 @@ impl Circuit {
         {
             self.set_alarm(&mut inner, due);
         }
-        let mut changes = inner.breaker.take_changes();
-        changes.retain(|change| change.from != change.to);
-        if let Some(latest) = changes.last() {
-            (inner.since, inner.reason) = (clock::time_of_day(latest.at), latest.reason);
+        let changes = inner.breaker.take_changes();
+        if !changes.is_empty() {
+            changes.iter().for_each(|change| inner.note(change));
             let pool = inner.pool.upgrade();
             drop(inner);
             changes.iter().for_each(|change| self.announce(change, pool.as_deref()));
@@ -171,8 +186,12 @@ impl Circuit {
     }
 
     fn announce(&self, change: &Change, pool: Option<&Pool>) {
-        self.tally.transitions[change.to as usize].add(1);
         let (route, from, to, reason) = (&*self.name, change.from.name(), change.to.name(), change.reason.to_string());
+        events::publish(route, change);
+        if from == to {
+            return tracing::info!(route, state = to, reason, "circuit keeps its state");
+        }
+        self.tally.transitions[change.to as usize].add(1);
         if change.to == State::Open {
             tracing::warn!(route, from, to, reason, "circuit changed state");
             // A probe must not fail on a connection that died in the outage.

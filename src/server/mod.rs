@@ -94,6 +94,7 @@ impl Sidecar {
         let (listen, admin_listen) = (listeners[0].local_addr()?, admin_listener.local_addr()?);
 
         let admin = Arc::new(Admin::new(proxy.clone(), reloader.seats().admin));
+        admin.set_token(config.admin_token.clone());
         tokio::spawn(admin::serve(admin_listener, admin.clone()));
         let accept =
             |(address, listener)| runtimes[0].spawn(listen::accept(listener, address, proxy.clone(), runtimes.clone()));

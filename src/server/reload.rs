@@ -83,6 +83,7 @@ impl Reloader {
                 }
             }
         }
+        admin.set_token(self.config.admin_token.clone());
         (self.loaded, self.seen) = (files.clone(), files);
     }
 

@@ -29,6 +29,26 @@ impl State {
     }
 }
 
+/// What an operator can do to a circuit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Control {
+    ForceOpen,
+    ForceClose,
+    Reset,
+}
+
+impl Control {
+    pub const ALL: [Self; 3] = [Self::ForceOpen, Self::ForceClose, Self::Reset];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ForceOpen => "force-open",
+            Self::ForceClose => "force-close",
+            Self::Reset => "reset",
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Change {
     pub from: State,
@@ -48,6 +68,8 @@ pub enum Reason {
     ProbesSucceeded(u32),
     NoCalls,
     UpstreamChanged,
+    Control(Control, Option<Duration>),
+    HoldEnded,
 }
 
 impl fmt::Display for Reason {
@@ -70,6 +92,14 @@ impl fmt::Display for Reason {
                 let (percent, window) = (failures * 100 / calls.max(1), units::duration(window));
                 write!(formatter, "{failures} of {calls} calls ({percent}%) failed within {window}")
             }
+            Self::Control(Control::Reset, _) => write!(formatter, "reset by an operator"),
+            Self::Control(control, duration) => {
+                let state = if control == Control::ForceOpen { "open" } else { "closed" };
+                let until = duration
+                    .map_or("until a reset".to_owned(), |duration| format!("for {}", units::duration(duration)));
+                write!(formatter, "forced {state} by an operator, {until}")
+            }
+            Self::HoldEnded => write!(formatter, "the hold ended"),
             Self::CooldownEnded => write!(formatter, "the cooldown ended"),
             Self::ProbeFailed => write!(formatter, "a probe failed"),
             Self::ProbesSucceeded(1) => write!(formatter, "a probe succeeded"),

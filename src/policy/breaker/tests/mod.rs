@@ -175,3 +175,26 @@ fn shadow_mode_blocks_nothing_and_moves_as_if_it_did() {
     story.settle(probe, Success);
     assert_eq!(story.calls(&[Success]), State::Closed);
 }
+
+#[test]
+fn a_hold_outlasts_results_time_and_a_new_upstream() {
+    let mut story = Story::new(Settings { mode: Mode::Shadow, ..fixed() });
+    story.breaker.control(Control::ForceOpen, None, story.now);
+    story.breaker.change_upstream(story.now);
+    assert_eq!(story.wait(seconds(86_400)), State::Open);
+    assert_eq!(story.admit().unwrap_err().retry_in, seconds(10));
+    story.breaker.control(Control::ForceClose, None, story.now);
+    assert_eq!(story.calls(&[Failure; 100]), State::Closed);
+    story.breaker.control(Control::Reset, None, story.now);
+    assert_eq!(story.calls(&[Failure; 2]), State::Closed);
+    assert_eq!(story.calls(&[Failure]), State::Open);
+}
+
+#[test]
+fn a_timed_hold_ends_closed() {
+    let mut story = Story::opened(fixed());
+    story.breaker.control(Control::ForceOpen, Some(seconds(600)), story.now);
+    assert_eq!(story.wait(seconds(599)), State::Open);
+    assert_eq!(story.wait(seconds(1)), State::Closed);
+    assert!(story.breaker.hold().is_none());
+}

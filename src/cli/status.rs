@@ -1,0 +1,110 @@
+use std::io::{self, IsTerminal, Write};
+use std::time::Duration;
+
+use comfy_table::{CellAlignment, Table, presets};
+use jiff::Timestamp;
+
+use super::client::{self, AdminUrl};
+use super::{Failure, say};
+use crate::admin::{Overview, RouteState};
+use crate::policy::breaker::{Mode, State};
+use crate::units::roughly;
+
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Keep watching: redraw on a terminal, and elsewhere print each change
+    #[arg(long, short)]
+    watch: bool,
+    /// Print the admin port's JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    admin: AdminUrl,
+}
+
+struct Reading {
+    text: String,
+    /// Differs from one reading to the next only if some circuit has changed.
+    gist: String,
+}
+
+pub async fn run(args: Args) -> Result<(), Failure> {
+    let base = args.admin.resolve()?;
+    let mut reading = read(&base, args.json).await?;
+    if !args.watch {
+        return say(reading.text);
+    }
+    let (redraws, mut shown) = (io::stdout().is_terminal() && !args.json, None);
+    loop {
+        if redraws || shown.as_ref() != Some(&reading.gist) {
+            let (before, after) = if redraws { (CLEAR_SCREEN, "") } else { ("", if args.json { "" } else { "\n" }) };
+            if writeln!(io::stdout(), "{before}{}{after}", reading.text).is_err() {
+                return Ok(());
+            }
+        }
+        shown = Some(reading.gist);
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        // A sidecar that restarts is just what someone may be watching for.
+        reading = read(&base, args.json).await.unwrap_or_else(|Failure { message, .. }| Reading {
+            text: if args.json { serde_json::json!({ "error": message }).to_string() } else { message },
+            gist: String::new(),
+        });
+    }
+}
+
+async fn read(base: &str, as_json: bool) -> Result<Reading, Failure> {
+    let reply = client::get(base, "/internal/circuit-breaker").await?;
+    let overview: Overview = client::json(base, &reply)?;
+    let gist =
+        overview.routes.iter().map(|(name, route)| format!("{name} {} {}\n", route.since, route.reason)).collect();
+    Ok(Reading {
+        text: if as_json { String::from_utf8_lossy(reply.body()).into_owned() } else { table(&overview) },
+        gist,
+    })
+}
+
+fn table(overview: &Overview) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table.set_header(["ROUTE", "STATE", "FOR", "NEXT PROBE", "IN FLIGHT", "SUCCESS", "FAILURE", "BLOCKED", "REASON"]);
+    for (name, route) in &overview.routes {
+        // Open and half-open alternate all through an outage, and it is the outage that is of interest.
+        let (since, reason) = match &route.outage {
+            Some(outage) if !route.forced => (&outage.since, &outage.reason),
+            _ => (&route.since, &route.reason),
+        };
+        let numbers = [route.in_flight.into(), route.counts.success, route.counts.failure, route.counts.blocked];
+        let words = [name.to_string(), state(route), age(since, &overview.time).unwrap_or_default(), next_probe(route)];
+        table.add_row(words.into_iter().chain(numbers.map(|number| number.to_string())).chain([reason.clone()]));
+    }
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 2));
+    }
+    table.column_iter_mut().take(8).skip(2).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table.trim_fmt()
+}
+
+fn state(route: &RouteState) -> String {
+    let note = match (route.forced, route.mode) {
+        (true, _) => " (forced)",
+        (false, Mode::Shadow) => " (shadow)",
+        (false, Mode::Enforce) => "",
+    };
+    format!("{}{note}", route.state.name())
+}
+
+/// By the sidecar's own clock.
+fn age(since: &str, now: &str) -> Option<String> {
+    let age = now.parse::<Timestamp>().ok()?.duration_since(since.parse().ok()?);
+    Some(roughly(age.try_into().unwrap_or_default()))
+}
+
+fn next_probe(route: &RouteState) -> String {
+    match route.retry_in_ms {
+        Some(millis) if !route.forced => roughly(Duration::from_millis(millis)),
+        None if route.state == State::HalfOpen => "next call".to_owned(),
+        _ => "-".to_owned(),
+    }
+}

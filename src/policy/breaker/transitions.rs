@@ -1,0 +1,173 @@
+//! What moves a breaker from state to state: results, time and operators.
+
+use std::time::Duration;
+
+use super::{
+    Auto, Breaker, Change, Control, Evidence, Hold, Outage, Phase, Reason, Settings, Stall, State, Traffic, Verdict,
+};
+use crate::policy::Moment;
+use crate::policy::outcome::Outcome;
+use crate::policy::window::Window;
+
+/// A half-open circuit that sees no call for this long closes: its evidence is too old to act on.
+const FORGET_AFTER: Duration = Duration::from_secs(300);
+/// Spreads the probes of replicas that opened together.
+const JITTER: f64 = 0.1;
+
+impl Breaker {
+    /// Makes the changes that time alone brings, each at the moment when it was due.
+    pub fn advance(&mut self, now: Moment) {
+        while let Some(due) = self.next_deadline().filter(|&due| due <= now) {
+            if self.slow_call_due() == Some(due) {
+                if let Some(number) = self.slow_calls.take_oldest_as_overdue() {
+                    self.count(number, Outcome::Failure.into(), due);
+                }
+                continue;
+            }
+            match self.phase {
+                Phase::Closed => {
+                    if let Some(waited) = self.stall.look(&self.traffic, due) {
+                        self.open(Reason::Stall { waited }, None, due);
+                    }
+                }
+                Phase::Open { .. } => {
+                    let phase = Phase::HalfOpen { successes: 0, latest_probe: None, latest_call: due };
+                    self.enter(phase, Reason::CooldownEnded, due);
+                }
+                Phase::HalfOpen { .. } => self.close(Reason::NoCalls, due),
+                Phase::Held(_) => self.start_afresh(Reason::HoldEnded, due),
+            }
+        }
+    }
+
+    /// When [`Self::advance`] next has something to do.
+    pub fn next_deadline(&self) -> Option<Moment> {
+        let of_phase = match self.phase {
+            Phase::Closed => self.stall.look_at(),
+            Phase::Open { until } => Some(until),
+            Phase::HalfOpen { latest_call, .. } => Some(latest_call + FORGET_AFTER),
+            Phase::Held(hold) => hold.until,
+        };
+        match (of_phase, self.slow_call_due()) {
+            (Some(one), Some(other)) => Some(one.min(other)),
+            (one, other) => one.or(other),
+        }
+    }
+
+    /// Takes new settings, and keeps the state.
+    pub fn reconfigure(&mut self, settings: Settings, now: Moment) {
+        if settings.window != self.settings.window {
+            self.evidence.window = Window::new(settings.window);
+        }
+        if settings.slow_call != self.settings.slow_call {
+            self.stall = Stall::default();
+        }
+        if let Phase::Open { until } = &mut self.phase {
+            *until = (*until).min(now + settings.max_cooldown.mul_f64(1.0 + JITTER));
+        }
+        self.settings = settings;
+    }
+
+    /// Forgets what it has seen, which was of another upstream.
+    pub fn change_upstream(&mut self, now: Moment) {
+        self.traffic = Traffic::default();
+        if self.hold().is_none() {
+            self.start_afresh(Reason::UpstreamChanged, now);
+        }
+    }
+
+    /// A hold with no `duration` lasts until the next control.
+    pub fn control(&mut self, control: Control, duration: Option<Duration>, now: Moment) {
+        self.advance(now);
+        let (reason, until) = (Reason::Control(control, duration), duration.map(|duration| now + duration));
+        match control {
+            Control::Reset => self.start_afresh(reason, now),
+            _ => self.enter(Phase::Held(Hold { open: control == Control::ForceOpen, until }), reason, now),
+        }
+    }
+
+    /// The changes of state since this was last asked, for the caller to report once it holds no lock.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        std::mem::take(&mut self.changes)
+    }
+
+    pub(super) fn count(&mut self, number: u64, Verdict { outcome, retry_after, .. }: Verdict, now: Moment) {
+        self.history.mark(number, outcome);
+        if number < self.first_current_ticket {
+            return;
+        }
+        match &mut self.phase {
+            Phase::Closed => {
+                self.evidence.count(number, outcome, now);
+                if let Some(reason) = self.reason_to_open(number, outcome, now) {
+                    self.open(reason, retry_after, now);
+                }
+            }
+            Phase::HalfOpen { .. } if outcome == Outcome::Failure => {
+                self.outage.count_failure();
+                self.open(Reason::ProbeFailed, retry_after, now);
+            }
+            Phase::HalfOpen { successes, latest_probe, .. } => {
+                latest_probe.take_if(|probe| probe.number == number);
+                if outcome == Outcome::Success {
+                    self.outage.count_success();
+                    *successes += 1;
+                    if *successes >= self.settings.successes_to_close {
+                        let reason = Reason::ProbesSucceeded(*successes);
+                        self.close(reason, now);
+                    }
+                }
+            }
+            Phase::Open { .. } | Phase::Held(_) => {}
+        }
+    }
+
+    fn reason_to_open(&mut self, number: u64, outcome: Outcome, now: Moment) -> Option<Reason> {
+        let Self { evidence, settings, history, traffic, .. } = self;
+        match outcome {
+            Outcome::Failure => (evidence.too_long_a_run(number, settings, history, traffic))
+                .or_else(|| evidence.too_high_a_rate(settings, history, now)),
+            // It may be the call that fills the window.
+            Outcome::Success => evidence.too_high_a_rate(settings, history, now),
+            Outcome::Ignored | Outcome::Blocked => None,
+        }
+    }
+
+    fn slow_call_due(&self) -> Option<Moment> {
+        let Some(Auto::Exactly(limit)) = self.settings.slow_call else { return None };
+        Some(self.slow_calls.oldest_since()? + limit)
+    }
+
+    pub(super) fn cooldown(&self, now: Moment) -> Duration {
+        let outage = if let Phase::Closed | Phase::Held(_) = self.phase { Outage::beginning(now) } else { self.outage };
+        outage.cooldown(&self.settings, &self.traffic, now)
+    }
+
+    fn open(&mut self, reason: Reason, retry_after: Option<Duration>, now: Moment) {
+        if self.state() == State::Closed {
+            self.outage = Outage::beginning(now);
+        }
+        let cooldown = self.cooldown(now).max(retry_after.unwrap_or_default().min(self.settings.max_cooldown));
+        let until = now + cooldown + cooldown.mul_f64(JITTER * self.jitter.f64());
+        self.enter(Phase::Open { until }, reason, now);
+    }
+
+    fn close(&mut self, reason: Reason, now: Moment) {
+        self.evidence = Evidence::new(&self.settings);
+        self.history.forget_outage();
+        self.enter(Phase::Closed, reason, now);
+    }
+
+    fn start_afresh(&mut self, reason: Reason, now: Moment) {
+        self.history.forget_all();
+        self.close(reason, now);
+    }
+
+    fn enter(&mut self, phase: Phase, reason: Reason, at: Moment) {
+        let from = self.state();
+        self.phase = phase;
+        self.first_current_ticket = self.history.next();
+        self.stall = Stall::default();
+        self.changes.push(Change { from, to: self.state(), at, reason });
+    }
+}
