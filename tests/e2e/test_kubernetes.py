@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from api_server import ApiServer
 from pages import code_block
-from support import ROOT, Process, ReservedPort, http, run
+from support import ROOT, Process, ReservedPort, http, run, wait_for
 
 pytestmark = pytest.mark.kubernetes
 
@@ -163,7 +163,7 @@ def add_pod_monitor_kind(cluster):
         },
     }
     cluster.kubectl("apply", "--filename=-", stdin=json.dumps(definition))
-    cluster.kubectl("wait", "--for=condition=Established", "--filename=-", stdin=json.dumps(definition))
+    wait_for(lambda: cluster.attempt("get", "podmonitors").returncode == 0, "the new kind")
 
 
 @pytest.mark.usefixtures("base")

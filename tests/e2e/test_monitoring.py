@@ -1,0 +1,161 @@
+"""The alert rules and the dashboard, on a real Prometheus that scrapes two sidecars through an outage."""
+
+import json
+import math
+import re
+
+import pytest
+from pages import page
+from support import ROOT, http, run
+
+pytestmark = pytest.mark.monitoring
+
+ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
+DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
+PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
+# What Grafana would fill in, with "All" chosen.
+VARIABLES = {
+    "job": "breakerd",
+    "route": ".*",
+    "instance": ".*",
+    "__interval": "15s",
+    "__rate_interval": "1m",
+    "__range": "30m",
+}
+
+
+def filled_in(query):
+    return re.sub(r"\$(\w+)", lambda variable: VARIABLES[variable[1]], query)
+
+
+class Prometheus:
+    def __init__(self, spawn, port, folder, sidecars):
+        targets = [sidecar.admin_url.removeprefix("http://") for sidecar in sidecars]
+        config = {
+            "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+            "rule_files": [str(ALERTS)],
+            "scrape_configs": [{"job_name": "breakerd", "static_configs": [{"targets": targets}]}],
+        }
+        (folder / "prometheus.yaml").write_text(json.dumps(config))
+        self._url = f"http://{port.address}"
+        self.process = spawn(
+            "prometheus",
+            f"--config.file={folder / 'prometheus.yaml'}",
+            f"--storage.tsdb.path={folder / 'data'}",
+            f"--web.listen-address={port.address}",
+        )
+        self.process.wait_for(lambda: "ready to receive web requests" in self.process.stderr(), "its start")
+        self.process.wait_for(lambda: self.values("sum(up)") == [len(sidecars)], "the first scrapes")
+
+    def get(self, path, **parameters):
+        reply = http("GET", f"{self._url}/api/v1/{path}", params=parameters)
+        assert reply.ok, f"{parameters}: {reply.text}"
+        return reply.json()["data"]
+
+    def values(self, query):
+        values = [float(series["value"][1]) for series in self.get("query", query=query)["result"]]
+        return [value for value in values if not math.isnan(value)]
+
+    def alerts(self):
+        """Those that are pending or firing, each with the number in its summary."""
+        return {
+            (alert["labels"]["alertname"], alert["labels"].get("route")): float(alert["value"])
+            for alert in self.get("alerts")["alerts"]
+            if alert["labels"]["alertname"] != "BreakerdMissing"  # pending until the first scrape
+        }
+
+
+@pytest.fixture
+def gateway(binary, spawn):
+    process = spawn(binary, "simulate", "--listen", "127.0.0.1:0")
+    return process.wait_for(lambda: re.search(r"(http://\S+)\n", process.stdout()), "its start")[1]
+
+
+@pytest.fixture
+def sidecars(start_sidecar, gateway):
+    config = f"""
+        upstreams.gateway.url = "{gateway}"
+        defaults.breaker.cooldown = "10m"
+        routes.charge.path = "/v1/charges"
+        routes.refund = {{ path = "/v1/refunds", breaker.mode = "shadow" }}
+    """
+    return [start_sidecar(config) for _ in range(2)]
+
+
+@pytest.fixture
+def prometheus(spawn, reserve_port, tmp_path, sidecars):
+    return Prometheus(spawn, reserve_port(), tmp_path, sidecars)
+
+
+def cause_outage(gateway, sidecars):
+    http("POST", f"{gateway}/_sim/faults", json={"resets": 1}).raise_for_status()
+    for sidecar in sidecars:
+        http("GET", f"{sidecar.url}/v1/charges/ch_1")  # a read, which is retried
+        for path in ["charges", "refunds"] * 10:
+            http("POST", f"{sidecar.url}/v1/{path}", data={"amount": 100})
+
+
+def test_promtool_passes_the_metrics(gateway, sidecars):
+    cause_outage(gateway, sidecars)
+    metrics = http("GET", f"{sidecars[0].admin_url}/metrics").text
+    assert 'breakerd_circuit_state{route="charge",state="open"} 1' in metrics
+    run("promtool", "check", "metrics", input=metrics)
+
+
+def test_every_dashboard_query_returns_data_in_an_outage(gateway, sidecars, prometheus):
+    cause_outage(gateway, sidecars)
+
+    for panel in PANELS:
+        for target in panel["targets"]:
+            query = filled_in(target["expr"])
+            prometheus.process.wait_for(lambda query=query: prometheus.values(query), f"data for {query}")
+
+    headlines = {panel["title"]: filled_in(panel["targets"][0]["expr"]) for panel in PANELS if panel["type"] == "stat"}
+    expected = {"Sidecars up": [2], "Sidecars down": [0], "Routes not closed": [1], "Routes held": [0]}
+    prometheus.process.wait_for(
+        lambda: {title: prometheus.values(headlines[title]) for title in expected} == expected, expected
+    )
+
+    choices = {}
+    for variable in DASHBOARD["templating"]["list"][1:]:
+        series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", filled_in(variable["query"])).groups()
+        choices[variable["name"]] = len(prometheus.get(f"label/{label}/values", **{"match[]": series}))
+    assert choices == {"job": 1, "route": 3, "instance": 2}
+
+
+def test_real_incidents_raise_one_alert_each(binary, gateway, sidecars, prometheus):
+    assert prometheus.alerts() == {}
+
+    def wait_for_alerts(expected):
+        prometheus.process.wait_for(lambda: prometheus.alerts() == expected, expected)
+
+    cause_outage(gateway, sidecars)
+    run(binary, "force-open", "gateway", "--admin-url", sidecars[0].admin_url)
+    for sidecar in sidecars:
+        command = sidecar.process.child.args
+        command[command.index("--config") + 1].write_text("not a configuration")
+    wait_for_alerts(
+        {
+            ("BreakerdCircuitNotClosed", "charge"): 2,
+            ("BreakerdShadowCircuitNotClosed", "refund"): 2,
+            ("BreakerdWritesUnknown", "charge"): 2
+            * sidecars[0].metric("breakerd_unheard_writes_total", route="charge"),
+            ("BreakerdWritesUnknown", "refund"): 20,
+            ("BreakerdHoldForgotten", "gateway"): 1,
+            ("BreakerdReloadFailed", None): 2,
+        }
+    )
+
+    sidecars[1].process.child.kill()
+    prometheus.process.wait_for(lambda: prometheus.alerts().get(("BreakerdDown", None)) == 1, "BreakerdDown")
+
+
+def test_every_panel_takes_its_data_source_from_the_variable():
+    assert DASHBOARD["templating"]["list"][0].items() >= {"name": "datasource", "type": "datasource"}.items()
+    assert {panel["datasource"]["uid"] for panel in PANELS} == {"${datasource}"}
+
+
+def test_every_alert_links_to_its_own_runbook_entry():
+    alerts = re.findall(r"- alert: (\w+)", ALERTS.read_text())
+    assert re.findall(r"runbook: docs/runbook.md#(\w+)", ALERTS.read_text()) == [alert.lower() for alert in alerts]
+    assert re.findall(r"^## (Breakerd\w+)$", page("runbook.md"), re.MULTILINE) == alerts
