@@ -15,10 +15,11 @@ LOG_QUEUE = MIB
 # More than the listener's backlog and the seats for those being turned away can't reach breakerd at once.
 MOST_AT_ONCE = 4000
 # The circuit must stay closed and calls must stay put, or the load would be shed.
+# The route takes its upstream's name so that none is implied, whose limit would count and never be pushed.
 SETTINGS = """
 access_log = "stdout"
 {limits}
-[routes.all]
+[routes.gateway]
 methods = ["GET", "POST"]
 timeout = "10m"
 {route_limits}
