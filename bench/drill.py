@@ -6,7 +6,7 @@ call takes about 50 ms, and every proxy gives up after 10 s. breakerd runs its d
 nearest thing it has to "open after 5 failures, try again after 2 s". A breaker should keep two costs low:
   doomed   calls that reached the gateway and failed there
   refused  calls that the gateway would have served, and that never reached it
-Exits 1 if breakerd's median passes a bound. The bounds apply at 100 calls a second.
+Exits 1 if breakerd's median passes a bound (they apply at 100 calls a second), or if the machine could not keep time.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ from rig.targets import parse, parser_for, positive, proxy
 
 BOUNDED_RATE = 100
 LONGEST_STALL = 0.15
-MOST_TRIES = 3
+MOST_TRIES = 2
 INCIDENTS = {
     "down": Incident("down 15 s", "fail", 1, 15, most_doomed=40, most_refused=100),
     "hang": Incident("hang 15 s", "hang", 1, 15, most_doomed=400, most_refused=150),
@@ -47,7 +47,7 @@ async def play(targets: list[str], calls: list[PlannedCall]) -> dict[str, Costs]
         ports = []
         for target in targets:
             gateway = stack.enter_context(contextlib.closing(await obedient_gateway(calls, arrived[target])))
-            job = Job(gateway.sockets[0].getsockname()[1], timeout=TIMEOUT, breaker=True)
+            job = Job(gateway.sockets[0].getsockname()[1], timeout=TIMEOUT, room=len(calls), breaker=True)
             # In a thread, because this loop's gateway must answer the call that shows the proxy is ready.
             ports.append((await asyncio.to_thread(stack.enter_context, proxy(target, job))).port)
         await asyncio.sleep(1)
@@ -103,6 +103,9 @@ def report(results: dict[Incident, dict[str, list[Costs]]], titles: dict[str, st
     p99_ms, unanswered = statistics.quantiles(lateness, n=100)[98] * 1000, sum(one.unanswered for one in runs)
     punctuality = f"99% started within {p99_ms:.0f} ms of their time and all within {max(lateness) * 1000:.0f} ms"
     print(f"Of {len(lateness):,} calls, {punctuality}; {unanswered} got no response.")
+    if max(lateness) > LONGEST_STALL:
+        print("\n**These counts are distorted**: the machine could not keep time. Use fewer --jobs or --peers.")
+        return False
     return holds
 
 

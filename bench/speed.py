@@ -3,7 +3,7 @@
 
 A call is a 300-byte POST with a fresh idempotency key and a 600-byte answer. Each proxy has one worker and one CPU to
 itself. The load and the gateway share the other CPU and can limit the throughput, so compare CPU per call.
-Each round starts every proxy anew and warms it for a second. Exits 1 if a median misses "must reach".
+Each round starts every proxy anew and warms it up. Exits 1 if a median misses "must reach".
 """
 
 import statistics
@@ -14,7 +14,7 @@ from functools import partial
 
 from rig import PROXY_CPU
 from rig.gateway import Gateway, gateway
-from rig.load import WARM_UP_SECONDS, Figures, flood, paced, warm_flood
+from rig.load import Figures, flood, paced, warm_flood, warm_up
 from rig.peers import PEERS
 from rig.refusal import nginx_refusing, open_circuit
 from rig.report import machine, spread, table
@@ -38,18 +38,19 @@ def over_http(target: str, upstream: Gateway, seconds: int) -> Figures:
 
 def at_fixed_rate(target: str, upstream: Gateway, seconds: int) -> Figures:
     with proxy(target, upstream.https, cpu=PROXY_CPU) as server:
-        # A flood fills the pool, so that two calls that happen to overlap don't wait for a handshake.
-        flood(server, WARM_UP_SECONDS, connections=16)
+        # The warm-up fills the pool, so that two calls that happen to overlap don't wait for a handshake.
+        warm_up(server, connections=16)
         return paced(server, seconds, FIXED_RATE)
 
 
 def refusing(target: str, upstream: Gateway, seconds: int) -> Figures:
     is_peer = target in PEERS
     with nginx_refusing(PROXY_CPU) if is_peer else open_circuit(target, upstream.https, cpu=PROXY_CPU) as server:
-        warm_up, figures = [flood(server, length, refused=True) for length in (WARM_UP_SECONDS, seconds)]
+        warm_up(server)
+        figures = flood(server, seconds, refused=True)
         if not is_peer:
             counted = server.metric("errors_total", 'code="circuit_open"')
-            if counted < warm_up["calls"] + figures["calls"] or counted != server.metric("errors_total"):
+            if counted < figures["calls"] or counted != server.metric("errors_total"):
                 raise SystemExit(f"{target}: some refusals were not circuit_open")
         return figures
 
@@ -136,7 +137,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--rows", nargs="+", choices=LOADS, default=list(LOADS), help="the loads to run (default: all)")
     parser.add_argument("--rounds", type=positive, default=7)
-    parser.add_argument("--seconds", type=positive, default=2, help="of each measurement (default 2)")
+    parser.add_argument("--seconds", type=positive, default=3, help="of each measurement (default 3)")
     options, titles = parse(parser)
     with gateway() as upstream:
         trials = {

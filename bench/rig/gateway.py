@@ -73,5 +73,5 @@ def gateway(cpu: int | None = LOAD_CPU) -> Iterator[Gateway]:
                 access_log {folder}/handshakes resumed;
                 {answer}
             }}"""
-        with serving(pinned(cpu, nginx_with(folder, http)), plain, folder):
+        with serving(pinned(cpu, nginx_with(folder, http, connections=8192)), plain, folder):
             yield Gateway(folder, Job(plain), Job(tls, folder / "ca.pem"), Job(closing, folder / "ca.pem"))

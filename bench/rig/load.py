@@ -17,32 +17,55 @@ from .call import CHARGE, Call, connect, expect, is_whole, receive
 from .process import Server, pinned, program, write
 
 Figures = dict[str, float]
-WARM_UP_SECONDS = 1
 MOST_IN_FLIGHT = 256
 
-SCRIPT = """
+SEND = """
 local head, rest, sent = %s, "\\r\\n\\r\\n" .. string.rep("x", %d), 0
 function request()
   sent = sent + 1
   return head .. string.format("%%012x", sent) .. rest
 end
+"""
+MEASURE = """
 function done(summary, latency)
   local e = summary.errors
   print("RESULT", summary.requests, summary.duration, latency:percentile(50), latency:percentile(99),
     e.status, e.connect + e.read + e.write + e.timeout)
 end
 """
+# Ends with no call in flight. Most proxies drop the upstream connection of a caller that leaves, and would pay for
+# new handshakes during the measurement.
+WARM_UP = """
+local calls, busy, next_call = %d, %d, request
+function request()
+  if sent < calls then return next_call() end
+  busy = busy - 1
+  if busy == 0 then print("WARM") os.exit(0) end
+  return ""
+end
+"""
+
+
+def wrk(server: Server, seconds: int, connections: int, call: Call, ending: str) -> str:
+    # The script ends each key with a count, in place of a UUID's last twelve digits.
+    head = call.head_up_to_key() + str(uuid.uuid4())[:-12]
+    script = write(server.folder / "call.lua", SEND % (json.dumps(head), call.body_bytes) + ending)
+    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
+    command = pinned(LOAD_CPU, [program("wrk"), *options, f"http://127.0.0.1:{server.port}"])
+    return subprocess.check_output(command, text=True)
+
+
+def warm_up(server: Server, connections: int = 64, call: Call = CHARGE) -> None:
+    """Takes the first handshakes, and the first touch of memory, out of what follows."""
+    calls = min(connections * 30, 10_000)
+    if "WARM" not in wrk(server, 60, connections, call, WARM_UP % (calls, connections)):
+        raise SystemExit(f"{server.process.args!r} did not answer every call of the warm-up")
 
 
 def flood(server: Server, seconds: int, connections: int = 64, call: Call = CHARGE, refused: bool = False) -> Figures:
     """Every call must succeed, or with `refused`, every call must get an error status."""
-    # The script ends each key with a count, in place of a UUID's last twelve digits.
-    head = call.head_up_to_key() + str(uuid.uuid4())[:-12]
-    script = write(server.folder / "call.lua", SCRIPT % (json.dumps(head), call.body_bytes))
-    options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
-    command = pinned(LOAD_CPU, [program("wrk"), *options, f"http://127.0.0.1:{server.port}"])
     before = server.cpu_seconds()
-    output = subprocess.check_output(command, text=True)
+    output = wrk(server, seconds, connections, call, MEASURE)
     cpu = server.cpu_seconds() - before
     calls, took_us, p50, p99, error_statuses, broken = map(int, output.rpartition("RESULT")[2].split())
     if not calls or broken or error_statuses != (calls if refused else 0):
@@ -58,8 +81,7 @@ def flood(server: Server, seconds: int, connections: int = 64, call: Call = CHAR
 
 
 def warm_flood(server: Server, seconds: int, connections: int = 64, call: Call = CHARGE) -> Figures:
-    """Leaves out the first handshakes, and the first touch of memory."""
-    flood(server, WARM_UP_SECONDS, connections, call)
+    warm_up(server, connections, call)
     return flood(server, seconds, connections, call)
 
 

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from .process import program, write
 
-# Idle upstream connections to keep: enough that no load here makes a proxy reconnect.
-POOL = 2048
 Json = dict[str, object]
 
 
@@ -17,6 +15,8 @@ class Job:
     # With one, the upstream speaks HTTPS.
     ca_file: Path | None = None
     timeout: int = 10
+    # The calls at once that a peer's limits and pool must have room for. More than it needs would cost it memory.
+    room: int = 256
     # Gives a peer the nearest thing it has to "open after 5 failures, try again after 2 s". breakerd's is always on.
     breaker: bool = False
 
@@ -25,11 +25,11 @@ class Job:
         return "https" if self.ca_file else "http"
 
 
-def nginx_with(folder: Path, http: str) -> list[str]:
+def nginx_with(folder: Path, http: str, connections: int = 1024) -> list[str]:
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     conf = f"""
         daemon off; master_process off; pid {folder}/pid; error_log stderr;
-        events {{ worker_connections {2 * POOL + 64}; }}
+        events {{ worker_connections {connections}; }}
         http {{
             access_log off; keepalive_requests 100000000; client_max_body_size 16m;
             proxy_http_version 1.1;
@@ -44,7 +44,7 @@ def nginx(folder: Path, port: int, job: Job) -> list[str]:
     tls = f"""proxy_ssl_verify on; proxy_ssl_trusted_certificate {job.ca_file}; proxy_ssl_name localhost;
         proxy_ssl_server_name on; proxy_ssl_protocols TLSv1.2 TLSv1.3;"""
     http = f"""
-        upstream gateway {{ server 127.0.0.1:{job.upstream_port}; keepalive {POOL}; keepalive_requests 100000000; }}
+        upstream gateway {{ server 127.0.0.1:{job.upstream_port}; keepalive {job.room}; keepalive_requests 100000000; }}
         server {{
             listen 127.0.0.1:{port} backlog=4096;
             location / {{
@@ -53,7 +53,7 @@ def nginx(folder: Path, port: int, job: Job) -> list[str]:
                 {tls if job.ca_file else ""}
             }}
         }}"""
-    return nginx_with(folder, http)
+    return nginx_with(folder, http, 4 * job.room)
 
 
 def haproxy(folder: Path, port: int, job: Job) -> list[str]:
@@ -63,7 +63,7 @@ def haproxy(folder: Path, port: int, job: Job) -> list[str]:
     conf = f"""
         global
             nbthread 1
-            maxconn {2 * POOL}
+            maxconn {2 * job.room}
         defaults
             mode http
             timeout connect 3s
@@ -84,7 +84,7 @@ def envoy(folder: Path, port: int, job: Job) -> list[str]:
         return {"name": name, "typed_config": {"@type": f"type.googleapis.com/envoy.extensions.{kind}", **fields}}
 
     endpoints = [{"lb_endpoints": [{"endpoint": {"address": address(job.upstream_port)}}]}]
-    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 2 * POOL)
+    limits = dict.fromkeys(("max_connections", "max_pending_requests", "max_requests"), 2 * job.room)
     cluster: Json = {
         "name": "gateway",
         "connect_timeout": "3s",
@@ -122,7 +122,7 @@ def envoy(folder: Path, port: int, job: Job) -> list[str]:
 
 def traefik(folder: Path, port: int, job: Job) -> list[str]:
     """Traefik has no rule for failures in a row; this one opens at half of the last ten seconds' calls."""
-    pool: Json = {"maxIdleConnsPerHost": POOL, "forwardingTimeouts": {"responseHeaderTimeout": f"{job.timeout}s"}}
+    pool: Json = {"maxIdleConnsPerHost": job.room, "forwardingTimeouts": {"responseHeaderTimeout": f"{job.timeout}s"}}
     if job.ca_file:
         pool |= {"rootCAs": [str(job.ca_file)], "serverName": "localhost"}
     rule = "ResponseCodeRatio(500, 600, 0, 600) > 0.5"
@@ -161,7 +161,7 @@ def caddy(folder: Path, port: int, job: Job) -> list[str]:
                 {breaker}
                 transport http {{
                     response_header_timeout {job.timeout}s
-                    keepalive_idle_conns_per_host {POOL}
+                    keepalive_idle_conns_per_host {job.room}
                     {tls}
                 }}
             }}

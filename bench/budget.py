@@ -1,0 +1,78 @@
+#!/usr/bin/env python3
+"""Checks what a call costs against a budget, by counting and not by timing. Needs valgrind, nginx and openssl.
+
+Runs a release binary under callgrind twice, for N and for 2N keyed calls, one after another on one connection.
+The difference leaves out starting and stopping. Exits 1 if a count is over its budget.
+"""
+
+import argparse
+import re
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from rig.call import CHARGE, connect, exchange, expect
+from rig.gateway import gateway
+from rig.peers import Job
+from rig.process import Server, program
+from rig.refusal import CIRCUIT_OPEN, open_circuit
+from rig.report import table
+from rig.targets import DEFAULT_BINARY, binary, positive, proxy
+
+
+@dataclass
+class Budget:
+    title: str
+    start: Callable[..., AbstractContextManager[Server]]
+    response: bytes
+    instructions: int
+    system_calls: float
+
+
+# About 15% above the counts on x86-64, to leave room for another compiler or C library. Lower them as the counts fall.
+BUDGETS = [
+    Budget("a call relayed over HTTP", proxy, b"HTTP/1.1 200 ", instructions=47_700, system_calls=6.9),
+    Budget("a refusal while open", open_circuit, CIRCUIT_OPEN, instructions=25_900, system_calls=3.5),
+]
+
+
+def totals(budget: Budget, path: str, job: Job, calls: int) -> tuple[int, int]:
+    """The instructions and system calls of a whole run."""
+    callgrind = [program("valgrind"), "--tool=callgrind", "--trace-syscalls=yes", "--callgrind-out-file=counts"]
+    with budget.start(path, job, under=[*callgrind, "--vgdb=no"]) as server:
+        with connect(server.port) as connection:
+            for _ in range(calls):
+                expect(exchange(connection, CHARGE.fresh()), budget.response)
+        # callgrind writes its counts as the program exits.
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+        [instructions] = re.findall(r"(?m)^totals: (\d+)", (server.folder / "counts").read_text())
+        names = re.findall(r"SYSCALL\[[\d,]+\]\( *\d+\) (\w+)", (server.folder / "log").read_text(errors="replace"))
+        if not names:
+            raise SystemExit("valgrind traced no system calls")
+        # Reading the clock is a system call only under valgrind.
+        return int(instructions), len(names) - names.count("sys_clock_gettime")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("binary", nargs="?", type=binary, default=DEFAULT_BINARY, help="default: %(default)s")
+    parser.add_argument("--calls", type=positive, default=500, metavar="N", help="default: %(default)s")
+    options = parser.parse_args()
+    lines, holds = [], True
+    with gateway(cpu=None) as upstream:
+        for budget in BUDGETS:
+            short, long = (totals(budget, options.binary, upstream.http, options.calls * n) for n in (1, 2))
+            instructions, system_calls = ((more - less) / options.calls for less, more in zip(short, long, strict=True))
+            within = instructions <= budget.instructions and system_calls <= budget.system_calls
+            holds &= within
+            counts = f"{instructions:,.0f}", f"{budget.instructions:,}", f"{system_calls:.2f}", f"{budget.system_calls}"
+            lines.append([budget.title, *counts, "ok" if within else "**over**"])
+    table(["", "instructions", "budget", "system calls", "budget", ""], lines)
+    sys.exit(0 if holds else 1)
+
+
+if __name__ == "__main__":
+    main()
