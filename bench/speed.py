@@ -50,7 +50,7 @@ def refusing(target: str, upstream: Gateway, seconds: int) -> Figures:
         figures = flood(server, seconds, refused=True)
         if not is_peer:
             counted = server.metric("errors_total", 'code="circuit_open"')
-            if counted < figures["calls"] or counted != server.metric("errors_total"):
+            if counted < figures["calls"] or server.metric("errors_total", 'code="(?!circuit_open")'):
                 raise SystemExit(f"{target}: some refusals were not circuit_open")
         return figures
 

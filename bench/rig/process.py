@@ -38,7 +38,7 @@ class Server:
         return {thread.name: int((thread / "schedstat").read_text().split()[2]) for thread in threads}
 
     def metric(self, name: str, label: str = "") -> int:
-        """The sum of breakerd's series of that name whose labels contain `label`."""
+        """The sum of breakerd's series of that name whose labels match the pattern `label`."""
         page = get(self.admin_port, "/metrics")[1]
         return sum(map(int, re.findall(rf"(?m)^breakerd_{name}\S*{label}\S* (\d+)$", page)))
 
