@@ -11,7 +11,7 @@ use super::Permit;
 use crate::clock;
 use crate::config::RouteConfig;
 use crate::policy::Moment;
-use crate::policy::breaker::{Blocked, Breaker, Change, Control, Hold, Reason, State, Thresholds};
+use crate::policy::breaker::{Blocked, Breaker, Change, Control, Hold, Mode, Reason, State, Thresholds};
 use crate::policy::code::Code;
 use crate::policy::retry::Budget;
 use crate::report::{Tally, events};
@@ -162,9 +162,9 @@ impl Circuit {
         let changes = inner.breaker.take_changes();
         if !changes.is_empty() {
             changes.iter().for_each(|change| inner.note(change));
-            let pool = inner.pool.upgrade();
+            let (pool, mode) = (inner.pool.upgrade(), inner.breaker.mode());
             drop(inner);
-            changes.iter().for_each(|change| self.announce(change, pool.as_deref()));
+            changes.iter().for_each(|change| self.announce(change, mode, pool.as_deref()));
         }
         result
     }
@@ -185,7 +185,7 @@ impl Circuit {
         }
     }
 
-    fn announce(&self, change: &Change, pool: Option<&Pool>) {
+    fn announce(&self, change: &Change, mode: Mode, pool: Option<&Pool>) {
         let (route, from, to, reason) = (&*self.name, change.from.name(), change.to.name(), change.reason.to_string());
         events::publish(route, change);
         if from == to {
@@ -193,11 +193,11 @@ impl Circuit {
         }
         self.tally.transitions[change.to as usize].add(1);
         if change.to == State::Open {
-            tracing::warn!(route, from, to, reason, "circuit changed state");
+            tracing::warn!(route, from, to, reason, mode = mode.name(), "circuit changed state");
             // A probe must not fail on a connection that died in the outage.
             pool.inspect(|pool| pool.clear());
         } else {
-            tracing::info!(route, from, to, reason, "circuit changed state");
+            tracing::info!(route, from, to, reason, mode = mode.name(), "circuit changed state");
         }
     }
 }

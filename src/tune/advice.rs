@@ -1,16 +1,19 @@
 //! Searches for settings that would have done better, and decides whether the log shows it well enough.
 
+use std::ops::Range;
 use std::time::Duration;
 
+use super::incidents;
 use super::log::Calls;
 use crate::policy::breaker::{Auto, Breaker, Mode, Settings};
-use crate::policy::outcome::Outcome;
 use crate::policy::replay::{Cost, replay};
 
 pub const LEAST_CALLS: usize = 100;
 /// A smaller gain is more likely this log's luck than a better setting.
 const LEAST_GAIN: f64 = 0.2;
 const LEAST_CALLS_SAVED: u64 = 10;
+/// Some fixed cooldown always happens to end with one particular outage.
+const LEAST_INCIDENTS: u64 = 3;
 const CANDIDATES_SHOWN: usize = 3;
 /// Each is replayed with its own jitter, which moves a single replay's cost by up to a cooldown's calls.
 const SEEDS: u64 = 5;
@@ -34,6 +37,8 @@ pub struct Advice {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     DefaultsAreAsGood,
+    /// A candidate did better, but that may be luck.
+    TooFewIncidents,
     DefaultsAreBetter,
     PresentIsBest,
     CandidateIsBest,
@@ -41,7 +46,7 @@ pub enum Verdict {
 
 impl Trial {
     fn total(&self) -> u64 {
-        self.cost.doomed + self.cost.refused
+        total(self.cost)
     }
 
     fn clearly_beats(&self, other: &Self) -> bool {
@@ -61,19 +66,28 @@ impl Advice {
         if calls.all().iter().filter(|call| call.is_evidence()).count() < LEAST_CALLS {
             return None;
         }
+        let length = calls.all().len();
         let seeds = (CALLS_A_TRIAL / log_length).clamp(1, SEEDS);
-        let trial = |settings: Settings| Trial { cost: mean_cost(calls, &settings, seeds), settings };
+        let trial = |settings: Settings| Trial { cost: mean_cost(calls, 0..length, &settings, seeds), settings };
         let defaults =
             trial(Settings { mode: present.mode, failure_statuses: present.failure_statuses, ..Settings::default() });
         let present = if *present == defaults.settings { defaults.clone() } else { trial(present.clone()) };
-        let has_failures = calls.all().iter().any(|call| call.outcome == Outcome::Failure);
-        let candidates = if has_failures { search(&defaults, trial) } else { Vec::new() };
+        let candidates = if defaults.total() >= LEAST_CALLS_SAVED { search(&defaults, trial) } else { Vec::new() };
 
-        let beats_defaults = |trial: &Trial| trial.clearly_beats(&defaults) && trial.spares_payments_like(&defaults);
+        // An opening with no incident is a false alarm, and those are evidence too.
+        let enough_incidents = defaults.cost.openings.max(incidents::find(calls.all()).len() as u64) >= LEAST_INCIDENTS;
+        let wins_both_halves = |trial: &Trial| {
+            let total =
+                |half: &Range<usize>, trial: &Trial| total(mean_cost(calls, half.clone(), &trial.settings, seeds));
+            [0..length / 2, length / 2..length].iter().all(|half| total(half, trial) < total(half, &defaults))
+        };
+        let looks_better = |trial: &Trial| trial.clearly_beats(&defaults) && trial.spares_payments_like(&defaults);
+        let beats_defaults = |trial: &Trial| looks_better(trial) && enough_incidents && wins_both_halves(trial);
         let verdict = match candidates.first().filter(|best| beats_defaults(best)) {
             Some(best) if !beats_defaults(&present) || best.clearly_beats(&present) => Verdict::CandidateIsBest,
             _ if beats_defaults(&present) => Verdict::PresentIsBest,
             _ if defaults.clearly_beats(&present) => Verdict::DefaultsAreBetter,
+            _ if candidates.iter().chain([&present]).any(looks_better) => Verdict::TooFewIncidents,
             _ => Verdict::DefaultsAreAsGood,
         };
         Some(Self { present, defaults, candidates, verdict })
@@ -88,10 +102,17 @@ impl Advice {
     }
 }
 
-fn mean_cost(calls: &Calls, settings: &Settings, seeds: u64) -> Cost {
+fn total(cost: Cost) -> u64 {
+    cost.doomed + cost.refused
+}
+
+fn mean_cost(calls: &Calls, part: Range<usize>, settings: &Settings, seeds: u64) -> Cost {
     let mut sum = Cost::default();
     for seed in 0..seeds {
-        sum += replay(Breaker::new(Settings { mode: Mode::Enforce, ..settings.clone() }, seed), calls.fates());
+        sum += replay(
+            Breaker::new(Settings { mode: Mode::Enforce, ..settings.clone() }, seed),
+            calls.fates().take(part.end).skip(part.start),
+        );
     }
     let mean = |sum: u64| (sum + seeds / 2) / seeds;
     Cost {
@@ -112,7 +133,8 @@ fn search(defaults: &Trial, trial: impl Fn(Settings) -> Trial) -> Vec<Trial> {
         },
         &|base| [250, 500, 1000, 2000, 5000, 15_000].map(|millis| base.clone().with_cooldown(exactly(millis))).into(),
         &|base| {
-            [500, 1000, 2000, 5000].map(|millis| Settings { slow_call: Some(exactly(millis)), ..base.clone() }).into()
+            let limits = [500, 1000, 2000, 5000, 15_000].map(|millis| Some(exactly(millis)));
+            limits.into_iter().chain([None]).map(|slow_call| Settings { slow_call, ..base.clone() }).collect()
         },
         &|base| [Some(0.5), Some(0.65), None].map(|failure_rate| Settings { failure_rate, ..base.clone() }).into(),
         &|base| [1, 3].map(|successes_to_close| Settings { successes_to_close, ..base.clone() }).into(),

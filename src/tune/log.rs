@@ -47,6 +47,8 @@ struct Line<'a> {
     route: Option<Cow<'a, str>>,
     duration_ms: f32,
     outcome: Outcome,
+    status: Option<u16>,
+    error: Option<IgnoredAny>,
     /// The warning for an unheard write repeats its call's fields.
     level: Option<IgnoredAny>,
 }
@@ -86,7 +88,12 @@ impl Log {
             return Some(());
         };
         let guessed = line.outcome == Outcome::Blocked;
-        let outcome = if guessed { Outcome::Ignored } else { line.outcome };
+        let outcome = match (line.outcome, line.status, line.error) {
+            (Outcome::Blocked, ..) => Outcome::Ignored,
+            // A good answer that `slow_call` counted against the upstream. Each replay applies its own limit.
+            (Outcome::Failure, Some(200..300 | 402 | 422), None) => Outcome::Success,
+            (outcome, ..) => outcome,
+        };
         let call = Call { micros: line.time.as_microsecond(), millis: line.duration_ms, outcome, guessed };
         match self.routes.get_mut(&*route) {
             Some(calls) => calls.0.push(call),

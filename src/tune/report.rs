@@ -9,6 +9,7 @@ use super::advice::{Advice, LEAST_CALLS, Trial, Verdict};
 use super::incidents;
 use super::log::{Call, Calls, Log};
 use crate::config::{breaker_keys, toml_key};
+use crate::policy::breaker::Settings;
 use crate::policy::outcome::Outcome;
 use crate::units::{count, roughly};
 
@@ -58,6 +59,7 @@ impl Display for Report<'_> {
             out,
             "A doomed call was let through and failed. A refused call was blocked and would have succeeded."
         )?;
+        writeln!(out, "All of a route's calls go through one breaker here, so the log should be one replica's.")?;
         self.studies.iter().try_for_each(|study| write!(out, "\n{study}"))?;
         writeln!(out, "\nConclusion\n")?;
         for study in &self.studies {
@@ -80,7 +82,12 @@ impl Study<'_> {
                 (Some(Verdict::DefaultsAreAsGood), 0) => {
                     "the defaults are as good, though no incident has tested them".into()
                 }
-                (Some(Verdict::DefaultsAreAsGood), _) => "the defaults are as good as anything that was tried".into(),
+                (Some(Verdict::DefaultsAreAsGood), _) => {
+                    "the defaults are as good: nothing that was tried is clearly better".into()
+                }
+                (Some(Verdict::TooFewIncidents), _) => {
+                    "the defaults are as good as this log can show: too few incidents to trust a candidate".into()
+                }
                 (Some(Verdict::DefaultsAreBetter), _) => {
                     "the defaults would have done better than the present settings".into()
                 }
@@ -94,10 +101,13 @@ impl Study<'_> {
         format!("{}: {sentence}", toml_key(self.route))
     }
 
-    /// With every key, so that it means the same whatever `[defaults.breaker]` holds.
+    /// With every tuned key, so that it means the same whatever `[defaults.breaker]` holds.
     fn table(&self) -> String {
         let Some(advice) = &self.advice else { return String::new() };
-        let keys = breaker_keys(advice.recommended()).map(|(key, value)| format!("{key} = {value}\n"));
+        // These two are not tuned, and their defaults written here would undo a team's own in `[defaults.breaker]`.
+        let keys = breaker_keys(advice.recommended()).into_iter().zip(breaker_keys(&Settings::default()));
+        let keys = keys.filter(|(key, usual)| key != usual || !matches!(key.0, "mode" | "failure_statuses"));
+        let keys: Vec<_> = keys.map(|((key, value), _)| format!("{key} = {value}\n")).collect();
         format!("[routes.{}.breaker]\n{}", toml_key(self.route), keys.concat())
     }
 
@@ -108,7 +118,8 @@ impl Study<'_> {
         match calls.len() as f64 / span.as_secs_f64() {
             _ if span.is_zero() => writeln!(out)?,
             rate if rate >= 1.0 => writeln!(out, ", {rate:.1} a second")?,
-            rate => writeln!(out, ", {:.1} a minute", rate * 60.0)?,
+            rate if rate >= 1.0 / 60.0 => writeln!(out, ", {:.1} a minute", rate * 60.0)?,
+            rate => writeln!(out, ", {:.1} a day", rate * 86_400.0)?,
         }
         writeln!(out, "  failures   {} ({:.2}%)", seen.failures, 100.0 * seen.share())?;
         if let Some([median, p99, most]) = percentiles(calls, Outcome::Success, [0.5, 0.99, 1.0]) {

@@ -160,3 +160,36 @@ fn it_says_that_the_outcome_of_a_blocked_call_is_a_guess() {
     let (folder, log) = real_log("enforce");
     assert_mentions(&tune(folder, log, &[]), &["Read 170 calls", "has no outcome", "has 45", "shadow"]);
 }
+
+#[test]
+fn one_incident_is_too_few_to_recommend_the_cooldown_that_happens_to_fit_it() {
+    for length in [2000, 5000, 15_000] {
+        let call = |millis| match millis - 20_000 {
+            since if (0..length).contains(&since) => line("charge", millis, 500, "failure", 10),
+            _ => line("charge", millis, 200, "success", 40),
+        };
+        let toml = tune(Folder::empty(), (0..60_000).step_by(10).map(call).collect::<String>(), &["--toml"]);
+        assert_mentions(&toml, &["consecutive_failures = \"auto\"", "\ncooldown = \"auto\""]);
+    }
+    let never_up: String = (0..2000).map(|call| line("charge", call * 50, 500, "failure", 10)).collect();
+    assert_mentions(&tune(Folder::empty(), never_up, &["--toml"]), &["\ncooldown = \"auto\""]);
+}
+
+#[test]
+fn a_good_answer_that_slow_call_counted_as_a_failure_was_not_doomed() {
+    let call = |millis| match millis {
+        20_000..35_000 => line("gateway", millis, 200, "failure", 1500),
+        _ => line("gateway", millis, 200, "success", 40),
+    };
+    let folder = Folder::with_config(upstream(URL, "[defaults.breaker]\nslow_call = '1s'"));
+    let report = tune(folder, (0..60_000).step_by(50).map(call).collect::<String>(), &[]);
+    assert!(matches!(cost(&report, "present"), [0, (200..), (1..)]), "{report}");
+    assert_eq!(cost(&report, "defaults"), [0, 0, 0]);
+}
+
+#[test]
+fn pasting_its_toml_does_not_end_shadow_mode() {
+    let toml = tune(Folder::empty(), outage("gateway").concat(), &["--toml"]);
+    let sidecar = Sidecar::start(&Port::reserve().url(), &format!("[defaults.breaker]\nmode = 'shadow'\n{toml}"));
+    assert_eq!(sidecar.route("gateway")["mode"], "shadow");
+}

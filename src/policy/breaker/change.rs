@@ -60,9 +60,23 @@ pub struct Change {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     Started,
-    FailuresInARow { failures: u32, usual_share: Option<f64> },
-    Stall { waited: Duration },
-    FailureRate { failures: u64, calls: u64, window: Duration },
+    FailuresInARow {
+        failures: u32,
+        usual_share: Option<f64>,
+    },
+    /// The failure that opened it was a call that outlasted `slow_call`.
+    SlowCalls {
+        failures_in_a_row: u32,
+        limit: Duration,
+    },
+    Stall {
+        waited: Duration,
+    },
+    FailureRate {
+        failures: u64,
+        calls: u64,
+        window: Duration,
+    },
     CooldownEnded,
     ProbeFailed,
     ProbesSucceeded(u32),
@@ -80,6 +94,10 @@ impl fmt::Display for Reason {
             Self::FailuresInARow { failures, usual_share: None } => write!(formatter, "{failures} failures in a row"),
             Self::FailuresInARow { failures, usual_share: Some(share) } => {
                 write!(formatter, "{failures} failures in a row, where {:.0}% of calls usually fail", share * 100.0)
+            }
+            Self::SlowCalls { failures_in_a_row, limit } => {
+                let (failures, limit) = (units::count(failures_in_a_row.into(), "failure"), units::duration(limit));
+                write!(formatter, "{failures} in a row, counting calls with no answer within {limit}")
             }
             Self::Stall { waited } => {
                 write!(

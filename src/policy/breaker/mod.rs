@@ -21,7 +21,7 @@ use history::History;
 pub use settings::{Auto, Mode, Settings};
 pub use ticket::{Blocked, Thresholds, Ticket, Verdict};
 use traffic::Traffic;
-use waiting::{SlowCalls, Stall};
+use waiting::{SHORTEST_STALL, SlowCalls, Stall};
 
 use super::Moment;
 use super::outcome::Outcome;
@@ -131,10 +131,14 @@ impl Breaker {
         self.slow_calls.stop_watching(number);
         // Late successes too: they are how a route that has become slower is learned.
         if verdict.outcome == Outcome::Success {
-            self.traffic.count_success(now.saturating_sub(ticket.issued));
+            let latency = now.saturating_sub(ticket.issued);
+            self.traffic.count_success(latency, now);
+            if number < self.first_current_ticket && latency >= SHORTEST_STALL {
+                self.traffic.count_false_alarm(latency, now);
+            }
         }
         if verdict.answered && verdict.outcome != Outcome::Failure {
-            self.stall.count_answer(&self.traffic, now);
+            self.stall.count_answer(number, now);
         }
     }
 
@@ -178,6 +182,10 @@ impl Breaker {
             Phase::Open { .. } | Phase::Held(Hold { open: true, .. }) => State::Open,
             Phase::HalfOpen { .. } => State::HalfOpen,
         }
+    }
+
+    pub fn mode(&self) -> Mode {
+        self.settings.mode
     }
 
     pub fn hold(&self) -> Option<Hold> {

@@ -8,6 +8,8 @@ use crate::policy::Moment;
 const ARRIVALS: usize = 5;
 /// The slowest success fades by half in 200 successes.
 const FADE: f64 = 0.99654;
+/// A route may have a slow batch now and then, with any number of quick calls in between.
+const REMEMBER_FALSE_ALARM: Duration = Duration::from_secs(3600);
 const SUCCESSES_TO_KNOW: u32 = 10;
 const SUCCESSES_AVERAGED: u32 = 32;
 
@@ -20,6 +22,8 @@ pub struct Traffic {
     /// In seconds.
     slowest: f64,
     average: f64,
+    /// The wait of a call that succeeded after the circuit had opened, and until when `slowest` stays that high.
+    false_alarm: (f64, Moment),
 }
 
 impl Traffic {
@@ -39,11 +43,20 @@ impl Traffic {
         ((known - 1) as f64 / newest.saturating_sub(oldest).as_secs_f64()).clamp(0.001, 10_000.0)
     }
 
-    pub fn count_success(&mut self, latency: Duration) {
+    pub fn count_success(&mut self, latency: Duration, now: Moment) {
         let latency = latency.as_secs_f64();
         self.successes = (self.successes + 1).min(SUCCESSES_AVERAGED);
-        self.slowest = latency.max(self.slowest * FADE);
+        self.slowest = latency.max(self.slowest * FADE).max(self.false_alarm_at(now));
         self.average += (latency - self.average) / f64::from(self.successes);
+    }
+
+    pub fn count_false_alarm(&mut self, latency: Duration, now: Moment) {
+        self.false_alarm = (latency.as_secs_f64().max(self.false_alarm_at(now)), now + REMEMBER_FALSE_ALARM);
+    }
+
+    fn false_alarm_at(&self, now: Moment) -> f64 {
+        let (latency, until) = self.false_alarm;
+        if now < until { latency } else { 0.0 }
     }
 
     pub fn knows_latency(&self) -> bool {

@@ -19,9 +19,7 @@ impl Breaker {
     pub fn advance(&mut self, now: Moment) {
         while let Some(due) = self.next_deadline().filter(|&due| due <= now) {
             if self.slow_call_due() == Some(due) {
-                if let Some(number) = self.slow_calls.take_oldest_as_overdue() {
-                    self.count(number, Outcome::Failure.into(), due);
-                }
+                self.fail_slow_call(due);
                 continue;
             }
             match self.phase {
@@ -130,6 +128,20 @@ impl Breaker {
             // It may be the call that fills the window.
             Outcome::Success => evidence.too_high_a_rate(settings, history, now),
             Outcome::Ignored | Outcome::Blocked => None,
+        }
+    }
+
+    fn fail_slow_call(&mut self, now: Moment) {
+        let (Some(number), earlier_changes) = (self.slow_calls.take_oldest_as_overdue(), self.changes.len()) else {
+            return;
+        };
+        self.count(number, Outcome::Failure.into(), now);
+        // Every caller may be getting a 200, so "failures" alone would puzzle an operator.
+        if let Some(Change { reason, .. }) = self.changes.get_mut(earlier_changes)
+            && let (Reason::FailuresInARow { failures, .. }, Some(Auto::Exactly(limit))) =
+                (*reason, self.settings.slow_call)
+        {
+            *reason = Reason::SlowCalls { failures_in_a_row: failures, limit };
         }
     }
 

@@ -9,10 +9,8 @@ use crate::policy::Moment;
 const STALLED_CALLS: usize = 5;
 /// A stall is a wait this many times as long as the slowest recent success.
 const FAR_BEYOND: f64 = 2.0;
-const SHORTEST_STALL: Duration = Duration::from_secs(3);
+pub const SHORTEST_STALL: Duration = Duration::from_secs(3);
 const STALL_OF_UNKNOWN_ROUTE: Duration = Duration::from_secs(10);
-/// No wait shorter than this is late.
-const PROMPT: Duration = Duration::from_millis(750);
 /// A stall shows in any sample of calls, so watching more would only cost time.
 const SAMPLE: usize = 128;
 
@@ -55,11 +53,10 @@ impl Stall {
         self.waiting.remove(number);
     }
 
-    /// A call that was already late when another was answered is slow on its own account, and no sign of a stall.
-    pub fn count_answer(&mut self, traffic: &Traffic, now: Moment) {
+    /// A call that a later one has overtaken is slow on its own account, and no sign of a stall.
+    pub fn count_answer(&mut self, number: u64, now: Moment) {
         self.latest_answer = now;
-        let is_late = |waited: Duration| waited > PROMPT && waited.as_secs_f64() > traffic.slowest_success();
-        while self.waiting.0.pop_front_if(|(_, since)| is_late(now.saturating_sub(*since))).is_some() {}
+        while self.waiting.0.pop_front_if(|(earlier, _)| *earlier < number).is_some() {}
     }
 
     pub fn look_at(&self) -> Option<Moment> {

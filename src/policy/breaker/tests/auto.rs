@@ -98,8 +98,23 @@ fn a_stall_takes_five_calls_and_a_wait_that_fits_the_route() {
 fn slow_calls_that_others_overtook_are_no_stall_when_the_traffic_ends() {
     let mut story = Story::healthy(millis(50));
     let _slow = story.begin(10);
-    story.steadily([Success; 20], millis(50));
+    story.steadily([Success], millis(50));
     assert_eq!(story.wait(seconds(30)), State::Closed);
+}
+
+#[test]
+fn a_slow_batch_between_quick_calls_opens_it_once() {
+    let mut story = Story::healthy(millis(50));
+    let states = [(); 5].map(|()| {
+        let batch = story.begin(8);
+        let state = story.wait(seconds(5));
+        for ticket in batch {
+            story.settle(ticket, Success);
+        }
+        story.steadily([Success; 3000], millis(50));
+        state
+    });
+    assert_eq!(states, [State::HalfOpen, State::Closed, State::Closed, State::Closed, State::Closed]);
 }
 
 #[test]
