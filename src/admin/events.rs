@@ -1,7 +1,7 @@
 //! Server-sent events: the recent changes of state, and then each one as it happens.
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -17,19 +17,22 @@ use crate::report::events;
 /// Keeps proxies from closing a quiet stream, and finds a listener that has gone.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 
+/// Begins each id, since the numbers start again after a restart.
+static THIS_RUN: LazyLock<String> = LazyLock::new(|| format!("{:x}-", jiff::Timestamp::now().as_millisecond()));
+
 pub async fn stream(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Response {
     let Ok(place) = admin.streams.clone().try_acquire_owned() else {
         return refusal(StatusCode::SERVICE_UNAVAILABLE, "too many event streams are open");
     };
     let events = events::subscribe();
-    // An id that is still to come is from before a restart.
-    let heard = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
+    let heard = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.strip_prefix(&*THIS_RUN)?.parse().ok());
     let heard = heard.filter(|&id| id <= events.borrow().latest_id).unwrap_or(0);
     let live = stream::unfold((events, heard, place), async |(mut events, heard, place)| {
         let news = tokio::time::timeout(HEARTBEAT, events.wait_for(|events| events.latest_id > heard)).await;
         let (text, heard) = match news.ok().and_then(Result::ok) {
             Some(news) => {
-                (news.after(heard).map(|(id, json)| format!("id: {id}\ndata: {json}\n\n")).collect(), news.latest_id)
+                let event = |(id, json)| format!("id: {}{id}\ndata: {json}\n\n", *THIS_RUN);
+                (news.after(heard).map(event).collect(), news.latest_id)
             }
             None => (": no change\n\n".to_owned(), heard),
         };

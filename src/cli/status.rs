@@ -57,8 +57,9 @@ pub async fn run(args: Args) -> Result<(), Failure> {
 async fn read(base: &str, as_json: bool) -> Result<Reading, Failure> {
     let reply = client::get(base, "/internal/circuit-breaker").await?;
     let overview: Overview = client::json(base, &reply)?;
-    let gist =
-        overview.routes.iter().map(|(name, route)| format!("{name} {} {}\n", route.since, route.reason)).collect();
+    let gist = (overview.routes.iter())
+        .map(|(name, route)| format!("{name} {:?} {} {}\n", route.mode, route.since, route.reason))
+        .collect();
     Ok(Reading {
         text: if as_json { String::from_utf8_lossy(reply.body()).into_owned() } else { table(&overview) },
         gist,
@@ -87,10 +88,11 @@ fn table(overview: &Overview) -> String {
 }
 
 fn state(route: &RouteState) -> String {
-    let note = match (route.forced, route.mode) {
-        (true, _) => " (forced)",
-        (false, Mode::Shadow) => " (shadow)",
-        (false, Mode::Enforce) => "",
+    let note = match (route.hold_ends_in_ms, route.forced, route.mode) {
+        (Some(millis), ..) => &format!(" (forced, {} left)", roughly(Duration::from_millis(millis))),
+        (None, true, _) => " (forced)",
+        (None, false, Mode::Shadow) => " (shadow)",
+        (None, false, Mode::Enforce) => "",
     };
     format!("{}{note}", route.state.name())
 }

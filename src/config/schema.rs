@@ -14,6 +14,11 @@ pub fn schema() -> String {
     let mut schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<File>();
     schema.insert("title".to_owned(), "breakerd's configuration".into());
     schema.insert("required".to_owned(), json!(["upstreams"]));
+    // [defaults] is read as a route, but some keys make sense only for one route.
+    if let Some(defaults) = schema.pointer_mut("/properties/defaults") {
+        defaults["propertyNames"] = json!({ "not": { "enum": ["upstream", "path", "methods", "strip_prefix"] } });
+        defaults["properties"] = json!({ "retry": { "not": { "required": ["resend_writes_with_header"] } } });
+    }
     format!("{:#}", schema.as_value())
 }
 

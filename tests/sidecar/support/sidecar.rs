@@ -6,7 +6,9 @@ use std::process::Command;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 
-use super::{Authority, Client, Finished, Folder, Message, Port, Process, Signal, charge, get, wait_for, wait_until};
+use super::{
+    Authority, Client, Finished, Folder, Message, Port, Process, Signal, charge, get, request, wait_for, wait_until,
+};
 
 /// The arguments that run a sidecar on ports of the system's choosing.
 pub const ANY_PORTS: [&str; 5] = ["run", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
@@ -97,6 +99,28 @@ impl Sidecar {
     #[track_caller]
     pub fn admin(&self, target: &str) -> Message {
         Client::connect(self.admin_address).call(get(target))
+    }
+
+    /// Uses a control. `rest` is as in `"gateway/force-open?for=1m"`.
+    #[track_caller]
+    pub fn control(&self, rest: &str, headers: &[&str]) -> Message {
+        Client::connect(self.admin_address).call(request(
+            &format!("POST /internal/circuit-breaker/{rest}"),
+            headers,
+            "",
+        ))
+    }
+
+    /// One of the commands that talk to a running sidecar, aimed at this one and run in its folder.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = self.folder.command(arguments);
+        command.args(["--admin-url", &self.admin_address.to_string()]);
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, arguments: &[&str]) -> Finished {
+        Process::spawn(&mut self.command(arguments)).finish()
     }
 
     /// A route's JSON.

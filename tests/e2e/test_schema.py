@@ -1,0 +1,74 @@
+"""A real JSON Schema validator agrees with `breakerd check`."""
+
+import json
+import subprocess
+import tomllib
+
+import pytest
+from jsonschema import Draft7Validator
+from support import ROOT, clean_environment
+
+UPSTREAM = "[upstreams.gateway]\nurl = 'http://127.0.0.1:8490'\n"
+
+VARIED = f"""
+workers = 2
+max_buffered = "64 MB"
+access_log = "stdout"
+{UPSTREAM}
+connect_timeout = "1.5s"
+[defaults]
+timeout = "1m30s"
+retry.max_attempts = 2
+breaker = {{ mode = "shadow", failure_rate = "off", slow_call = "500 ms", cooldown = "2s", max_cooldown = "1m" }}
+[routes."cobrança"]
+path = "/v1/charges"
+methods = "post"
+breaker = {{ consecutive_failures = 3, failure_rate = 0.5, slow_call = "off", failure_statuses = ["5xx", 408] }}
+retry = {{ resend_writes_with_header = "Idempotency-Key", statuses = 503 }}
+"""
+
+MISTAKES = {
+    "no upstream": "workers = 1",
+    "no url": "[upstreams.gateway]\nconnect_timeout = '1s'",
+    "an unknown key": f"wrokers = 1\n{UPSTREAM}",
+    "an unknown key in a route": f"{UPSTREAM}[routes.charge]\npath = '/a'\nbreaker.cool_down = '1s'",
+    "no workers": f"workers = 0\n{UPSTREAM}",
+    "a bare number for a duration": f"{UPSTREAM}[defaults]\ntimeout = 30",
+    "a duration with no unit": f"{UPSTREAM}[defaults]\ntimeout = '30'",
+    "an unknown mode": f"{UPSTREAM}[defaults.breaker]\nmode = 'shade'",
+    "a share above one": f"{UPSTREAM}[defaults.breaker]\nfailure_rate = 80",
+    "an unknown word": f"{UPSTREAM}[defaults.breaker]\nconsecutive_failures = 'off'",
+    "no such status": f"{UPSTREAM}[defaults.retry]\nstatuses = [999]",
+    "a default path": f"{UPSTREAM}[defaults]\npath = '/v1'",
+    "resending by default": f"{UPSTREAM}[defaults.retry]\nresend_writes_with_header = 'Idempotency-Key'",
+}
+
+
+@pytest.fixture(scope="module")
+def complaints():
+    schema = json.loads((ROOT / "proxy.schema.json").read_text())
+    Draft7Validator.check_schema(schema)
+    return lambda toml: [error.message for error in Draft7Validator(schema).iter_errors(tomllib.loads(toml))]
+
+
+@pytest.fixture
+def check(binary, tmp_path):
+    def run(toml):
+        (tmp_path / "proxy.toml").write_text(toml)
+        return subprocess.run([binary, "check"], cwd=tmp_path, env=clean_environment(), capture_output=True, text=True)
+
+    return run
+
+
+@pytest.mark.parametrize("toml", [(ROOT / "proxy.toml").read_text(), VARIED], ids=["shipped", "varied"])
+def test_a_good_file_passes_and_so_does_what_check_prints(toml, complaints, check):
+    checked = check(toml)
+    assert checked.returncode == 0, checked.stderr
+    assert complaints(toml) == []
+    assert complaints(checked.stdout) == []
+
+
+@pytest.mark.parametrize("toml", MISTAKES.values(), ids=MISTAKES)
+def test_a_mistake_fails_both(toml, complaints, check):
+    assert check(toml).returncode == 2
+    assert complaints(toml)

@@ -1,0 +1,96 @@
+//! `breakerd status`, and what the binary prints for shells and editors.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+/// The cells of the row that begins with `first`.
+fn row<'a>(table: &'a str, first: &str) -> Vec<&'a str> {
+    let line = table.lines().find(|line| line.starts_with(first)).unwrap_or_else(|| panic!("no {first} in:\n{table}"));
+    line.split("  ").map(str::trim).filter(|cell| !cell.is_empty()).collect()
+}
+
+#[test]
+fn the_table_gives_each_routes_state_counts_and_reason() {
+    let gateway = Gateway::http();
+    let routes = "[routes.'支払い']\npath = '/pay'\n[routes.trial]\npath = '/trial'\nbreaker.mode = 'shadow'";
+    let sidecar = Sidecar::start(&gateway.url(), &format!("{OPENS_AT_ONCE}{routes}"));
+    gateway.in_turn([200, 200, 200, 500].map(Reply::status));
+    assert_eq!([(); 6].map(|()| sidecar.post("/").status()), [200, 200, 200, 500, 503, 503]);
+    sidecar.run(&["force-close", "支払い", "--for", "5h"]);
+
+    let Finished { code, stdout: table, .. } = sidecar.run(&["status"]);
+    assert_eq!(code, Some(0));
+    let heads = ["ROUTE", "STATE", "FOR", "NEXT PROBE", "IN FLIGHT", "SUCCESS", "FAILURE", "BLOCKED", "REASON"];
+    assert_eq!(row(&table, "ROUTE"), heads);
+    let open = row(&table, "gateway");
+    assert_eq!((open[1], &open[4..]), ("open", &["0", "3", "1", "2", "a call failed"][..]));
+    let minutes_to_the_probe: f64 = open[3].strip_suffix('m').unwrap().parse().unwrap();
+    assert!((9.0..=11.0).contains(&minutes_to_the_probe), "{table}");
+    assert_eq!(row(&table, "支払い")[1], "closed (forced, 5.0h left)");
+    assert_eq!(row(&table, "trial")[1], "closed (shadow)");
+}
+
+#[test]
+fn json_is_the_admin_ports_own_and_the_address_may_come_from_the_file() {
+    let gateway = Gateway::http();
+    let sidecar = Sidecar::start(&gateway.url(), "");
+    let elsewhere = Folder::with_config(format!("[admin]\nlisten = '{}'", sidecar.admin_address));
+    let printed: Value = serde_json::from_str(&elsewhere.run(&["status", "--json"]).stdout).unwrap();
+    assert_eq!(json!([printed["state"], printed["routes"]["gateway"]]), json!(["closed", sidecar.route("gateway")]));
+}
+
+#[test]
+fn watching_prints_each_change_once_and_outlasts_the_sidecar() {
+    let gateway = Gateway::http();
+    let config = upstream(&gateway.url(), "");
+    let sidecar = Sidecar::start_in(Folder::with_config(&config));
+    let [tables, lines] = [&["status", "--watch"][..], &["status", "--watch", "--json"]]
+        .map(|arguments| Process::spawn(&mut sidecar.command(arguments)));
+    let wait_for_both =
+        |part: &str| wait_until(part, || tables.stdout().contains(part) && lines.stdout().contains(part));
+    wait_for_both("started");
+    sidecar.control("gateway/force-open", &[]);
+    wait_for_both("forced open");
+    assert!(sidecar.reload(&format!("{config}[defaults.breaker]\nmode = 'shadow'")));
+    wait_until("the change of mode", || lines.stdout().contains("shadow"));
+    sidecar.stop();
+    wait_for_both("no sidecar answers");
+
+    let states: Value = json_lines(&lines.stdout()).map(|line| line["state"].clone()).collect();
+    assert_eq!(states, json!(["closed", "open", "open", null]));
+    assert!(!tables.stdout().contains('\x1b') && !tables.has_ended());
+}
+
+#[test]
+fn a_port_with_no_sidecar_or_with_another_server_is_named_in_the_error() {
+    let (nobody, other) = (Port::reserve(), Gateway::http());
+    other.always(Reply::new(200, &[], "<html>"));
+    for (url, cause) in [(nobody.url(), "no sidecar answers"), (other.url(), "not as breakerd's admin port does")] {
+        for command in [&["status"][..], &["status", "--json"], &["status", "--watch"], &["reset", "charge"]] {
+            let finished = Folder::empty().run(&[command, &["--admin-url", &url]].concat());
+            assert_eq!((finished.code, &*finished.stdout), (Some(1), ""), "{command:?}");
+            assert_mentions(&finished.stderr, &[&url, cause, "--admin-url"]);
+        }
+    }
+}
+
+#[test]
+fn each_shell_gets_completions_and_bash_can_use_its_own() {
+    let folder = Folder::empty();
+    for shell in ["bash", "zsh", "fish"] {
+        let script = folder.run(&["completions", shell]).stdout;
+        assert_mentions(&script, &["force-open", "admin-url"]);
+        folder.write(shell, script);
+    }
+    let typing = "source ./bash; COMP_WORDS=(breakerd force); COMP_CWORD=1; \
+                  _breakerd breakerd force breakerd; echo ${COMPREPLY[@]}";
+    let offered = Process::spawn(std::process::Command::new("bash").args(["-c", typing]).current_dir(folder.path()));
+    assert_eq!(offered.finish().stdout, "force-open force-close\n");
+}
+
+#[test]
+fn the_shipped_schema_is_the_one_that_the_binary_prints() {
+    let printed = Folder::empty().run(&["schema"]).stdout;
+    assert!(printed == include_str!("../../proxy.schema.json"), "run `cargo run -- schema > proxy.schema.json`");
+}
