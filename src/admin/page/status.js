@@ -5,7 +5,6 @@ const CHART_SECONDS = 120;
 const MOST_CARDS = 60;
 const CHANGES_SHOWN = 4;
 const OUTCOMES = ["success", "ignored", "failure", "blocked"];
-const STATES = ["open", "half_open", "closed"];
 const CONTROLS = {
   "force-open": ["Force open", "Every call on this route gets 503, and none reaches the gateway."],
   "force-close": ["Force close", "Every call on this route goes to the gateway, however many fail."],
@@ -14,7 +13,8 @@ const CONTROLS = {
 
 const byId = (id) => document.getElementById(id);
 const words = (state) => state.replace("_", "-");
-const clockTime = (time) => new Date(time).toLocaleTimeString([], { hour12: false });
+const clockTime = (time) => new Date(time).toLocaleTimeString([], { hourCycle: "h23" });
+const byName = new Intl.Collator([], { numeric: true }).compare;
 const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
 
 /** By name: the latest JSON, the chart's samples, and the card if it is shown. */
@@ -33,8 +33,18 @@ function span(ms) {
   return ms < 172800e3 ? `${Math.round(ms / 3600e3)} h` : `${Math.round(ms / 86400e3)} days`;
 }
 
+function ago(time) {
+  const age = sidecarTime - Date.parse(time);
+  return `${age < 10e3 ? `${Math.max(1, Math.round(age / 1e3))} s` : span(age)} ago`;
+}
+
 function element(tag, text) {
   return Object.assign(document.createElement(tag), { textContent: text });
+}
+
+/** Leaves the same text alone, so that it can be selected and a screen reader doesn't repeat it. */
+function write(node, text) {
+  if (node.textContent !== text) node.textContent = text;
 }
 
 async function poll() {
@@ -79,22 +89,34 @@ function sampleSince(before, end, json) {
 
 /** Each new stream begins with the recent changes, so it replaces what was known. */
 function listen() {
+  // A browser allows six connections to one address, and tabs in the background must not hold them all.
+  if (document.hidden) return stopListening();
   if (stream) return;
   stream = new EventSource("internal/events");
   stream.onopen = () => changes.clear();
   stream.onmessage = ({ data }) => {
     const change = JSON.parse(data);
-    changes.set(change.route, [change, ...(changes.get(change.route) ?? [])].slice(0, CHANGES_SHOWN));
+    changes.set(change.route, withChange(changes.get(change.route) ?? [], change));
   };
-  stream.onerror = () => {
-    stream.close();
-    stream = null;
-  };
+  stream.onerror = stopListening;
+}
+
+/** Newest first. A run of probes folds into one line, or it would push out all else within seconds. */
+function withChange(known, change) {
+  if (change.to === "half_open") return known;
+  const [latest, ...earlier] = known;
+  const repeats = latest?.reason === change.reason && change.from === "half_open" && change.to === "open";
+  return repeats ? [{ ...change, times: latest.times + 1 }, ...earlier] : [{ ...change, times: 1 }, ...known].slice(0, CHANGES_SHOWN);
+}
+
+function stopListening() {
+  stream?.close();
+  stream = null;
 }
 
 function showLoss(isLost) {
   const shown = heardAt ? `This is how things stood at ${clockTime(heardAt)}.` : "";
-  byId("lost").textContent = isLost ? `The sidecar is not answering. ${shown} Trying again…` : "";
+  write(byId("lost"), isLost ? `The sidecar is not answering. ${shown} Trying again…` : "");
   byId("lost").hidden = !isLost;
   document.body.classList.toggle("is-lost", isLost);
   byId("routes").inert = isLost;
@@ -105,7 +127,7 @@ const canBlock = ({ json }) => json.mode === "enforce" || json.forced;
 const rank = (route) => (route.json.state !== "closed" ? (canBlock(route) ? 0 : 1) : route.json.forced ? 2 : 3);
 
 function draw() {
-  const all = [...routes.values()].sort((one, other) => rank(one) - rank(other) || one.name.localeCompare(other.name));
+  const all = [...routes.values()].sort((one, other) => rank(one) - rank(other) || byName(one.name, other.name));
   drawSummary(all);
   const wanted = byId("filter").value.trim().toLowerCase();
   const matching = all.filter((route) => route.name.toLowerCase().includes(wanted));
@@ -115,8 +137,9 @@ function draw() {
     list.replaceChildren(...cards);
   }
   byId("filter").hidden = all.length <= 6 && !wanted;
-  byId("more").hidden = matching.length <= MOST_CARDS;
-  byId("more").textContent = `${matching.length - MOST_CARDS} more routes: use the filter to find one.`;
+  const unshown = matching.length - cards.length;
+  const more = unshown ? `And ${unshown} more: use the filter to find one.` : "";
+  write(byId("more"), wanted && !matching.length ? "No route has that in its name." : more);
 }
 
 function drawSummary(all) {
@@ -125,11 +148,12 @@ function drawSummary(all) {
   const shadowed = all.filter((route) => rank(route) === 1).length;
   const names = blocking.slice(0, 3).map((route) => route.name).join(", ");
   const others = blocking.length > 3 ? ` and ${blocking.length - 3} more` : "";
-  const calm = shadowed ? `Nothing is blocked; ${shadowed} would be without shadow mode` : "Every circuit is closed";
+  const held = all.filter((route) => rank(route) === 2).length;
+  const calm = shadowed ? "Nothing is blocked" : "Every circuit is closed";
+  const notes = `${shadowed ? ` · ${shadowed} open in shadow mode` : ""}${held ? ` · ${held} forced closed` : ""}`;
   const isLost = !byId("lost").hidden;
-  const text = isLost ? "State unknown" : blocking.length ? `Blocking calls on ${names}${others}` : calm;
-  if (summary.textContent !== text) summary.textContent = text;
-  summary.dataset.state = isLost ? "" : STATES.find((state) => blocking.some(({ json }) => json.state === state)) ?? "closed";
+  write(summary, isLost ? "State unknown" : (blocking.length ? `Blocking calls on ${names}${others}` : calm) + notes);
+  summary.dataset.state = isLost ? "" : blocking.length ? "open" : "closed";
   document.title = isLost ? "No answer · breakerd" : blocking.length ? `${blocking.length} open · breakerd` : "breakerd";
 }
 
@@ -145,52 +169,63 @@ function drawCard(route) {
   const card = (route.card ??= newCard(route.name));
   const part = (selector) => card.querySelector(selector);
   card.dataset.state = json.state;
-  part(".state").textContent = words(json.state);
+  write(part(".state"), words(json.state));
   part(".held").hidden = !json.forced;
   part(".shadow").hidden = json.mode !== "shadow";
-  part(".reason").textContent = json.outage && !json.forced ? `opened: ${json.outage.reason}` : json.reason;
-  const since = json.outage?.since ?? json.since;
-  const age = span(Math.max(1000, sidecarTime - Date.parse(since)));
-  Object.assign(part(".since"), { dateTime: since, title: since, textContent: `Since ${clockTime(since)}, ${age} ago` });
-  part(".next").textContent = whatIsNext(json);
-  part(".rules").textContent = rules(json);
+  // Probes change the state all through an outage, and it is the outage that is of interest.
+  const { since, reason } = json.outage && !json.forced ? json.outage : json;
+  write(part(".reason"), reason === "started" ? "has not opened so far" : reason);
+  Object.assign(part(".since"), { dateTime: since, title: since, textContent: `Since ${clockTime(since)}, ${ago(since)}` });
+  write(part(".next"), whatIsNext(json));
+  write(part(".rules"), rules(json));
+  write(part(".last-failure"), lastFailure(json.last_failure));
+  part(".key.ignored").hidden = !json.counts.ignored;
   for (const outcome of OUTCOMES) part(`.key.${outcome}`).textContent = `${compact(json.counts[outcome])} ${outcome}`;
   drawCharts(route.samples, part);
-  part(".changes").replaceChildren(...(changes.get(route.name) ?? []).map(changeItem));
+  const recent = changes.get(route.name);
+  if (recent !== route.changesDrawn) part(".changes").replaceChildren(...(recent ?? []).map(changeItem));
+  route.changesDrawn = recent;
   return card;
 }
 
 function whatIsNext(json) {
-  if (json.forced) return json.hold_ends_in_ms === null ? " · until it is reset" : ` · hold ends in ${span(json.hold_ends_in_ms)}`;
-  if (json.retry_in_ms !== null) return ` · next probe in ${span(json.retry_in_ms)}`;
-  return json.state === "half_open" ? " · the next call is a probe" : "";
+  if (json.forced) return json.hold_ends_in_ms === null ? "until it is reset" : `hold ends in ${span(json.hold_ends_in_ms)}`;
+  if (json.retry_in_ms !== null) return `next probe in ${span(json.retry_in_ms)}`;
+  return json.state === "half_open" ? "the next call is a probe" : "";
 }
 
 function rules({ in_flight: inFlight, would_block: wouldBlock, mode, thresholds }) {
-  const ways = [`${thresholds.consecutive_failures} failures in a row`];
+  const run = thresholds.consecutive_failures;
+  const ways = [run === 1 ? "the first failure" : `${run} failures in a row`];
   if (thresholds.failure_rate !== null) ways.push(`${Math.round(thresholds.failure_rate * 100)}% failing`);
   if (thresholds.slow_call_ms !== null) ways.push(`calls waiting ${span(thresholds.slow_call_ms)}`);
   const shadow = mode === "shadow" ? ` ${compact(wouldBlock)} would have been blocked.` : "";
   return `${inFlight} in flight.${shadow} Opens at ${new Intl.ListFormat("en", { type: "disjunction" }).format(ways)}.`;
 }
 
+function lastFailure(failure) {
+  if (!failure) return "";
+  const what = failure.error ?? (failure.status >= 300 ? `status ${failure.status}` : "a slow or broken answer");
+  return `Last failure: ${what}, ${ago(failure.time)}.`;
+}
+
 function changeItem(change) {
   const [item, state] = [element("li", clockTime(change.time)), element("b", words(change.to))];
   item.dataset.state = change.to;
-  item.append(state, change.reason);
+  item.append(state, change.reason, change.times > 1 ? ` (${change.times} times)` : "");
   return item;
 }
 
 function drawCharts(samples, part) {
   const x = (time) => (CHART_SECONDS + (time - sidecarTime) / 1e3).toFixed(2);
   const sum = (rates) => rates.reduce((total, rate) => total + rate, 0);
-  const busiest = Math.max(1, ...samples.map((sample) => sum(sample.rates)));
+  const busiest = Math.max(0, ...samples.map((sample) => sum(sample.rates)));
   OUTCOMES.forEach((outcome, index) => {
     const y = (sample, layers) => (100 - (96 * sum(sample.rates.slice(0, layers))) / busiest).toFixed(1);
     const bar = (sample) => `M${x(sample.start)} ${y(sample, index)}V${y(sample, index + 1)}H${x(sample.end)}V${y(sample, index)}Z`;
     part(`path.${outcome}`).setAttribute("d", samples.filter((sample) => sample.rates[index] > 0).map(bar).join(""));
   });
-  part(".scale.calls").textContent = `peak ${compact(Math.round(busiest))}/s`;
+  part(".scale.calls").textContent = busiest ? `peak ${compact(busiest)}` : "";
 
   const timed = samples.filter((sample) => sample.latency !== null);
   const slowest = Math.max(0.1, ...timed.map((sample) => sample.latency));
@@ -199,7 +234,7 @@ function drawCharts(samples, part) {
     return `${isJoined ? "L" : "M"}${x(sample.end)} ${(94 - (86 * sample.latency) / slowest).toFixed(1)}h0`;
   };
   part(".latency path").setAttribute("d", timed.map(point).join(""));
-  part(".latest").textContent = timed.length ? `mean latency ${span(timed.at(-1).latency)}` : "mean latency: no calls yet";
+  part(".latest").textContent = timed.length ? `mean latency ${span(timed.at(-1).latency)}` : "mean latency";
   part(".scale.time").textContent = timed.length ? `peak ${span(slowest)}` : "";
 }
 
@@ -207,9 +242,10 @@ function confirmControl(name, action) {
   const [label, effect] = CONTROLS[action];
   const dialog = byId("confirm");
   byId("question").textContent = `${label} “${name}”?`;
-  byId("effect").textContent = `${effect} This affects this replica only.`;
+  byId("effect").textContent = `${effect} Other replicas are not affected.`;
   byId("proceed").textContent = label;
   byId("duration-field").hidden = action === "reset";
+  byId("duration").value = "10m"; // or "until it is reset" would carry over from another route
   byId("refusal").textContent = "";
   dialog.querySelector("form").onsubmit = async (event) => {
     event.preventDefault();
@@ -239,6 +275,7 @@ async function sendControl(name, action) {
 
 byId("cancel").onclick = () => byId("confirm").close();
 byId("filter").oninput = draw;
+document.onvisibilitychange = listen;
 for (;;) {
   await poll();
   await new Promise((resolve) => setTimeout(resolve, 1000));
