@@ -1,7 +1,6 @@
 //! The only place that writes to an upstream, and so the one that knows whether a request was sent.
 
 use hyper::Request;
-use tokio::time::timeout_at;
 
 use super::answer::Answer;
 use super::error::Error;
@@ -40,7 +39,7 @@ impl Call {
                     self.caller.proxy.make_room_to_connect();
                     // Boxed, so that the calls that find a connection don't carry a TLS handshake's state.
                     let connected = Box::pin(upstream.connect(outgoing.deadline)).await;
-                    self.caller.notice_leaving().await;
+                    self.caller.step_aside().await;
                     now = clock::now();
                     match connected {
                         Ok(link) => link,
@@ -63,20 +62,20 @@ impl Call {
             // Before the first byte, so that there is no moment at which it is sent and not known to be.
             self.caller.proxy.remember(self.keys(), now);
             let sent_earlier = std::mem::replace(&mut self.record.maybe_sent, true);
-            let failure = match timeout_at(clock::instant(outgoing.deadline), link.send(request)).await {
-                Ok(Ok(head)) => match answer::hold(head, link, route, worker, &mut self.record).await {
+            let failure = match link.send(request, outgoing.deadline).await {
+                Ok(head) => match answer::hold(head, link, route, worker, &mut self.record).await {
                     Ok(answer) => return Attempt::Answered(answer),
                     Err(failure) => failure,
                 },
-                Ok(Err(SendError::NotSent(unsent))) => {
+                Err(SendError::NotSent(unsent)) => {
                     (outgoing.request, self.record.maybe_sent) = (Some(*unsent), sent_earlier);
                     if is_new {
                         return Attempt::NotSent(Error::CLOSED_AT_ONCE);
                     }
                     continue;
                 }
-                Ok(Err(SendError::MaybeSent(cause))) => answer::failure(&cause, route),
-                Err(_) => Error::TIMED_OUT,
+                Err(SendError::MaybeSent(cause)) => answer::failure(&cause, route),
+                Err(SendError::TimedOut) => Error::TIMED_OUT,
             };
             if failure.kind.code != Code::BadResponse {
                 upstream.pool.drop_idle_since(started);

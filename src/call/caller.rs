@@ -1,9 +1,11 @@
 //! What a caller's connection and its calls know of each other.
 
+use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::task::Poll;
 
 use super::Proxy;
 
@@ -16,8 +18,6 @@ pub struct Caller {
     /// Within `max_connections`.
     seated: AtomicBool,
     left: AtomicBool,
-    /// hyper isn't looking for the connection's close.
-    unwatched: AtomicBool,
     retired: AtomicBool,
     input_unread: AtomicBool,
     turns: AtomicU32,
@@ -28,19 +28,8 @@ impl Caller {
     pub fn new(proxy: Arc<Proxy>, worker: usize, address: usize) -> Arc<Self> {
         let seated = proxy.connections.take_one();
         proxy.turned_away.take_if(1, |_| !seated);
-        let (left, unwatched, retired, input_unread, turns, stirred) = Default::default();
-        Arc::new(Self {
-            proxy,
-            worker,
-            address,
-            seated: seated.into(),
-            left,
-            unwatched,
-            retired,
-            input_unread,
-            turns,
-            stirred,
-        })
+        let (left, retired, input_unread, turns, stirred) = Default::default();
+        Arc::new(Self { proxy, worker, address, seated: seated.into(), left, retired, input_unread, turns, stirred })
     }
 
     pub fn is_seated(&self) -> bool {
@@ -68,7 +57,11 @@ impl Caller {
 
     /// Whether no request is being served, and none has been since this was last asked.
     pub fn is_quiet(&self) -> bool {
-        !self.stirred.swap(false, Relaxed) && self.turns.load(Relaxed) == 0
+        !self.stirred.swap(false, Relaxed) && !self.is_being_served()
+    }
+
+    pub fn is_being_served(&self) -> bool {
+        self.turns.load(Relaxed) > 0
     }
 
     pub fn leave(&self) {
@@ -78,22 +71,22 @@ impl Caller {
         }
     }
 
-    pub fn set_watched(&self, watched: bool) {
-        self.unwatched.store(!watched, Relaxed);
-    }
-
-    pub fn is_watched(&self) -> bool {
-        !self.unwatched.load(Relaxed)
-    }
-
-    /// Brings [`Self::has_left`] up to date, by giving the connection a round of its own if it needs one.
-    /// Says whether it did.
-    pub(super) async fn notice_leaving(&self) -> bool {
-        let needs_one = !self.is_watched();
-        if needs_one {
-            tokio::task::yield_now().await;
-        }
-        needs_one
+    /// Goes to the back of the worker's queue. That gives the connection a round in which to notice a close, so
+    /// [`Self::has_left`] is up to date afterwards.
+    ///
+    /// It also saves CPU under load. Calls that arrive together then do all their reading before any does its writing,
+    /// and each step's code stays in the cache. hyper wakes the task again after a body anyway, so the round is free.
+    pub(super) async fn step_aside(&self) {
+        let mut has_waited = false;
+        let step_aside = poll_fn(|context| {
+            if std::mem::replace(&mut has_waited, true) {
+                return Poll::Ready(());
+            }
+            // tokio's own yield_now would wait for a further system call.
+            context.waker().wake_by_ref();
+            Poll::Pending
+        });
+        step_aside.await;
     }
 
     pub fn has_left(&self) -> bool {

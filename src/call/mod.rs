@@ -114,12 +114,12 @@ impl Call {
         let (proxy, was_chunked) = (&self.caller.proxy, upload.is_chunked());
         let request = request::frame(head, upload.read(&route.config, &mut self.room, proxy).await?, was_chunked);
 
-        let waited = self.caller.notice_leaving().await || upload.waited;
-        let now = if waited { clock::now() } else { self.record.started };
+        self.caller.step_aside().await;
+        let now = clock::now();
         let deadline = proxy.deadline(route.config.timeout, now).ok_or(Error::STOPPING)?;
         self.permit = Some(route.circuit.admit(now)?);
         let result = self.attempts(route, &mut Outgoing { request: Some(request), kind, deadline }, now).await;
-        self.caller.notice_leaving().await;
+        self.caller.step_aside().await;
         result
     }
 

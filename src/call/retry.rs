@@ -73,7 +73,7 @@ impl Call {
         })?;
         tracing::debug!(route = &*route.config.name, after = ?ending, wait_ms = wait.as_millis() as u64, "retrying");
         tokio::time::sleep(wait).await;
-        self.caller.notice_leaving().await;
+        self.caller.step_aside().await;
         let now = clock::now();
         (!self.caller.has_left() && permit.may_retry(now)).then_some(now)
     }

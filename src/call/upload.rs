@@ -25,13 +25,11 @@ pub struct Upload {
     held_back: bool,
     /// Reading began and did not end, so the connection is out of step.
     abandoned: bool,
-    /// The body did not come with the head.
-    pub waited: bool,
 }
 
 impl Upload {
     pub fn new(body: Incoming, held_back: bool) -> Self {
-        Self { body, held_back, abandoned: false, waited: false }
+        Self { body, held_back, abandoned: false }
     }
 
     pub fn is_chunked(&self) -> bool {
@@ -50,7 +48,6 @@ impl Upload {
             let frame = match self.arrived() {
                 Poll::Ready(frame) => frame,
                 Poll::Pending => {
-                    self.waited = true;
                     Box::pin(timeout(route.timeout, self.body.frame())).await.map_err(|_| Error::UPLOAD_TIMED_OUT)?
                 }
             };

@@ -10,37 +10,50 @@ const KEEP: Duration = Duration::from_secs(15 * 60);
 const WORDS: usize = 1 << 16;
 /// A key's bits all lie in one word, so that it costs one cache miss.
 const BITS_PER_KEY: u32 = 7;
+const BATCH: usize = 32;
 
 /// Two Bloom filters. Keys go into the newer; every 15 minutes the older is emptied and takes its place.
 pub struct SentKeys {
     newer: Vec<u64>,
     older: Vec<u64>,
     newer_ends: Moment,
+    /// Keys on their way into the newer filter. Entered together, their cache misses overlap.
+    latest: Vec<u64>,
 }
 
 impl Default for SentKeys {
     fn default() -> Self {
-        Self { newer: vec![0; WORDS], older: vec![0; WORDS], newer_ends: KEEP }
+        Self { newer: vec![0; WORDS], older: vec![0; WORDS], newer_ends: KEEP, latest: Vec::new() }
     }
 }
 
 impl SentKeys {
     pub fn insert(&mut self, hash: u64, now: Moment) {
         self.age(now);
-        let (word, bits) = place(hash);
-        self.newer[word] |= bits;
+        self.latest.push(hash);
+        if self.latest.len() == BATCH {
+            self.enter_latest();
+        }
     }
 
     pub fn contains(&mut self, hash: u64, now: Moment) -> bool {
         self.age(now);
+        self.enter_latest();
         let (word, bits) = place(hash);
         self.newer[word] & bits == bits || self.older[word] & bits == bits
+    }
+
+    fn enter_latest(&mut self) {
+        for (word, bits) in self.latest.drain(..).map(place) {
+            self.newer[word] |= bits;
+        }
     }
 
     fn age(&mut self, now: Moment) {
         if now < self.newer_ends {
             return;
         }
+        self.enter_latest();
         std::mem::swap(&mut self.newer, &mut self.older);
         self.newer.fill(0);
         self.newer_ends += KEEP;

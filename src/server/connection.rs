@@ -18,6 +18,7 @@ use super::service::Calls;
 use super::socket::Socket;
 use crate::call::{Caller, Error};
 use crate::clock;
+use crate::net::Tcp;
 use crate::policy::code::Code;
 
 /// The largest head of a request, and the most that is read at once.
@@ -37,7 +38,7 @@ const LINGER: Duration = Duration::from_secs(30);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 
 struct Connection {
-    stream: TcpStream,
+    stream: Tcp,
     caller: Arc<Caller>,
     /// Closing now could make a part of an answer look whole, so it must be a reset.
     mid_answer: bool,
@@ -53,7 +54,7 @@ enum Pause {
 }
 
 pub async fn serve(stream: TcpStream, caller: Arc<Caller>) {
-    let mut connection = Connection { stream, caller, mid_answer: false };
+    let mut connection = Connection { stream: Tcp(stream), caller, mid_answer: false };
     let (mut unread, mut head_due) = (Bytes::new(), None);
     let linger = loop {
         if !connection.rest(head_due).await {
@@ -95,7 +96,7 @@ impl Connection {
         let (mut first, due) = ([0], head_due.unwrap_or_else(|| Instant::now() + self.patience(IDLE)));
         tokio::select! {
             biased;
-            input = timeout_at(due, self.stream.peek(&mut first)) => matches!(input, Ok(Ok(1..))),
+            input = timeout_at(due, self.stream.0.peek(&mut first)) => matches!(input, Ok(Ok(1..))),
             () = drained, if head_due.is_none() => false,
         }
     }
@@ -112,7 +113,7 @@ impl Connection {
     /// Says whether it is worth waiting for the caller to read the refusal.
     fn refuse_slow_head(&self) -> bool {
         self.caller.proxy.unrouted.errors[Code::UploadTimeout as usize].add(1);
-        self.stream.try_write(&Error::UPLOAD_TIMED_OUT.last_words()).is_ok()
+        self.stream.0.try_write(&Error::UPLOAD_TIMED_OUT.last_words()).is_ok()
     }
 
     async fn work(&mut self, unread: Bytes) -> Pause {
@@ -123,6 +124,7 @@ impl Connection {
         let mut http = Builder::new()
             .preserve_header_case(kept_case)
             .auto_date_header(false)
+            .half_close(true)
             .max_buf_size(BUFFER)
             .max_header_size(LARGEST_HEAD)
             .serve_connection(TokioIo::new(socket), Calls(&self.caller));
@@ -135,6 +137,9 @@ impl Connection {
                     Err(error) if error.is_parse() => Pause::Refused,
                     Err(_) => Pause::Broken,
                 }));
+            }
+            if self.caller.has_left() {
+                return Poll::Ready(Some(Pause::Broken));
             }
             while tick.as_mut().poll(context).is_ready() {
                 match blocked_ticks.load(Relaxed) {
@@ -169,7 +174,7 @@ impl Connection {
 impl Drop for Connection {
     fn drop(&mut self) {
         if self.mid_answer {
-            let _ = self.stream.set_zero_linger();
+            let _ = self.stream.0.set_zero_linger();
         }
     }
 }

@@ -8,12 +8,12 @@ use std::task::{Context, Poll, Waker};
 use bytes::Buf;
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
-use tokio::net::TcpStream;
 
 use crate::call::Caller;
+use crate::net::Tcp;
 
 pub struct Socket<'a> {
-    pub stream: &'a mut TcpStream,
+    pub stream: &'a mut Tcp,
     /// The start of a request that was read before the connection last rested.
     pub unread: Bytes,
     /// Zero while writes go through. A blocked write makes it one, and the connection's ticks count on from there.
@@ -22,10 +22,11 @@ pub struct Socket<'a> {
 }
 
 impl Socket<'_> {
-    /// hyper doesn't look for a close while it holds any byte of a further request, be it a stray line break.
+    /// hyper's own watch for a close is off: it costs a new buffer for each request, and it is blind while hyper holds
+    /// any byte of a further request, be it a stray line break.
     fn has_closed(&self, context: &mut Context<'_>) -> bool {
-        let readiness = || pin!(self.stream.ready(Interest::READABLE)).poll(&mut Context::from_waker(Waker::noop()));
-        self.stream.poll_read_ready(context).is_ready()
+        let readiness = || pin!(self.stream.0.ready(Interest::READABLE)).poll(&mut Context::from_waker(Waker::noop()));
+        self.stream.0.poll_read_ready(context).is_ready()
             && matches!(readiness(), Poll::Ready(Ok(ready)) if ready.is_read_closed())
     }
 }
@@ -37,12 +38,8 @@ impl AsyncRead for Socket<'_> {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
-            let read = Pin::new(&mut *self.stream).poll_read(context, buffer);
-            // With nothing to read, hyper will see a close by itself.
-            self.caller.set_watched(read.is_pending());
-            return read;
+            return Pin::new(&mut *self.stream).poll_read(context, buffer);
         }
-        self.caller.set_watched(false);
         let length = self.unread.len().min(buffer.remaining());
         buffer.put_slice(&self.unread[..length]);
         self.unread.advance(length);
@@ -72,7 +69,7 @@ impl AsyncWrite for Socket<'_> {
 
     /// hyper ends each of its rounds here.
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.caller.is_watched() && self.has_closed(context) {
+        if self.caller.is_being_served() && self.has_closed(context) {
             self.caller.leave();
         }
         Poll::Ready(Ok(()))

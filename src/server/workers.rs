@@ -6,6 +6,9 @@ use std::thread::JoinHandle;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
+/// Lets a busy worker finish one batch of calls before it asks the system for the next.
+const TASKS_BETWEEN_POLLS: u32 = 512;
+
 /// Dropping it ends the thread and whatever still runs there.
 pub struct Worker {
     pub runtime: Handle,
@@ -15,7 +18,11 @@ pub struct Worker {
 impl Worker {
     pub fn start(index: usize) -> io::Result<Self> {
         // Only name look-ups block, and a dead resolver must not pile up threads.
-        let runtime = Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
+        let runtime = Builder::new_current_thread()
+            .enable_all()
+            .max_blocking_threads(32)
+            .event_interval(TASKS_BETWEEN_POLLS)
+            .build()?;
         let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
         let thread = std::thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
             let _ = runtime.block_on(stopped);

@@ -10,7 +10,6 @@ use hyper_util::client::legacy::connect::proxy::Tunnel;
 use rustix::io::Errno;
 use rustls::ClientConfig;
 use rustls::sign::SingleCertAndKey;
-use tokio::net::TcpStream;
 use tokio::time::timeout_at;
 use tokio_rustls::TlsConnector;
 use tower_service::Service;
@@ -19,6 +18,7 @@ use super::link::{Counted, Link};
 use super::stream::{Stream, Transport};
 use crate::clock;
 use crate::config::UpstreamConfig;
+use crate::net::Tcp;
 use crate::policy::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,7 +102,7 @@ impl Connector {
     }
 
     /// Resolves the name anew each time.
-    async fn open(&self, config: &UpstreamConfig) -> Result<TcpStream, ConnectError> {
+    async fn open(&self, config: &UpstreamConfig) -> Result<Tcp, ConnectError> {
         let origin = config.url.origin.clone();
         let opened = match &config.egress_proxy {
             // hyper-util doesn't export its error's type.
@@ -116,6 +116,6 @@ impl Connector {
                 tunnel.call(origin).await.map_err(|error| ConnectFailure::Tunnel.because(error))
             }
         };
-        Ok(opened?.into_inner())
+        Ok(Tcp(opened?.into_inner()))
     }
 }

@@ -10,6 +10,7 @@ use hyper::body::{Body, Frame, Incoming};
 use hyper::client::conn::http1::{Builder, Connection, SendRequest};
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
+use tokio::time::Sleep;
 
 use super::stream::Stream;
 use crate::clock;
@@ -51,6 +52,8 @@ pub struct Link {
     pub(super) ended_by: Option<hyper::Error>,
     pub(super) retires: Moment,
     pub(super) idle_timeout: Duration,
+    /// Moving a timer to a later time costs far less than making one for each request.
+    timer: Pin<Box<Sleep>>,
     _counted: Counted,
 }
 
@@ -58,6 +61,7 @@ pub enum SendError {
     /// hyper handed the request back, which is the only proof that none of it was written.
     NotSent(Box<Request<Payload>>),
     MaybeSent(hyper::Error),
+    TimedOut,
 }
 
 impl Link {
@@ -75,6 +79,7 @@ impl Link {
             ended_by: None,
             retires,
             idle_timeout,
+            timer: Box::pin(tokio::time::sleep(Duration::ZERO)),
             _counted: counted,
         }))
     }
@@ -94,18 +99,27 @@ impl Link {
         self.connection.is_some() && self.sender.is_ready()
     }
 
-    pub fn send(&mut self, request: Request<Payload>) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
+    pub fn send(
+        &mut self,
+        request: Request<Payload>,
+        deadline: Moment,
+    ) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let answer = self.sender.try_send_request(request);
+        self.timer.as_mut().reset(clock::instant(deadline));
         async move {
             let mut answer = pin!(answer);
             let result = std::future::poll_fn(|context| {
                 self.drive(context);
-                answer.as_mut().poll(&mut unheard())
+                match answer.as_mut().poll(&mut unheard()) {
+                    Poll::Ready(Ok(answer)) => Poll::Ready(Ok(answer)),
+                    Poll::Ready(Err(mut error)) => Poll::Ready(Err(match error.take_message() {
+                        Some(request) => SendError::NotSent(Box::new(request)),
+                        None => SendError::MaybeSent(error.into_error()),
+                    })),
+                    Poll::Pending => self.timer.as_mut().poll(context).map(|()| Err(SendError::TimedOut)),
+                }
             });
-            result.await.map_err(|mut error| match error.take_message() {
-                Some(request) => SendError::NotSent(Box::new(request)),
-                None => SendError::MaybeSent(error.into_error()),
-            })
+            result.await
         }
     }
 
