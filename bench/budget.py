@@ -33,7 +33,7 @@ class Budget:
 
 # About 15% above the counts on x86-64, to leave room for another compiler or C library. Lower them as the counts fall.
 BUDGETS = [
-    Budget("a call relayed over HTTP", proxy, b"HTTP/1.1 200 ", instructions=47_700, system_calls=6.9),
+    Budget("a call relayed over HTTP", proxy, b"HTTP/1.1 200 ", instructions=45_900, system_calls=6.9),
     Budget("a refusal while open", open_circuit, CIRCUIT_OPEN, instructions=25_900, system_calls=3.5),
 ]
 
