@@ -94,23 +94,23 @@ mod tests {
     }
 
     proptest! {
-            #![proptest_config(ProptestConfig { cases: 32, ..crate::policy::seeded() })]
+        #![proptest_config(ProptestConfig { cases: 32, ..crate::policy::seeded() })]
 
-            #[test]
-            fn a_key_is_known_for_fifteen_minutes_and_gone_after_thirty(
-                sends in prop::collection::vec((any::<u64>(), prop_oneof![9 => 0..400u64, 1 => 0..4000u64]), 1..40),
-            ) {
-                let (mut keys, mut now, mut sent) = (SentKeys::default(), Moment::ZERO, Vec::new());
-                for (hash, gap) in sends {
-                    now += Duration::from_secs(gap);
-                    keys.insert(hash, now);
-                    sent.push((hash, now));
-                    for &(hash, at) in &sent {
-                        let known = keys.contains(hash, now);
-                        let is_right = if known { now - at < 2 * KEEP } else { now - at > KEEP };
-    prop_assert!(is_right);
-                    }
+        #[test]
+        fn a_key_is_known_for_fifteen_minutes_and_gone_after_thirty(
+            sends in prop::collection::vec((any::<u64>(), prop_oneof![9 => 0..400u64, 1 => 0..4000u64]), 1..40),
+        ) {
+            let (mut keys, mut now, mut sent) = (SentKeys::default(), Moment::ZERO, Vec::new());
+            for (hash, gap) in sends {
+                now += Duration::from_secs(gap);
+                keys.insert(hash, now);
+                sent.push((hash, now));
+                for &(hash, at) in &sent {
+                    let known = keys.contains(hash, now);
+                    let is_right = if known { now - at < 2 * KEEP } else { now - at > KEEP };
+                    prop_assert!(is_right);
                 }
             }
         }
+    }
 }

@@ -12,9 +12,12 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use crate::call::Caller;
 use crate::net::Tcp;
 
+/// How much of a further request is taken in while one is being served.
+const READ_AHEAD: usize = 4096;
+
 pub struct Socket<'a> {
     pub stream: &'a mut Tcp,
-    /// The start of a request that was read before the connection last rested.
+    /// Read from the stream and not yet by hyper.
     pub unread: Bytes,
     /// Zero while writes go through. A blocked write makes it one, and the connection's ticks count on from there.
     pub blocked_ticks: &'a AtomicU32,
@@ -24,10 +27,22 @@ pub struct Socket<'a> {
 impl Socket<'_> {
     /// hyper's own watch for a close is off: it costs a new buffer for each request, and it is blind while hyper holds
     /// any byte of a further request, be it a stray line break.
-    fn has_closed(&self, context: &mut Context<'_>) -> bool {
-        let readiness = || pin!(self.stream.0.ready(Interest::READABLE)).poll(&mut Context::from_waker(Waker::noop()));
-        self.stream.0.poll_read_ready(context).is_ready()
-            && matches!(readiness(), Poll::Ready(Ok(ready)) if ready.is_read_closed())
+    fn has_closed(&mut self, context: &mut Context<'_>) -> bool {
+        // Bytes left with the system would hide the close from the waker, and turn our own close into a reset.
+        while self.stream.0.poll_read_ready(context).is_ready() {
+            if self.unread.len() >= READ_AHEAD {
+                let readiness =
+                    pin!(self.stream.0.ready(Interest::READABLE)).poll(&mut Context::from_waker(Waker::noop()));
+                return matches!(readiness, Poll::Ready(Ok(ready)) if ready.is_read_closed());
+            }
+            let mut late = [0; READ_AHEAD];
+            match self.stream.0.try_read(&mut late) {
+                Ok(length @ 1..) => self.unread = [&self.unread, &late[..length]].concat().into(),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) => return true,
+            }
+        }
+        false
     }
 }
 
@@ -68,7 +83,7 @@ impl AsyncWrite for Socket<'_> {
     }
 
     /// hyper ends each of its rounds here.
-    fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.caller.is_being_served() && self.has_closed(context) {
             self.caller.leave();
         }

@@ -116,6 +116,8 @@ impl Link {
                         Some(request) => SendError::NotSent(Box::new(request)),
                         None => SendError::MaybeSent(error.into_error()),
                     })),
+                    // An upstream that floods the link uses up the task's turn, and then polling the timer says nothing.
+                    Poll::Pending if self.timer.is_elapsed() => Poll::Ready(Err(SendError::TimedOut)),
                     Poll::Pending => self.timer.as_mut().poll(context).map(|()| Err(SendError::TimedOut)),
                 }
             });

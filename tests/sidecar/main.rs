@@ -18,6 +18,7 @@ mod egress;
 mod errors;
 mod events;
 mod guards;
+mod late_bytes;
 mod limits;
 mod logs;
 mod network;
