@@ -12,12 +12,12 @@ use tracing::level_filters::LevelFilter;
 
 use super::client::{self, reachable};
 use super::run::Addresses;
-use super::simulate::{examples, stop_signal};
+use super::simulate::examples;
 use super::{Failure, say};
 use crate::config::{Origin, Source};
 use crate::policy::breaker::State;
 use crate::report::log;
-use crate::server::Sidecar;
+use crate::server::{Sidecar, StopSignals};
 use crate::simulate::{self, Simulator};
 
 const SHIPPED_CONFIG: &str = include_str!("../../proxy.toml");
@@ -32,7 +32,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let stop = stop_signal()?;
+    let mut stop = StopSignals::listen()?;
     let simulator = Simulator::bind((Ipv4Addr::LOCALHOST, 0).into())?;
     let gateway = url(simulator.address);
     tokio::spawn(simulator.serve());
@@ -42,7 +42,7 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     let story = Story { front, admin, gateway, payments: 0, state: None };
     tokio::select! {
         // The sidecar has heard the same signal, and acts on it below.
-        () = stop => {}
+        _ = stop.next() => {}
         told = tokio::time::timeout(TIME_LIMIT, story.tell()) => {
             told.map_err(|_| Failure::new(format!("the demo didn't finish within {} s", TIME_LIMIT.as_secs())))??;
         }

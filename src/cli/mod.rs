@@ -33,7 +33,7 @@ enum Command {
     /// Run the sidecar
     Run(run::Args),
     /// Check the configuration, and print the settings in effect
-    Check(check::Args),
+    Check(run::Input),
     /// Watch an outage and the recovery, with no set-up
     Demo(demo::Args),
     /// Run a payment gateway whose faults can be switched while it runs

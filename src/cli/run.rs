@@ -12,8 +12,6 @@ use crate::server::Sidecar;
 pub struct Args {
     #[command(flatten)]
     input: Input,
-    #[command(flatten)]
-    addresses: Addresses,
     /// error, warn, info, debug or trace
     #[arg(long, env = "BREAKERD_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
@@ -28,6 +26,8 @@ pub struct Input {
     // Text, because clap would repeat a refused value with any credentials in it.
     #[arg(long, env = "BREAKERD_UPSTREAM", value_name = "URL", hide_env_values = true)]
     upstream: Option<String>,
+    #[command(flatten)]
+    addresses: Addresses,
 }
 
 #[derive(clap::Args)]
@@ -47,7 +47,11 @@ impl Addresses {
 }
 
 impl Input {
-    pub fn origin(&self) -> Result<Origin, Failure> {
+    pub fn source(&self) -> Result<Source, Failure> {
+        Ok(self.addresses.source(self.origin()?))
+    }
+
+    fn origin(&self) -> Result<Origin, Failure> {
         let from_variable = |name, value: &std::ffi::OsStr| std::env::var_os(name).is_some_and(|set| set == value);
         let upstream = match (&self.config, &self.upstream) {
             // A flag beats a variable here too.
@@ -81,7 +85,7 @@ impl Input {
 }
 
 pub async fn run(args: Args) -> Result<(), Failure> {
-    let source = args.addresses.source(args.input.origin()?);
+    let source = args.input.source()?;
     let _log = log::start(args.log_level)?;
     Sidecar::start(source)?.run_until_stopped().await;
     Ok(())

@@ -1,11 +1,9 @@
-use std::io;
 use std::net::SocketAddr;
-
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::client::reachable;
 use super::{Failure, say};
 use crate::config::parse_address;
+use crate::server::StopSignals;
 use crate::simulate::{DEFAULT_LISTEN, Simulator};
 
 #[derive(clap::Args)]
@@ -20,12 +18,12 @@ pub async fn run(args: Args) -> Result<(), Failure> {
     // Each hung call holds a descriptor, and the usual soft limit would leave none for the call that mends them.
     crate::server::raise_descriptor_limit();
 
-    let stop = stop_signal()?;
+    let mut stop = StopSignals::listen()?;
     let simulator = Simulator::bind(args.listen)?;
     let url = format!("http://{}", reachable(simulator.address));
     say(format_args!("simulated gateway listening on http://{}\n\n{}", simulator.address, examples(&url, &url)))?;
     tokio::spawn(simulator.serve());
-    stop.await;
+    stop.next().await;
     Ok(())
 }
 
@@ -38,15 +36,4 @@ pub fn examples(front: &str, gateway: &str) -> String {
   mend     curl {gateway}/_sim/faults -d '{{}}'
   ledger   curl {gateway}/_sim/ledger"#
     )
-}
-
-/// Listens from now on, and not only once it is awaited.
-pub fn stop_signal() -> io::Result<impl Future<Output = ()>> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-    })
 }

@@ -19,12 +19,8 @@ pub struct Table {
 }
 
 impl Table {
+    /// The longest match. Of two of one length the first found is kept, which is what makes a literal beat `{name}`.
     pub fn find(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
-        self.longest_match(method, path)
-    }
-
-    /// Of two matches of the same length the first found is kept, which is what makes a literal beat `{name}`.
-    fn longest_match(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
         let named = self.by_method.iter().find(|(named, _)| named == method).map(|(_, route)| route);
         let here = named.or(self.all_methods.as_ref());
         let path = path.trim_start_matches('/');
@@ -33,8 +29,7 @@ impl Table {
         }
         let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
         let literal = self.literals.get(&*Cow::from(percent_decode_str(segment)));
-        let below =
-            literal.into_iter().chain(self.any.as_deref()).filter_map(|table| table.longest_match(method, rest));
+        let below = literal.into_iter().chain(self.any.as_deref()).filter_map(|table| table.find(method, rest));
         let length = |route: &Route| route.config.path.segments.len();
         below.reduce(|first, second| if length(second) > length(first) { second } else { first }).or(here)
     }

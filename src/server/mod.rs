@@ -52,13 +52,18 @@ pub struct Sidecar {
     hang_up: Signal,
 }
 
-struct StopSignals {
+pub struct StopSignals {
     terminate: Signal,
     interrupt: Signal,
 }
 
 impl StopSignals {
-    async fn next(&mut self) -> SignalKind {
+    /// Listens from now on, and not only once [`Self::next`] is awaited.
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    pub async fn next(&mut self) -> SignalKind {
         tokio::select! {
             _ = self.terminate.recv() => SignalKind::terminate(),
             _ = self.interrupt.recv() => SignalKind::interrupt(),
@@ -72,8 +77,7 @@ impl Sidecar {
         process::forbid_core_dumps()?;
         let mut files = Files::default();
         let config = source.load_with(&mut files).map_err(StartError::Config)?;
-        let stop =
-            StopSignals { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? };
+        let stop = StopSignals::listen()?;
         let hang_up = signal(SignalKind::hangup())?;
 
         let proxy = Arc::new(Proxy::default());
