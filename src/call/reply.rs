@@ -28,6 +28,8 @@ struct Stream {
     /// Runs only while waiting for the upstream: a slow reader is not the upstream's silence.
     silence: Pin<Box<Sleep>>,
     waiting: bool,
+    /// The end of the body, while the connection has a round in which to notice that its caller has left.
+    last: Option<Option<Frame<Bytes>>>,
 }
 
 /// Makes hyper end the connection without ending the body.
@@ -50,7 +52,7 @@ impl Reply {
     pub(super) fn streaming(held: Payload, rest: Rest, call: Call, route: Arc<Route>) -> Self {
         let silence = Box::pin(sleep_until(rest.last_heard + route.config.timeout));
         let waiting = held.is_end_stream();
-        Self { held, stream: Some(Box::new(Stream { call, route, rest, silence, waiting })) }
+        Self { held, stream: Some(Box::new(Stream { call, route, rest, silence, waiting, last: None })) }
     }
 
     fn finish(&mut self) {
@@ -104,13 +106,17 @@ impl Body for Reply {
             return Poll::Ready(Some(Ok(frame)));
         }
         let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
+        if let Some(last) = stream.last.take() {
+            self.finish();
+            return Poll::Ready(last.map(Ok));
+        }
         match ready!(stream.poll_frame(context)) {
-            Ok(frame) => {
-                if frame.as_ref().is_none_or(Frame::is_trailers) || stream.rest.body.is_end_stream() {
-                    self.finish();
-                }
-                Poll::Ready(frame.map(Ok))
+            Ok(frame) if frame.as_ref().is_none_or(Frame::is_trailers) || stream.rest.body.is_end_stream() => {
+                stream.last = Some(frame);
+                context.waker().wake_by_ref();
+                Poll::Pending
             }
+            Ok(frame) => Poll::Ready(frame.map(Ok)),
             Err(error) => {
                 stream.call.note(error);
                 self.stream = None;

@@ -37,9 +37,12 @@ fn a_caller_that_leaves_a_streaming_answer_behind_a_late_line_break_is_warned_of
     client.head();
     client.send("\r\n");
     sidecar.admin("/healthz");
+    // The close and the end of the answer then reach the sidecar in one wake-up.
+    sidecar.process.freeze();
     client.stop_writing();
-    sidecar.admin("/healthz");
     gate.open();
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    sidecar.process.signal(rustix::process::Signal::CONT);
     assert_eq!(sidecar.wait_for_log("caller_left")["status"], 201);
 }
 
