@@ -1,29 +1,25 @@
 //! A circuit-breaker sidecar for payment gateways. `docs/architecture.md` is the map of this crate.
 //!
-//! The command line is the supported interface. What is public here serves the tests and benchmarks.
+//! The command line is the supported interface. The public modules exist for the tests, benchmarks and fuzz targets.
 
 mod admin;
+mod app;
 mod call;
 pub mod cli;
 mod clock;
 mod config;
-mod field;
-mod fleet;
-mod history;
-mod http2;
+mod downstream;
+mod gossip;
+mod http;
 mod journal;
 mod key;
 mod memory;
 mod net;
-mod payload;
 pub mod policy;
 mod quota;
-mod report;
 mod route;
-mod server;
 mod simulate;
-mod store;
-mod trace;
+mod telemetry;
 mod tune;
 mod units;
 mod upstream;

@@ -16,11 +16,11 @@ static ANSWERS: Queue = Queue::new();
 
 /// Given back when it is dropped.
 #[derive(Debug, Default)]
-pub struct Grant(usize);
+pub struct Reservation(usize);
 
 /// For one answer that is larger than an ordinary call has room for.
 #[derive(Debug)]
-pub struct AnswerGrant(#[expect(dead_code, reason = "kept for its drop")] Grant);
+pub struct AnswerGrant(#[expect(dead_code, reason = "kept for its drop")] Reservation);
 
 struct Queue {
     waiting: AtomicUsize,
@@ -54,7 +54,7 @@ pub fn is_short() -> bool {
     !has_room(0)
 }
 
-impl Grant {
+impl Reservation {
     pub fn try_take(bytes: usize, class: Class) -> Option<Self> {
         let mut grant = Self::default();
         grant.try_grow(bytes, class).then_some(grant)
@@ -82,7 +82,7 @@ impl Grant {
     }
 }
 
-impl Drop for Grant {
+impl Drop for Reservation {
     fn drop(&mut self) {
         if self.0 > 0 {
             SHARED.release(self.0);
@@ -95,7 +95,11 @@ impl AnswerGrant {
     pub fn try_take() -> Option<Self> {
         // Some have room of their own, so that calls in flight can always end.
         let is_assured = LARGE_ANSWERS.load(Relaxed) < memory::ASSURED_LARGE_ANSWERS;
-        let grant = if is_assured { Grant::take(LARGE_ANSWER) } else { Grant::try_take(LARGE_ANSWER, Class::Call)? };
+        let grant = if is_assured {
+            Reservation::take(LARGE_ANSWER)
+        } else {
+            Reservation::try_take(LARGE_ANSWER, Class::Call)?
+        };
         LARGE_ANSWERS.fetch_add(1, Relaxed);
         Some(Self(grant))
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use breakerd::policy::Moment;
-use breakerd::policy::outcome::Outcome;
+use breakerd::policy::health::CallOutcome;
 use breakerd::policy::replay::Judge;
 
 const WINDOW: usize = 100;
@@ -22,7 +22,7 @@ pub struct Windowed {
 }
 
 impl Judge for Windowed {
-    type Ticket = u64;
+    type CircuitPermit = u64;
 
     fn admit(&mut self, now: Moment) -> Option<u64> {
         match self.open_until {
@@ -33,12 +33,12 @@ impl Judge for Windowed {
         Some(self.generation)
     }
 
-    fn settle(&mut self, generation: u64, outcome: Outcome, now: Moment) {
+    fn finish(&mut self, generation: u64, outcome: CallOutcome, now: Moment) {
         if generation != self.generation {
             return;
         }
         let (was_closed, needed) = (self.open_until.is_none(), self.open_until.map_or(WINDOW, |_| PROBES));
-        self.failed.push_front(outcome == Outcome::Failure);
+        self.failed.push_front(outcome == CallOutcome::Failure);
         self.failed.truncate(needed);
         let opens = self.failed.iter().filter(|&&failed| failed).count() * 2 >= needed;
         if self.failed.len() == needed && (opens || !was_closed) {

@@ -13,9 +13,9 @@ use super::state::{self, RouteState, no_such_route};
 use super::{Admin, refusal};
 use crate::config::{closest, normalized_name};
 use crate::journal::Reach;
+use crate::journal::store::Override;
 use crate::policy::breaker::Control;
 use crate::route::Route;
-use crate::store::Order;
 use crate::units;
 
 const LONGEST_REASON: usize = 200;
@@ -123,7 +123,7 @@ async fn apply(
     let order = |route: &&Arc<Route>| {
         let (name, id) = (route.config.name.clone(), journal.store.next_id());
         tracing::warn!(route = &*name, action, peer = %ends.peer, r#for = period, reason = reason.as_deref(), "a control was used");
-        Order {
+        Override {
             id,
             route: name,
             upstream: route.upstream_hash,

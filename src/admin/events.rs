@@ -13,7 +13,7 @@ use futures_util::stream::{self, StreamExt};
 
 use super::{Admin, refusal};
 use crate::clock;
-use crate::report::events::Event;
+use crate::telemetry::events::Event;
 
 /// Keeps proxies from closing a quiet stream, and finds a listener that has gone.
 const HEARTBEAT: Duration = Duration::from_secs(15);

@@ -14,9 +14,9 @@ use serde::{Deserialize, Serialize};
 use super::state::no_such_route;
 use super::{Admin, refusal};
 use crate::config::normalized_name;
-use crate::history::{Bucket, Cost, Counter, HOUR, Outage, SAMPLE_EVERY};
 use crate::policy::breaker::Mode;
 use crate::route::Route;
+use crate::telemetry::history::{Bucket, Cost, Counter, HOUR, Outage, SAMPLE_EVERY};
 use crate::{clock, units};
 
 /// What has been shown should outlast a kill, but a slow disk mustn't hold up the answer.

@@ -15,9 +15,9 @@ use super::{Admin, JournalState};
 use crate::journal::Journal;
 use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
-use crate::policy::outcome::Outcome;
-use crate::report::{self, BUCKETS, STATUSES, Tally};
+use crate::policy::health::CallOutcome;
 use crate::route::View;
+use crate::telemetry::{self, BUCKETS, Counters, STATUSES};
 use crate::upstream::{self, Upstream};
 
 pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
@@ -29,7 +29,7 @@ pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
             view: route.live.view(),
             in_flight: route.live.in_flight(),
             waiting: route.live.waiting(),
-            tally: &route.live.tally,
+            counters: &route.live.counters,
         })
         .collect();
     let mut page = Page::default();
@@ -49,7 +49,7 @@ struct RouteNow<'a> {
     view: View,
     in_flight: usize,
     waiting: usize,
-    tally: &'a Tally,
+    counters: &'a Counters,
 }
 
 fn circuits(page: &mut Page, routes: &[RouteNow<'_>]) {
@@ -68,27 +68,27 @@ fn circuits(page: &mut Page, routes: &[RouteNow<'_>]) {
     page.counter("breakerd_circuit_transitions_total", "Changes of state, by the state entered.");
     for route in routes {
         for state in State::ALL {
-            page.sample(&route.labels, Some(("to", state.name())), route.tally.transitions[state as usize].get());
+            page.sample(&route.labels, Some(("to", state.name())), route.counters.transitions[state as usize].get());
         }
     }
 }
 
-fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Tally) {
+fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Counters) {
     page.counter("breakerd_calls_total", "Calls, by what they counted as.");
     for route in routes {
-        for outcome in Outcome::ALL {
-            page.sample(&route.labels, Some(("outcome", outcome.name())), route.tally.calls[outcome as usize].get());
+        for outcome in CallOutcome::ALL {
+            page.sample(&route.labels, Some(("outcome", outcome.name())), route.counters.calls[outcome as usize].get());
         }
     }
     page.counter("breakerd_answers_total", "The gateway's answers to attempts, by status.");
     for route in routes {
-        for (status, count) in STATUSES.into_iter().zip(&route.tally.answers) {
+        for (status, count) in STATUSES.into_iter().zip(&route.counters.answers) {
             page.sample(&route.labels, Some(("status", status)), count.get());
         }
     }
     page.counter("breakerd_grpc_answers_total", "The gateway's answers to gRPC attempts, on routes that have had one.");
-    for route in routes.iter().filter(|route| route.tally.grpc_answers.iter().any(|count| count.get() > 0)) {
-        for (code, count) in route.tally.grpc_answers.iter().enumerate() {
+    for route in routes.iter().filter(|route| route.counters.grpc_answers.iter().any(|count| count.get() > 0)) {
+        for (code, count) in route.counters.grpc_answers.iter().enumerate() {
             write_metric_line(
                 &mut page.text,
                 page.name,
@@ -102,29 +102,30 @@ fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Tally) {
     }
     page.counter("breakerd_errors_total", "Errors that breakerd made itself. The route is empty where none matched.");
     let no_route = label("route", "");
-    for (labels, tally) in routes.iter().map(|route| (&route.labels, route.tally)).chain([(&no_route, unrouted)]) {
+    for (labels, counters) in routes.iter().map(|route| (&route.labels, route.counters)).chain([(&no_route, unrouted)])
+    {
         for code in Code::ALL {
-            page.sample(labels, Some(("code", code.name())), tally.errors[code as usize].get());
+            page.sample(labels, Some(("code", code.name())), counters.errors[code as usize].get());
         }
     }
     page.counter(
         "breakerd_shadow_blocked_total",
         "Calls that shadow mode let through and enforcing would have blocked.",
     );
-    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.would_block.get()));
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.would_block.get()));
     page.counter(
         "breakerd_shadow_waited_total",
         "Calls that shadow mode sent at once and enforcing would have made wait.",
     );
-    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.would_wait.get()));
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.would_wait.get()));
     page.counter("breakerd_waited_total", "Calls that waited unsent while the gateway was silent.");
-    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.waited.get()));
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.waited.get()));
     page.gauge("breakerd_calls_waiting", "Those of the calls in flight that wait unsent.");
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.waiting));
     page.counter("breakerd_retries_total", "Attempts after a call's first.");
-    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.retries.get()));
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.retries.get()));
     page.counter("breakerd_unheard_writes_total", "Writes that were sent and ended unknown, or whose caller had left.");
-    routes.iter().for_each(|route| page.sample(&route.labels, None, route.tally.unheard_writes.get()));
+    routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.unheard_writes.get()));
     page.gauge("breakerd_calls_in_flight", "Calls that were admitted and have not ended.");
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.in_flight));
 }
@@ -134,16 +135,16 @@ fn durations(page: &mut Page, routes: &[RouteNow<'_>]) {
     page.family(NAME, "histogram", "How long calls took, leaving out those refused without an attempt.");
     let bounds: Vec<String> =
         BUCKETS.iter().map(|&millis| (millis as f64 / 1e3).to_string()).chain(["+Inf".into()]).collect();
-    for RouteNow { labels, tally, .. } in routes {
+    for RouteNow { labels, counters, .. } in routes {
         let mut line = |suffix, bound, value: &dyn Display| {
             write_metric_line::<&String, _>(&mut page.text, NAME, Some(suffix), labels, bound, value, None);
         };
         let mut calls = 0;
-        for (bound, count) in bounds.iter().zip(&tally.durations) {
+        for (bound, count) in bounds.iter().zip(&counters.durations) {
             calls += count.get();
             line("bucket", Some(("le", bound)), &calls);
         }
-        line("sum", None, &(tally.total_micros.get() as f64 / 1e6));
+        line("sum", None, &(counters.total_micros.get() as f64 / 1e6));
         line("count", None, &calls);
     }
 }
@@ -209,7 +210,7 @@ fn sidecar(page: &mut Page, admin: &Admin) {
     page.gauge("breakerd_reload_failed", "1 if the latest reload failed, so the file is not what is in force.")
         .only(u8::from(reloads.latest_failed.load(Relaxed)));
     page.counter("breakerd_log_lines_dropped_total", "Log lines that could not be written.")
-        .only(report::dropped_lines());
+        .only(telemetry::dropped_lines());
     if let Some(tracer) = &proxy.tracer {
         page.counter("breakerd_spans_exported_total", "Spans that the collector took.").only(tracer.exported_spans());
         page.counter(

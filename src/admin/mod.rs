@@ -34,7 +34,7 @@ use tokio::sync::Semaphore;
 
 use crate::call::Proxy;
 use crate::config::Token;
-use crate::report::Count;
+use crate::telemetry::Count;
 
 pub struct Admin {
     proxy: Arc<Proxy>,

@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
-use crate::history::{Counter, Counts, History, SAMPLE_EVERY};
 use crate::policy::breaker::State;
 use crate::route::{Route, View};
+use crate::telemetry::history::{Counter, Counts, History, SAMPLE_EVERY};
 use crate::units::{self, count};
 
 const MINUTE: u64 = 60;
@@ -139,15 +139,15 @@ fn answers(counts: &Counts) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::history::Samples;
-    use crate::policy::outcome::Outcome;
-    use crate::report::Tally;
+    use crate::policy::health::CallOutcome;
+    use crate::telemetry::Counters;
+    use crate::telemetry::history::Samples;
 
     fn calls(failures: u64, successes: u64) -> Counts {
-        let tally = Tally::default();
-        tally.calls[Outcome::Failure as usize].add(failures);
-        tally.calls[Outcome::Success as usize].add(successes);
-        Samples::default().present(&tally)
+        let counters = Counters::default();
+        counters.calls[CallOutcome::Failure as usize].add(failures);
+        counters.calls[CallOutcome::Success as usize].add(successes);
+        Samples::default().present(&counters)
     }
 
     #[test]

@@ -16,12 +16,12 @@ use super::{Admin, ListedOutage, refusal};
 use crate::clock::{self, rfc3339};
 use crate::config::{closest, normalized_name};
 use crate::journal::Journal;
+use crate::journal::store::Disk;
 use crate::policy::breaker::{Mode, OpenTenant, State};
 use crate::policy::code::Code;
-use crate::policy::outcome::Outcome;
-use crate::report::Count;
+use crate::policy::health::CallOutcome;
 use crate::route::{Route, Routing};
-use crate::store::Disk;
+use crate::telemetry::Count;
 
 #[derive(Serialize, Deserialize)]
 pub struct Overview<Routes = BTreeMap<Arc<str>, RouteState>, Worst = State> {
@@ -195,10 +195,11 @@ pub struct LastFailure {
 
 impl RouteState {
     pub fn of(route: &Route, admin: &Admin) -> Self {
-        let tally = &route.live.tally;
+        let counters = &route.live.counters;
         let view = route.live.view();
         let (calls, failures) = view.window;
-        let [success, failure, ignored, blocked] = Outcome::ALL.map(|outcome| tally.calls[outcome as usize].get());
+        let [success, failure, ignored, blocked] =
+            CallOutcome::ALL.map(|outcome| counters.calls[outcome as usize].get());
         let (settings, fitted) = (&route.config.breaker, view.thresholds);
         let history = &admin.proxy.common.history;
         let (present, warnings) = present::assess(route, &view, history);
@@ -214,8 +215,8 @@ impl RouteState {
             hold_ends_in_ms: view.hold_ends.map(|end| millis(clock::until(end))),
             outage: view.outage.map(|(since, reason)| Outage { since: rfc3339(since), reason: reason.to_string() }),
             latency: Latency {
-                calls: tally.durations.iter().map(Count::get).sum(),
-                total_ms: tally.total_micros.get() as f64 / 1e3,
+                calls: counters.durations.iter().map(Count::get).sum(),
+                total_ms: counters.total_micros.get() as f64 / 1e3,
             },
             since: rfc3339(view.since),
             reason: view
@@ -230,8 +231,8 @@ impl RouteState {
             silent: view.is_silent,
             waiting: route.live.waiting(),
             tenants: view.open_tenants.into_iter().map(Tenant::from).collect(),
-            would_wait: tally.would_wait.get(),
-            would_block: tally.would_block.get(),
+            would_wait: counters.would_wait.get(),
+            would_block: counters.would_block.get(),
             failures_in_a_row: view.failures_in_a_row,
             window: Window { calls, failures },
             thresholds: Thresholds {

@@ -11,14 +11,14 @@ use hyper::{StatusCode, Version};
 use super::error::Error;
 use super::{Call, grpc, headers};
 use crate::clock;
-use crate::field::Message;
-use crate::memory::Grant;
-use crate::payload::{Collector, Payload};
+use crate::http::fields::Message;
+use crate::http::payload::{Collector, Payload};
+use crate::memory::Reservation;
 use crate::policy::Moment;
+use crate::policy::health::{CallOutcome, UpstreamResponse as Facts};
 use crate::policy::memory::ORDINARY;
-use crate::policy::outcome::{Answer as Facts, Outcome};
-use crate::report::Record;
 use crate::route::Route;
+use crate::telemetry::CallRecord;
 use crate::upstream::{Broken, Source};
 
 const HOLD_BYTES: usize = 64 << 10;
@@ -47,11 +47,11 @@ impl Call {
     pub(super) async fn hold(&mut self, mut head: Parts, mut source: Source, route: &Route) -> Result<Answer, Error> {
         let is_grpc = self.grpc.is_some() && head.status == StatusCode::OK;
         if !is_grpc {
-            route.live.tally.count_answer(head.status.as_u16());
+            route.live.counters.count_answer(head.status.as_u16());
         }
         let (mut facts, head_size) = read_and_rewrite(&mut head, &mut source, &mut self.record)?;
         if head_size > ORDINARY {
-            self.caller.signals.keep_heads_memory(Grant::take(head_size));
+            self.caller.signals.keep_heads_memory(Reservation::take(head_size));
         }
         if head_size.max(self.head_size) > ORDINARY {
             source.note_large_head();
@@ -120,20 +120,25 @@ impl Call {
     }
 }
 
-fn by_rules(route: &Route, head: &Parts, body: &[u8]) -> Option<Outcome> {
+fn by_rules(route: &Route, head: &Parts, body: &[u8]) -> Option<CallOutcome> {
     let answer = Message::new(&head.headers, None, body);
-    route.config.answers.iter().find(|rule| rule.matches(head.status.as_u16(), &answer)).map(|rule| rule.counts_as)
+    route
+        .config
+        .answers
+        .iter()
+        .find(|rule| rule.matches(head.status.as_u16(), &answer))
+        .and_then(|rule| rule.says.counts_as)
 }
 
 /// The error for a connection that failed once the request may have left. Its cause goes to the log.
 pub fn failure(broken: &Broken, route: &Route) -> Error {
     route.upstream.log_cause("the exchange with the upstream broke off", &*broken.cause);
     let error = if broken.is_malformed { Error::BAD_RESPONSE } else { Error::CONNECTION_LOST };
-    if broken.is_counted { Error { outcome: Outcome::Ignored, ..error } } else { error }
+    if broken.is_counted { Error { outcome: CallOutcome::Ignored, ..error } } else { error }
 }
 
 /// Also gives the head's size.
-fn read_and_rewrite(head: &mut Parts, source: &mut Source, record: &mut Record) -> Result<(Facts, usize), Error> {
+fn read_and_rewrite(head: &mut Parts, source: &mut Source, record: &mut CallRecord) -> Result<(Facts, usize), Error> {
     let mut facts = Facts::of(head.status.as_u16());
     record.upstream_request_id = None;
     let (mut has_connection, mut has_unwanted, mut lengths, mut size) = (false, false, 0, 0);
@@ -152,7 +157,7 @@ fn read_and_rewrite(head: &mut Parts, source: &mut Source, record: &mut Record) 
             }
             "keep-alive" => {
                 has_unwanted = true;
-                keep_alive_timeout(value).inspect(|&timeout| source.heed_keep_alive(timeout));
+                keep_alive_timeout(value).inspect(|&timeout| source.honour_keep_alive(timeout));
             }
             "content-length" => lengths += headers::tokens(value).count(),
             _ if name == CONNECTION => has_connection = true,

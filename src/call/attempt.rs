@@ -6,14 +6,15 @@ use super::Call;
 use super::answer::Answer;
 use super::error::Error;
 use super::send::Unanswered;
+use crate::call::Signal;
 use crate::clock;
-use crate::payload::Payload;
+use crate::http::payload::Payload;
 use crate::policy::Moment;
 use crate::policy::code::Code;
 use crate::policy::delivery::Ending;
-use crate::policy::outcome::Outcome;
-use crate::route::{Route, Signal};
-use crate::trace::Wait;
+use crate::policy::health::CallOutcome;
+use crate::route::Route;
+use crate::telemetry::trace::Wait;
 use crate::upstream::http2::Flow;
 use crate::upstream::{ConnectFailure, Lease};
 
@@ -101,7 +102,7 @@ impl Call {
                 Err(Unanswered::NotSent(error)) => return not_sent(error),
                 Err(Unanswered::MaybeSent(error)) => error,
             };
-            if failure.code() != Code::BadResponse && failure.outcome == Outcome::Failure {
+            if failure.code() != Code::BadResponse && failure.outcome == CallOutcome::Failure {
                 upstream.pool.drop_idle_since(started);
             }
             return maybe_sent(failure);

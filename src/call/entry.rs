@@ -3,12 +3,12 @@
 use serde::Deserialize;
 
 use super::{Call, Error};
-use crate::fleet::Asked;
+use crate::journal::store::{Cause, Ending, Event, Grounds, Known};
+use crate::journal::valkey::Asked;
 use crate::policy::code::{Code, Verdict};
-use crate::policy::outcome::{Answer as Facts, Outcome};
+use crate::policy::health::{CallOutcome, UpstreamResponse as Facts};
 use crate::route::Route;
-use crate::store::{Cause, Ending, Event, Grounds, Known};
-use crate::trace::Wait;
+use crate::telemetry::trace::Wait;
 
 /// What an answer says about the payment.
 #[derive(Clone, Copy)]
@@ -61,14 +61,14 @@ impl Call {
         let has_key = self.record.key.is_some();
         let outcome = facts.original_outcome(&route.config.breaker.failure_statuses);
         let doubt = match facts.status {
-            _ if outcome == Outcome::Failure => Some(Cause::Failure),
+            _ if outcome == CallOutcome::Failure => Some(Cause::Failure),
             409 if has_key => Some(Cause::KeyInUse),
             422 if has_key && is_adyens_key_in_use(body) => Some(Cause::KeyInUse),
             _ => self.delivery.of_answer().1.map(|_| Cause::ResendRefused),
         };
         // Any other redirect, such as a balancer's to its maintenance page, says nothing of the payment.
         let is_final = doubt.is_none()
-            && outcome == Outcome::Success
+            && outcome == CallOutcome::Success
             && (matches!(facts.status, 200..300 | 303 | 402) || facts.is_replay && facts.status < 500);
         // These free a key. But gRPC also says "exhausted" of work that was done, and can say anything after a message.
         let status = match facts.status {

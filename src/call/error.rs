@@ -7,15 +7,15 @@ use hyper::{HeaderMap, Response, StatusCode};
 
 use super::grpc;
 use crate::clock;
-use crate::payload::Payload;
+use crate::http::payload::Payload;
+use crate::journal::store::First;
 use crate::policy::admission::Refusal;
 use crate::policy::breaker::Blocked;
 use crate::policy::code::{Code, Verdict};
 use crate::policy::grpc::Status;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 use crate::policy::rate::Limited;
-use crate::report::{REPEAT_WARNING_AFTER, Throttle};
-use crate::store::First;
+use crate::telemetry::{REPEAT_WARNING_AFTER, Throttle};
 use crate::upstream::ConnectFailure;
 
 pub const DELIVERY: HeaderName = HeaderName::from_static("breakerd-delivery");
@@ -27,7 +27,7 @@ const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-r
 #[derive(Clone, Copy, Debug)]
 pub struct Error {
     pub(super) description: &'static Description,
-    pub(super) outcome: Outcome,
+    pub(super) outcome: CallOutcome,
     pub(super) retry_after: Option<Duration>,
     /// The write that this one repeats.
     pub(super) first: Option<First>,
@@ -52,7 +52,7 @@ macro_rules! errors {
                     proxy_status: concat!("breakerd; error=", $proxy_error),
                     sentence: $sentence,
                 },
-                outcome: Outcome::$outcome,
+                outcome: CallOutcome::$outcome,
                 retry_after: None,
                 first: None,
             };)*

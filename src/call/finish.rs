@@ -8,12 +8,13 @@ use hyper::{HeaderMap, Response};
 
 use super::answer::Answer;
 use super::{Call, Error, Reply, error};
+use crate::call::Signal;
 use crate::clock;
 use crate::policy::code::{Code, Verdict};
 use crate::policy::grpc::Status;
-use crate::policy::outcome::{Answer as Facts, Outcome};
-use crate::route::{Route, Signal};
-use crate::trace::Wait;
+use crate::policy::health::{CallOutcome, UpstreamResponse as Facts};
+use crate::route::Route;
+use crate::telemetry::trace::Wait;
 
 /// A gateway may fairly hang up on a peer that was frozen for this long.
 const LONG_PAUSE: Duration = Duration::from_secs(1);
@@ -54,7 +55,7 @@ impl Call {
         self.trace.wait(Wait::Journal);
         let error = self.with_what_is_known(error).await;
         // A caller that left before anything was tried hears no error, so none is counted.
-        if error.outcome != Outcome::Ignored || self.delivery.maybe_sent() || !self.caller.has_left() {
+        if error.outcome != CallOutcome::Ignored || self.delivery.maybe_sent() || !self.caller.has_left() {
             self.record.status = Some(error.code().status());
             self.note(error);
         }
@@ -92,7 +93,7 @@ impl Call {
     pub(super) fn note(&mut self, error: Error) {
         let may_be_ours =
             error.code() == Code::ConnectionLost && clock::read().paused_since(self.record.started) >= LONG_PAUSE;
-        self.record.outcome = if may_be_ours { Outcome::Ignored } else { error.outcome };
+        self.record.outcome = if may_be_ours { CallOutcome::Ignored } else { error.outcome };
         self.record.error = Some(error.code());
         self.record.grpc_status = self.grpc.map(|_| Status::of_error(error.code()));
         self.record.verdict = Some(error.code().verdict());
@@ -115,9 +116,9 @@ impl Drop for Call {
         record.is_unheard_write = delivery.is_write() && delivery.maybe_sent() && caller_cannot_know;
 
         if let Some((route, permit)) = route.as_ref().zip(self.permit.take()) {
-            route.settle(permit, record, end.now);
+            route.finish(permit, record, end.now);
         }
-        route.as_ref().map_or(&proxy.unrouted, |route| &route.live.tally).count(record);
+        route.as_ref().map_or(&proxy.unrouted, |route| &route.live.counters).count(record);
         let access_log = proxy.access_log.load();
         if access_log.is_some() || record.is_unheard_write {
             let line = record.line(route.as_ref().map(|route| &*route.config.name));

@@ -8,12 +8,13 @@ use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method, Version};
 
 use super::{Call, headers};
+use crate::call::Signal;
 use crate::clock;
 use crate::policy::Moment;
 use crate::policy::code::Code;
 use crate::policy::grpc::Status;
-use crate::policy::outcome::{Answer as Facts, Outcome};
-use crate::route::{Route, Signal};
+use crate::policy::health::{CallOutcome, UpstreamResponse as Facts};
+use crate::route::Route;
 
 pub const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
@@ -87,7 +88,7 @@ pub fn read_status(last: Option<&HeaderMap>, facts: &mut Facts, route: &Route) {
         Some(Err(_)) => facts.forbids_retry = true,
         None => {}
     }
-    route.live.tally.count_grpc_answer(status);
+    route.live.counters.count_grpc_answer(status);
 }
 
 impl Call {
@@ -111,7 +112,9 @@ impl Call {
 
     /// A server ends a call at its caller's deadline, however short. That is its failure only if the wait was unusual.
     pub(super) fn excuse_short_deadline(&mut self) {
-        let (Some(grpc), Some(route), Outcome::Failure) = (self.grpc, &self.route, self.record.outcome) else { return };
+        let (Some(grpc), Some(route), CallOutcome::Failure) = (self.grpc, &self.route, self.record.outcome) else {
+            return;
+        };
         let now = clock::now();
         let was_ended = match self.record.error {
             Some(code) => code == Code::ConnectionLost,
@@ -122,7 +125,7 @@ impl Call {
             && grpc.runs_out.is_some_and(|runs_out| now >= runs_out)
             && (was_alive || self.permit.as_ref().is_some_and(|permit| route.has_waited_usually(permit, now)))
         {
-            self.record.outcome = Outcome::Ignored;
+            self.record.outcome = CallOutcome::Ignored;
         }
     }
 

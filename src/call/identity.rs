@@ -9,12 +9,12 @@ use percent_encoding::percent_decode_str;
 
 use super::Call;
 use crate::config::{Repeats, RouteConfig};
-use crate::field::{Field, Message};
+use crate::http::fields::{Field, Message};
+use crate::http::payload::Payload;
+use crate::journal::store::Write;
 use crate::key::{Claim, KeyHash};
-use crate::payload::Payload;
 use crate::policy::breaker;
 use crate::route::Route;
-use crate::store::Write;
 
 /// In characters, of what is kept and logged in clear.
 const LONGEST_TEXT: usize = 128;
@@ -43,7 +43,7 @@ pub fn fields(route: &RouteConfig) -> impl Iterator<Item = &Field> {
 
 impl Call {
     /// Gives what the breaker needs to know of it.
-    pub(super) fn identify(&mut self, route: &Route, request: &Request<Payload>, keys: Keys) -> breaker::Call {
+    pub(super) fn identify(&mut self, route: &Route, request: &Request<Payload>, keys: Keys) -> breaker::CallIdentity {
         let (config, Keys { mut hashes, first, target }) = (&route.config, keys);
         let target = target.as_ref().unwrap_or(request.uri());
         let [key, reference, tenant] = read(config, request.headers(), target, &request.body().data);
@@ -56,7 +56,7 @@ impl Call {
         self.record.reference = reference.as_deref().map(shortened);
         self.record.tenant = tenant.as_deref().map(shortened);
         let whose = tenant.as_ref().zip(self.record.tenant.clone());
-        let about = breaker::Call {
+        let about = breaker::CallIdentity {
             key: self.record.key.map(|key| key.0),
             tenant: whose.map(|(whole, name)| breaker::Tenant { id: KeyHash::of(whole.as_bytes()).0, name }),
             timeout: None,
@@ -97,7 +97,7 @@ fn read(route: &RouteConfig, headers: &HeaderMap, target: &Uri, body: &[u8]) -> 
         return Default::default();
     }
     let message = Message::new(headers, Some(target), body);
-    [&route.idempotency_key, &route.reference, &route.tenant].map(|field| message.first(field.as_ref()?))
+    [&route.idempotency_key, &route.reference, &route.tenant].map(|field| message.first_of(field).ok())
 }
 
 fn shortened(text: &str) -> Arc<str> {

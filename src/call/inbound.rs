@@ -7,7 +7,7 @@ use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
 use super::Error;
-use crate::http2::Inflow;
+use crate::http::http2::Inflow;
 
 #[derive(Default)]
 pub enum Inbound {

@@ -6,7 +6,6 @@ mod entry;
 mod error;
 mod finish;
 mod grpc;
-mod headers;
 mod identity;
 mod inbound;
 mod proxy;
@@ -15,12 +14,14 @@ mod reply;
 mod request;
 mod retry;
 mod send;
+mod signals;
 mod traced;
 mod upload;
 mod wait;
 
 use std::sync::Arc;
 
+use crate::http::headers;
 use attempt::Outgoing;
 pub use error::Error;
 use grpc::Grpc;
@@ -30,17 +31,18 @@ pub use inbound::Inbound;
 pub use proxy::Proxy;
 pub use reply::Reply;
 use request::Facts;
+pub use signals::{Signal, Signals};
 pub use upload::Upload;
 
+use crate::http::payload::Payload;
 use crate::journal::Entry;
-use crate::payload::Payload;
+use crate::journal::store::Write;
 use crate::policy::Moment;
 use crate::policy::admission::Permit;
 use crate::policy::delivery::Delivery;
-use crate::report::Record;
-use crate::route::{Route, Signal, Signals};
-use crate::store::Write;
-use crate::trace::Trace;
+use crate::route::Route;
+use crate::telemetry::CallRecord;
+use crate::telemetry::trace::Trace;
 
 /// What a call is given by the connection that it came on.
 pub struct Caller {
@@ -77,7 +79,7 @@ struct Call {
     is_key_unread: bool,
     entry: Option<Entry>,
     meaning: Option<entry::Meaning>,
-    record: Record,
+    record: CallRecord,
     trace: Trace,
 }
 
@@ -89,7 +91,7 @@ pub fn serve(caller: Caller, mut head: Parts, mut upload: Upload) -> impl Future
     let route = found.as_deref().ok();
     let Facts { mut keys, trace_id, has_unwanted, size } = Facts::of(&head.headers, route);
     let head_size = size + head.uri.path_and_query().map_or(0, |target| target.as_str().len());
-    let mut record = Record::new(&head.method, trace_id, keys.hashes.first().copied());
+    let mut record = CallRecord::new(&head.method, trace_id, keys.hashes.first().copied());
     let (is_http2, grpc) = (head.version == Version::HTTP_2, Grpc::of(&head, record.started.now));
     let name = route.map(|route| &*route.config.name);
     let trace = Trace::begin(caller.proxy.tracer.as_ref(), &head, name, grpc.is_some(), &mut record);
@@ -141,5 +143,5 @@ pub fn detach(rest: impl Future<Output = ()> + Send + 'static) {
 fn find_route(caller: &Caller, head: &Parts) -> Result<Arc<Route>, Error> {
     request::check_target(&head.method, &head.uri)?;
     let routing = caller.proxy.routing.load();
-    routing.tables[caller.address].find(&head.method, head.uri.path()).cloned().ok_or(Error::NO_ROUTE)
+    routing.tables[caller.address].find(&head.method, &head.uri, &head.headers).cloned().ok_or(Error::NO_ROUTE)
 }

@@ -11,13 +11,13 @@ use tokio::sync::Notify;
 
 use super::Error;
 use crate::journal::Journal;
-use crate::memory::{self, Grant};
+use crate::memory::{self, Reservation};
 use crate::policy::Moment;
 use crate::policy::memory::{Class, Plan};
 use crate::quota::Quota;
-use crate::report::{AcceptErrors, AccessLog, Count, Tally, Throttle};
 use crate::route::{Common, Routing};
-use crate::trace::Tracer;
+use crate::telemetry::trace::Tracer;
+use crate::telemetry::{AcceptErrors, AccessLog, Count, Counters, Throttle};
 use crate::{clock, upstream};
 
 pub struct Proxy {
@@ -35,7 +35,7 @@ pub struct Proxy {
     /// Bytes of request bodies.
     pub buffered: Arc<Quota>,
     /// Counts the calls that have no route.
-    pub unrouted: Tally,
+    pub unrouted: Counters,
     pub unparsable: Count,
     pub accept_errors: AcceptErrors,
     memory_plan: Mutex<Plan>,
@@ -58,7 +58,7 @@ impl Proxy {
             overflow: Quota::default(),
             close_idle: Notify::new(),
             buffered: Arc::default(),
-            unrouted: Tally::default(),
+            unrouted: Counters::default(),
             unparsable: Count::new(),
             accept_errors: AcceptErrors::default(),
             memory_plan: Mutex::default(),
@@ -88,8 +88,8 @@ impl Proxy {
         true
     }
 
-    pub(super) fn take_memory(&self, bytes: usize) -> Result<Grant, Error> {
-        let mut grant = Grant::default();
+    pub(super) fn take_memory(&self, bytes: usize) -> Result<Reservation, Error> {
+        let mut grant = Reservation::default();
         self.make_room(|| grant.try_grow(bytes, Class::Call)).then_some(grant).ok_or(Error::OUT_OF_MEMORY)
     }
 

@@ -11,12 +11,13 @@ use super::answer::Answer;
 use super::attempt::Outgoing;
 use super::identity::{self, Keys};
 use super::{Call, Error, Upload, headers, request, wait};
+use crate::call::Signal;
 use crate::config::Repeats;
-use crate::field::Field;
+use crate::http::fields::Field;
 use crate::policy::memory::ORDINARY;
 use crate::policy::{Moment, breaker};
-use crate::route::{Route, Signal};
-use crate::trace::Wait;
+use crate::route::Route;
+use crate::telemetry::trace::Wait;
 use crate::upstream::Version;
 use crate::{clock, memory};
 
@@ -56,7 +57,7 @@ impl Call {
         outgoing: &mut Outgoing,
         keys: &mut Keys,
         upload: &mut Upload,
-    ) -> Result<breaker::Call, Error> {
+    ) -> Result<breaker::CallIdentity, Error> {
         let (config, was_chunked) = (&route.config, upload.is_chunked());
         let request = outgoing.request.as_mut().ok_or(Error::BROKEN_UPLOAD)?;
         let may_flow = self.grpc.is_some() && self.version(route).is_http2();
@@ -69,7 +70,7 @@ impl Call {
         };
         let about = self.identify(route, request, std::mem::take(keys));
         if let Some(error) = failure {
-            self.is_key_unread = config.idempotency_key.as_ref().is_some_and(Field::is_in_body);
+            self.is_key_unread = config.idempotency_key.iter().any(Field::is_in_body);
             return Err(error);
         }
         if config.repeats == Repeats::Refuse && self.delivery.is_write() && self.record.key.is_none() {
@@ -111,7 +112,7 @@ impl Call {
     async fn admit(
         &mut self,
         route: &Route,
-        mut about: breaker::Call,
+        mut about: breaker::CallIdentity,
         outgoing: &mut Outgoing,
     ) -> Result<Moment, Error> {
         let mut now = clock::now();
@@ -120,13 +121,13 @@ impl Call {
         // Before the permit, or the breaker would take this wait for the gateway's latency.
         if !route.rate_limits.is_empty() {
             self.trace.wait(Wait::RateLimit);
-            now = Box::pin(wait::take_turn(route, latest, now)).await?;
+            now = Box::pin(wait::take_token(route, latest, now)).await?;
         }
         // The breaker lets it wait for half of this, and a turn or a drain may have taken some.
         about.timeout = Some(latest.saturating_sub(now) * 2);
         let permit = route.admit(about, self.caller.signals.clone(), now);
         let permit = permit.inspect_err(|_| wait::give_back(&route.rate_limits, now))?;
-        if self.permit.insert(permit).ticket.must_wait() {
+        if self.permit.insert(permit).circuit_permit.must_wait() {
             self.trace.wait(Wait::Silence);
             now = Box::pin(self.wait_on_silence(route, latest)).await?;
         }

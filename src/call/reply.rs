@@ -13,12 +13,13 @@ use hyper::body::{Body, Frame, SizeHint};
 use super::answer::{self, Rest};
 use super::error::Error;
 use super::{Call, grpc, headers};
+use crate::call::{Signal, Signals};
 use crate::clock::{self, Timer};
-use crate::payload::Payload;
+use crate::http::payload::Payload;
 use crate::policy::Moment;
 use crate::policy::code::{Code, Verdict};
-use crate::policy::outcome::Outcome;
-use crate::route::{Route, Signal, Signals};
+use crate::policy::health::CallOutcome;
+use crate::route::Route;
 use crate::upstream::Broken;
 
 /// A gateway that hangs up after being kept waiting this long is not at fault.
@@ -189,7 +190,7 @@ impl Stream {
     fn failure(&self, cause: &Broken) -> Error {
         match answer::failure(cause, &self.route) {
             error if error.code() == Code::ConnectionLost && self.held_up >= SLOW_READER => {
-                Error { outcome: Outcome::Ignored, ..error }
+                Error { outcome: CallOutcome::Ignored, ..error }
             }
             error => error,
         }
@@ -246,7 +247,7 @@ impl Drop for Reply {
         stream.call.caller.signals.raise(Signal::CallerLeft);
         match stream.rest.is_endless {
             true => {}
-            false if stream.call.is_cancelled() => stream.call.record.outcome = Outcome::Ignored,
+            false if stream.call.is_cancelled() => stream.call.record.outcome = CallOutcome::Ignored,
             false => super::detach(stream.run_on()),
         }
     }

@@ -12,8 +12,8 @@ use percent_encoding::percent_decode_str;
 use super::error::Error;
 use super::headers;
 use super::identity::Keys;
+use crate::http::payload::Payload;
 use crate::key::TraceId;
-use crate::payload::Payload;
 use crate::policy::delivery::Class;
 use crate::route::Route;
 

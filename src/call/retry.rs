@@ -9,7 +9,7 @@ use crate::policy::Moment;
 use crate::policy::delivery::Relay;
 use crate::policy::retry::Conditions;
 use crate::route::Route;
-use crate::trace::Wait;
+use crate::telemetry::trace::Wait;
 
 impl Call {
     pub(super) async fn attempts(
@@ -71,7 +71,7 @@ impl Call {
         tokio::time::sleep(wait).await;
         self.trace.wait(Wait::RateLimit);
         let now = clock::now();
-        let now = wait::take_turn(route, wait::halfway(outgoing.deadline, now), now).await.ok()?;
+        let now = wait::take_token(route, wait::halfway(outgoing.deadline, now), now).await.ok()?;
         (!self.caller.has_left() && route.may_retry(permit, now)).then_some(now)
     }
 }

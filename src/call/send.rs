@@ -9,11 +9,12 @@ use hyper::http::response::Parts;
 
 use super::attempt::Outgoing;
 use super::{Call, Error, answer};
+use crate::call::Signal;
 use crate::clock::{self, Timer};
-use crate::http2::Inflow;
-use crate::payload::Payload;
+use crate::http::http2::Inflow;
+use crate::http::payload::Payload;
 use crate::policy::Moment;
-use crate::route::{Route, Signal};
+use crate::route::Route;
 use crate::upstream::http2::{self, Flow, Progress, Stream, StreamError};
 use crate::upstream::{Http1Lease, SendError, Source};
 

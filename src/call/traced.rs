@@ -6,7 +6,7 @@ use super::answer::Answer;
 use super::attempt::Outgoing;
 use super::{Call, Error};
 use crate::route::Route;
-use crate::trace::End;
+use crate::telemetry::trace::End;
 
 impl Call {
     pub(super) fn trace_attempt(&mut self, outgoing: &mut Outgoing) {

@@ -16,9 +16,9 @@ use super::inbound::Inbound;
 use super::proxy::Proxy;
 use crate::clock;
 use crate::config::RouteConfig;
-use crate::http2::Inflow;
-use crate::memory::Grant;
-use crate::payload::{Collector, Payload};
+use crate::http::http2::Inflow;
+use crate::http::payload::{Collector, Payload};
+use crate::memory::Reservation;
 use crate::policy::limits::body_fits;
 use crate::policy::memory::{Class, FLOW, ORDINARY};
 use crate::quota::Quota;
@@ -70,7 +70,7 @@ impl Upload {
         if announced > most {
             return Err(Error::BODY_TOO_LARGE);
         }
-        let mut reserved = Reservation { bytes: 0, quota: proxy.buffered.clone(), memory: Grant::default() };
+        let mut reserved = BodyReservation { bytes: 0, quota: proxy.buffered.clone(), memory: Reservation::default() };
         reserved.grow_to(announced, proxy)?;
         self.was_asked_for = true;
         let (mut collector, mut flows_from, mut rest) = (Collector::default(), None, None);
@@ -128,7 +128,7 @@ impl Upload {
 /// A body counts for as long as it is in memory: until it has been written, and no other attempt can need it.
 struct Buffered {
     data: Bytes,
-    _reserved: Reservation,
+    _reserved: BodyReservation,
 }
 
 impl AsRef<[u8]> for Buffered {
@@ -137,13 +137,13 @@ impl AsRef<[u8]> for Buffered {
     }
 }
 
-struct Reservation {
+struct BodyReservation {
     bytes: usize,
     quota: Arc<Quota>,
-    memory: Grant,
+    memory: Reservation,
 }
 
-impl Reservation {
+impl BodyReservation {
     fn grow_to(&mut self, bytes: usize, proxy: &Proxy) -> Result<(), Error> {
         let (held, more) = (self.bytes, bytes.saturating_sub(self.bytes));
         let fits_beside = |others| body_fits(bytes, others, self.quota.limit());
@@ -163,7 +163,7 @@ impl Reservation {
     }
 }
 
-impl Drop for Reservation {
+impl Drop for BodyReservation {
     fn drop(&mut self) {
         self.quota.release(self.bytes);
     }

@@ -14,7 +14,7 @@ use crate::policy::rate::{LONGEST_WAIT, RateLimit};
 use crate::route::Route;
 
 /// Gives the time at which an attempt may start, which is no later than `latest`.
-pub(super) async fn take_turn(route: &Route, latest: Moment, mut now: Moment) -> Result<Moment, Error> {
+pub(super) async fn take_token(route: &Route, latest: Moment, mut now: Moment) -> Result<Moment, Error> {
     let latest = latest.min(now + LONGEST_WAIT);
     for (index, limit) in route.rate_limits.iter().enumerate() {
         let turn = limit.lock().take(latest, now);
@@ -58,7 +58,7 @@ impl Call {
             let mut step = route.next_step(permit, now);
             if step == Step::Send {
                 // Before the breaker times the call, or it would take this wait for the gateway's latency.
-                now = take_turn(route, latest, now).await?;
+                now = take_token(route, latest, now).await?;
                 step = route.proceed(permit, self.caller.signals.clone(), now);
                 if step != Step::Send {
                     give_back(&route.rate_limits, now);

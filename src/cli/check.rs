@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::run::Input;
 use super::{Failure, say};
 use crate::config::{Config, Origin, Source};
-use crate::store::Capacity;
+use crate::journal::store::Capacity;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<(), Failure> {
         "# {subject} is valid. These settings are in effect:\n\n{config}\n\
          {memory}\n\
          # {grace}{}",
-        crate::trace::Settings::summary()
+        crate::telemetry::trace::Settings::summary()
     ))
 }
 

@@ -14,11 +14,11 @@ use super::client::{self, reachable};
 use super::run::Addresses;
 use super::simulate::examples;
 use super::{Failure, say};
+use crate::app::{Sidecar, StopSignals};
 use crate::config::{Origin, Source, StateDir};
 use crate::policy::breaker::State;
-use crate::report::log;
-use crate::server::{Sidecar, StopSignals};
 use crate::simulate::{self, Simulator};
+use crate::telemetry::log;
 
 const SHIPPED_CONFIG: &str = include_str!("../../proxy.toml");
 const ROUTE: &str = "charge";

@@ -18,9 +18,9 @@ use std::process::ExitCode;
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::app::StartError;
 use crate::config::{self, ConfigError};
 use crate::policy::breaker::Control;
-use crate::server::StartError;
 
 /// A circuit-breaker sidecar for payment gateways
 #[derive(Parser)]

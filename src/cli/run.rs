@@ -5,10 +5,10 @@ use clap::parser::ValueSource;
 use tracing::level_filters::LevelFilter;
 
 use super::Failure;
+use crate::app::Sidecar;
 use crate::config::{self, Origin, Source, StateDir, parse_address};
 use crate::net::Listen;
-use crate::report::log;
-use crate::server::Sidecar;
+use crate::telemetry::log;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,8 +1,8 @@
 use super::client::reachable;
 use super::{Failure, say};
+use crate::app::StopSignals;
 use crate::config::parse_address;
 use crate::net::Listen;
-use crate::server::StopSignals;
 use crate::simulate::{DEFAULT_LISTEN, Simulator};
 
 #[derive(clap::Args)]
@@ -15,7 +15,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<(), Failure> {
     // Each hung call holds a descriptor, and the usual soft limit would leave none for the call that ends them.
-    crate::server::raise_descriptor_limit();
+    crate::app::raise_descriptor_limit();
 
     let mut stop = StopSignals::listen()?;
     let simulator = Simulator::listen(args.listen)?;

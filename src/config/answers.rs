@@ -11,15 +11,16 @@ use super::kinds::{Count, Kind, is_word, items};
 use super::problem::Problem;
 use super::schema::list_of;
 use super::{file, limits};
-use crate::field::{Field, Message};
-use crate::policy::outcome::Outcome;
+use crate::http::fields::{Field, Message};
+use crate::policy::health::CallOutcome;
+use crate::policy::response::Rule;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AnswerRule {
     /// Empty for any.
     pub statuses: Vec<RangeInclusive<u16>>,
     pub field: Option<(Field, Test)>,
-    pub counts_as: Outcome,
+    pub says: Rule,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -108,7 +109,7 @@ impl Kind for Literals {
     }
 }
 
-impl Kind for Outcome {
+impl Kind for CallOutcome {
     type Value = Self;
 
     fn read(value: &Value) -> Result<Self, String> {
@@ -155,7 +156,11 @@ pub fn resolve(table: &[&str], typed: &[file::Answer]) -> Result<Arc<[AnswerRule
         };
         let counts_as =
             typed.counts_as.0.ok_or_else(|| problem("counts_as", "is missing: add counts_as = \"failure\""))?;
-        Ok(AnswerRule { statuses: typed.status.get().unwrap_or_default(), field, counts_as })
+        Ok(AnswerRule {
+            statuses: typed.status.get().unwrap_or_default(),
+            field,
+            says: Rule { counts_as: Some(counts_as), outcome: None },
+        })
     };
     typed.iter().enumerate().map(rule).collect()
 }

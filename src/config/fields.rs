@@ -7,7 +7,7 @@ use toml::Value;
 use super::kinds::{Header, Key, Kind, OrOff, is_word, text};
 use super::problem::Problem;
 use super::{Pattern, RouteConfig, file};
-use crate::field::Field;
+use crate::http::fields::Field;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Repeats {
@@ -110,11 +110,11 @@ pub fn resolve(
 ) -> Result<(), Problem> {
     let problem = |key, message: &str| Problem::at(&[table, &[key]].concat(), message);
     let field = |key, own: &Key<OrOff<TypedField>>, inherited| match own.or(inherited).flatten() {
-        None => Ok(None),
-        Some(TypedField::Other(field)) => Ok(Some(field)),
-        Some(TypedField::Placeholder(_)) if table == ["defaults"] => Ok(None),
+        None => Ok(Vec::new()),
+        Some(TypedField::Other(field)) => Ok(vec![field]),
+        Some(TypedField::Placeholder(_)) if table == ["defaults"] => Ok(Vec::new()),
         Some(TypedField::Placeholder(name)) => match segment(&route.path, &name) {
-            Ok(field) => Ok(Some(field)),
+            Ok(field) => Ok(vec![field]),
             Err(cause) if own.0.is_some() => Err(problem(key, &format!("{cause}: put it in path once, in braces"))),
             Err(cause) => Err(problem(key, &format!("{cause}, which [defaults] names: set {key} = \"off\" here"))),
         },
@@ -123,7 +123,7 @@ pub fn resolve(
     route.reference = field("reference", &typed.reference, &defaults.reference)?;
     route.tenant = field("tenant", &typed.tenant, &defaults.tenant)?;
 
-    if matches!(&route.idempotency_key, Some(Field::Header(name)) if Header::is_on_every_call(name)) {
+    if matches!(&route.idempotency_key[..], [Field::Header(name)] if Header::is_on_every_call(name)) {
         let fix = "this header is no idempotency key, so new payments would be taken for repeats: name another field";
         return Err(problem("idempotency_key", fix));
     }

@@ -22,7 +22,7 @@ use super::problem::{Problem, closest};
 use super::{AccessLog, EgressProxy, FleetUrl, Pattern, Protocol, Repeats, StateDir, Url};
 use crate::policy::breaker::Mode;
 use crate::policy::grpc;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 use crate::policy::rate::Rate;
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -188,7 +188,7 @@ pub struct Answer {
     /// The rule matches if the field has this in it.
     pub contains: Key<Literal>,
     /// What the answer then counts as.
-    pub counts_as: Key<Outcome>,
+    pub counts_as: Key<CallOutcome>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]

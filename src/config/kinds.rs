@@ -14,7 +14,7 @@ use super::schema::{list_of, or_word};
 use super::{AccessLog, LogFile};
 use crate::net::Listen;
 use crate::policy::breaker::{Auto, Mode};
-use crate::policy::outcome::Statuses;
+use crate::policy::health::Statuses;
 use crate::units;
 
 pub trait Kind {

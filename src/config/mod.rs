@@ -57,7 +57,7 @@ pub use token::Token;
 pub use url::Url;
 use variables::Variables;
 
-use crate::field::Field;
+use crate::http::fields::Field;
 use crate::net::Listen;
 use crate::policy::rate::Rate;
 use crate::policy::{breaker, retry};
@@ -119,6 +119,8 @@ pub struct UpstreamConfig {
     pub max_connection_age: Duration,
     pub preserve_header_case: bool,
     pub egress_proxy: Option<EgressProxy>,
+    /// The gateway honours an idempotency key for this long.
+    pub key_lifetime: Option<Duration>,
     pub rate_limit: Option<Rate>,
     /// Present for an `https` URL.
     pub tls: Option<Tls>,
@@ -139,6 +141,8 @@ pub struct RouteConfig {
     pub strip_prefix: bool,
     /// Its POSTs are reads. Every other method keeps its meaning.
     pub read_only: bool,
+    /// A GET on this route moves money, so it is treated as a write.
+    pub get_is_write: bool,
     pub timeout: Duration,
     pub max_request_body: usize,
     pub max_in_flight: u32,
@@ -147,9 +151,9 @@ pub struct RouteConfig {
     pub retry: retry::Settings,
     pub resend_writes_with_header: Option<HeaderName>,
     /// Where the key is, besides the usual headers.
-    pub idempotency_key: Option<Field>,
-    pub reference: Option<Field>,
-    pub tenant: Option<Field>,
+    pub idempotency_key: Vec<Field>,
+    pub reference: Vec<Field>,
+    pub tenant: Vec<Field>,
     pub repeats: Repeats,
     /// Sorted by `from`. Those that overlap have the same state.
     pub holds: Vec<PlannedHold>,

@@ -10,7 +10,7 @@ use super::{
     AccessLog, Config, FleetConfig, LogFile, Pattern, PlannedHold, RouteConfig, StateDir, UpstreamConfig,
     default_state_dir, toml_key,
 };
-use crate::field::Field;
+use crate::http::fields::Field;
 use crate::policy::breaker::{self, Auto};
 use crate::policy::retry;
 use crate::units;
@@ -208,7 +208,7 @@ fn answer_rule(out: &mut Printer<'_, '_>, route: &RouteConfig, index: usize, rul
             Test::Contains(part) => out.text("contains", part)?,
         }
     }
-    out.text("counts_as", rule.counts_as.name())
+    rule.says.counts_as.iter().try_for_each(|counts_as| out.text("counts_as", counts_as.name()))
 }
 
 fn retry(out: &mut Printer<'_, '_>, retry: &retry::Settings) -> fmt::Result {

@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::Driver;
 use crate::clock::{self, Timer};
-use crate::store::{Disk, Store};
+use crate::journal::store::{Disk, Store};
 
 /// Together they leave a call's other steps some of the 100 ms that a disk may hold it up.
 const STALL: Duration = Duration::from_millis(70);

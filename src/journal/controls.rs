@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::Journal;
 use crate::clock::unix_millis;
-use crate::fleet::Asked;
+use crate::journal::store::{Event, Override};
+use crate::journal::valkey::Asked;
 use crate::key::Id;
-use crate::store::{Event, Order};
 
 const WRITE_WITHIN: Duration = Duration::from_secs(1);
 
@@ -45,13 +45,13 @@ impl Journal {
     }
 
     /// They are in the store when this returns.
-    pub fn give_orders(&self, orders: Vec<Order>) -> impl Future<Output = Reach> {
+    pub fn give_orders(&self, orders: Vec<Override>) -> impl Future<Output = Reach> {
         let (fleet, mut asked) = (self.fleet.load_full(), Vec::new());
         for mut order in orders {
             let mut store = self.store.lock();
             // It must stand even if the last one came from a replica whose clock is ahead.
             order.id = store.contents.orders.get(&order.route).map_or(order.id, |last| order.id.max(Id(last.id.0 + 1)));
-            store.record(Event::Ordered(order.clone()));
+            store.record(Event::Overridden(order.clone()));
             drop(store);
             asked.extend(fleet.as_ref().filter(|_| !order.is_local).map(|fleet| fleet.order(&order)));
         }

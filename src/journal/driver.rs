@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::runtime::{Handle, Runtime};
 use tokio::sync::{Notify, oneshot};
 
-use crate::store::Store;
+use crate::journal::store::Store;
 
 pub struct Driver {
     pub(super) runtime: Handle,

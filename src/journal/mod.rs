@@ -5,6 +5,8 @@ mod commit;
 mod controls;
 mod driver;
 mod open;
+pub mod store;
+pub mod valkey;
 
 use std::sync::{Arc, OnceLock};
 
@@ -15,8 +17,8 @@ pub use driver::{Driver, Running};
 use tokio::sync::oneshot;
 
 use crate::clock::unix_millis;
-use crate::fleet::{Asked, Fleet};
-use crate::store::{Cause, Ending, Event, Grounds, Known, Progress, Store, Write};
+use crate::journal::store::{Cause, Ending, Event, Grounds, Known, Progress, Store, Write};
+use crate::journal::valkey::{Asked, Fleet};
 
 pub struct Journal {
     pub store: Arc<Store>,

@@ -8,8 +8,8 @@ use std::time::Duration;
 use super::commit::Committer;
 use super::{Driver, Journal};
 use crate::config::{self, Config, FleetConfig, StateDir};
-use crate::fleet::Fleet;
-use crate::store::{Limits, OpenError, Store};
+use crate::journal::store::{Limits, OpenError, Store};
+use crate::journal::valkey::Fleet;
 
 /// A disk that has stalled must not keep the process from ending.
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);

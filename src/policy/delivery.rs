@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use super::code::{Code, Verdict};
-use super::outcome::{Answer, Outcome, Statuses};
+use super::health::{CallOutcome, Statuses, UpstreamResponse};
 use super::retry::{self, Conditions};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub enum Ending {
     ConnectionLost,
     /// A timeout, or an answer that can't be read.
     NoAnswer,
-    Answered(Answer),
+    Answered(UpstreamResponse),
 }
 
 /// Whose result the caller gets, unless there is another attempt.
@@ -45,7 +45,7 @@ pub struct Delivery {
     is_resend: bool,
     latest: Option<Ending>,
     /// What the result to be relayed counts as, if it is of an attempt that was sent.
-    outcome: Outcome,
+    outcome: CallOutcome,
     is_answer_in_doubt: bool,
 }
 
@@ -58,7 +58,7 @@ impl Delivery {
             sent_earlier: false,
             is_resend: false,
             latest: None,
-            outcome: Outcome::Failure,
+            outcome: CallOutcome::Failure,
             is_answer_in_doubt: false,
         }
     }
@@ -92,19 +92,19 @@ impl Delivery {
         match answer {
             Some(answer) if is_resend => return self.resend_answered(answer, failure_statuses),
             Some(answer) => self.outcome = answer.outcome(failure_statuses),
-            None => self.outcome = Outcome::Failure,
+            None => self.outcome = CallOutcome::Failure,
         }
         self.is_answer_in_doubt = false;
         Relay::Latest
     }
 
     /// For the answer that is being relayed, if its status comes only at its end, as gRPC's does.
-    pub fn status_followed(&mut self, answer: Answer, failure_statuses: &Statuses) {
+    pub fn status_followed(&mut self, answer: UpstreamResponse, failure_statuses: &Statuses) {
         if !self.is_resend {
             self.outcome = answer.outcome(failure_statuses);
             return;
         }
-        self.outcome = Outcome::Failure;
+        self.outcome = CallOutcome::Failure;
         // It is too late to relay the earlier result.
         if self.resend_answered(answer, failure_statuses) == Relay::Earlier {
             self.is_answer_in_doubt = true;
@@ -112,18 +112,18 @@ impl Delivery {
     }
 
     /// A resend never hides how the first attempt went, unless it shows what became of the write.
-    fn resend_answered(&mut self, answer: Answer, failure_statuses: &Statuses) -> Relay {
+    fn resend_answered(&mut self, answer: UpstreamResponse, failure_statuses: &Statuses) -> Relay {
         // Here a replay is the first attempt's own result.
         let outcome = answer.original_outcome(failure_statuses);
         self.is_answer_in_doubt = match (answer.status, outcome) {
             // "Still running", or not looked at.
             (409 | 429, _) => return Relay::Earlier,
-            (..400, Outcome::Success) => false,
-            (_, Outcome::Failure) => answer.is_replay || answer.status < 500,
+            (..400, CallOutcome::Success) => false,
+            (_, CallOutcome::Failure) => answer.is_replay || answer.status < 500,
             // That the resend was turned away doesn't show that the first attempt was.
             _ => !answer.is_replay,
         };
-        if !self.is_answer_in_doubt || outcome == Outcome::Failure {
+        if !self.is_answer_in_doubt || outcome == CallOutcome::Failure {
             self.outcome = outcome;
         }
         Relay::Latest
@@ -168,7 +168,7 @@ impl Delivery {
     }
 
     /// What the answer to be relayed counts as, and the verdict that goes with it.
-    pub fn of_answer(&self) -> (Outcome, Option<Verdict>) {
+    pub fn of_answer(&self) -> (CallOutcome, Option<Verdict>) {
         (self.outcome, self.is_answer_in_doubt.then_some(Verdict::Unknown))
     }
 
@@ -205,7 +205,11 @@ mod tests {
     const LOST: Ending = Ending::ConnectionLost;
 
     fn answered(status: u16, retry_after: Option<u64>, forbids_retry: bool) -> Ending {
-        Ending::Answered(Answer { retry_after: retry_after.map(millis), forbids_retry, ..Answer::of(status) })
+        Ending::Answered(UpstreamResponse {
+            retry_after: retry_after.map(millis),
+            forbids_retry,
+            ..UpstreamResponse::of(status)
+        })
     }
 
     fn attempt(delivery: &mut Delivery, ending: Ending) -> Relay {
@@ -254,7 +258,7 @@ mod tests {
 
     #[test]
     fn a_resend_settles_a_write_only_if_it_shows_what_became_of_it() {
-        use Outcome::{Failure, Success};
+        use CallOutcome::{Failure, Success};
         let unknown = Some(Verdict::Unknown);
         let cases = [
             (201, false, (Success, None)),
@@ -268,11 +272,11 @@ mod tests {
             (500, true, (Failure, unknown)),
         ];
         for (status, is_replay, expected) in cases {
-            let resend = Ending::Answered(Answer { is_replay, ..Answer::of(status) });
+            let resend = Ending::Answered(UpstreamResponse { is_replay, ..UpstreamResponse::of(status) });
             assert_eq!(after(Class::ResendableWrite, &[LOST, resend]).of_answer(), expected, "{resend:?}");
             let mut streamed = after(Class::ResendableWrite, &[LOST, answered(200, None, false)]);
             streamed.status_followed(
-                Answer { is_replay, ..Answer::of(status) },
+                UpstreamResponse { is_replay, ..UpstreamResponse::of(status) },
                 &breaker::Settings::default().failure_statuses,
             );
             assert_eq!(streamed.of_answer(), expected, "{resend:?}, at the end of a stream");

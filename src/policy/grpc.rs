@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::code::{Code, Verdict};
-use super::outcome::Outcome;
+use super::health::CallOutcome;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status(u8);
@@ -32,10 +32,11 @@ const KNOWN: [(&str, u16); Status::COUNT] = [
 impl Status {
     pub const COUNT: usize = 17;
     pub const OK: Self = Self(0);
+    pub const CANCELLED: Self = Self(1);
     pub const UNKNOWN: Self = Self(2);
     const INVALID_ARGUMENT: Self = Self(3);
     pub const DEADLINE_EXCEEDED: Self = Self(4);
-    const RESOURCE_EXHAUSTED: Self = Self(8);
+    pub const RESOURCE_EXHAUSTED: Self = Self(8);
     const UNIMPLEMENTED: Self = Self(12);
     const UNAVAILABLE: Self = Self(14);
 
@@ -71,11 +72,11 @@ impl Status {
         KNOWN[usize::from(self.0)].1
     }
 
-    pub fn outcome(self, failures: Statuses) -> Outcome {
+    pub fn outcome(self, failures: Statuses) -> CallOutcome {
         match self {
-            _ if failures.contains(self) => Outcome::Failure,
-            Self::RESOURCE_EXHAUSTED => Outcome::Ignored,
-            _ => Outcome::Success,
+            _ if failures.contains(self) => CallOutcome::Failure,
+            Self::RESOURCE_EXHAUSTED => CallOutcome::Ignored,
+            _ => CallOutcome::Success,
         }
     }
 }
@@ -124,7 +125,7 @@ mod tests {
         let with = |outcome| -> Statuses {
             Status::all().filter(|status| status.outcome(Statuses::usual_failures()) == outcome).collect()
         };
-        assert_eq!(with(Outcome::Failure).to_string(), "[2, 4, 13, 14, 15]");
-        assert_eq!(with(Outcome::Ignored).to_string(), "[8]");
+        assert_eq!(with(CallOutcome::Failure).to_string(), "[2, 4, 13, 14, 15]");
+        assert_eq!(with(CallOutcome::Ignored).to_string(), "[8]");
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::outcome::Outcome;
+use super::health::CallOutcome;
 use super::replay::Fate;
 use super::simulation::{Arrival, Outcomes, Setup, simulate};
 
@@ -102,7 +102,7 @@ impl Incident {
         Fate {
             at: Duration::from_secs_f64(at),
             takes: Duration::from_secs_f64(takes.min(usual.timeout)),
-            outcome: if fails || takes >= usual.timeout { Outcome::Failure } else { Outcome::Success },
+            outcome: if fails || takes >= usual.timeout { CallOutcome::Failure } else { CallOutcome::Success },
             guessed: false,
         }
     }

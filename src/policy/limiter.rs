@@ -1,6 +1,7 @@
 //! A route's limit on calls in flight. Calls that hang give up their places, so that they can't outlast an outage.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Moment;
@@ -49,9 +50,26 @@ pub trait Waiter {
     fn release_body(&self);
 }
 
+/// A waiter that the limiter shares with its call, which may run on another thread.
+pub type SharedWaiter = Arc<dyn Waiter + Send + Sync>;
+
+impl<W: Waiter + ?Sized> Waiter for Arc<W> {
+    fn is_abandoned(&self) -> bool {
+        W::is_abandoned(self)
+    }
+
+    fn cut_off(&self) {
+        W::cut_off(self);
+    }
+
+    fn release_body(&self) {
+        W::release_body(self);
+    }
+}
+
 /// A call's place. It can't be copied, so it is released once.
 #[derive(Debug)]
-pub struct Slot {
+pub struct ConcurrencyPermit {
     admitted: Moment,
     /// The number of its entry, while it waits.
     wait: Option<u64>,
@@ -114,7 +132,7 @@ impl<W: Waiter> Limiter<W> {
         self.plan(shared, now).is_some()
     }
 
-    pub fn admit(&mut self, waiter: W, shared: Shared, now: Moment) -> Option<Slot> {
+    pub fn admit(&mut self, waiter: W, shared: Shared, now: Moment) -> Option<ConcurrencyPermit> {
         let plan = self.plan(shared, now)?;
         if plan.is_trial {
             self.next_trial = now + TRIAL_EVERY;
@@ -123,39 +141,41 @@ impl<W: Waiter> Limiter<W> {
             wait.waiter.cut_off();
         }
         self.in_flight += 1;
-        let mut slot = Slot { admitted: now, wait: None };
-        self.start_waiting(&mut slot, waiter, now);
-        Some(slot)
+        let mut concurrency_permit = ConcurrencyPermit { admitted: now, wait: None };
+        self.start_waiting(&mut concurrency_permit, waiter, now);
+        Some(concurrency_permit)
     }
 
     /// For a call whose answer has begun, and has gone silent.
-    pub fn start_waiting(&mut self, slot: &mut Slot, waiter: W, now: Moment) {
-        self.stop_waiting(slot);
+    pub fn start_waiting(&mut self, concurrency_permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
+        self.stop_waiting(concurrency_permit);
         // Workers read the clock before they take the lock.
         let since = self.waits.back().map_or(now, |latest| latest.since.max(now));
         self.waits.push_back(Wait { number: self.next_number, since, waiter });
-        slot.wait = Some(self.next_number);
+        concurrency_permit.wait = Some(self.next_number);
         self.next_number += 1;
     }
 
     /// For a call that kept its place while it waited to be sent.
-    pub fn send_late(&mut self, slot: &mut Slot, waiter: W, now: Moment) {
-        slot.admitted = now;
-        self.start_waiting(slot, waiter, now);
+    pub fn send_late(&mut self, concurrency_permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
+        concurrency_permit.admitted = now;
+        self.start_waiting(concurrency_permit, waiter, now);
     }
 
-    pub fn stop_waiting(&mut self, slot: &mut Slot) {
-        if let Some(Ok(index)) = slot.wait.take().map(|own| self.waits.binary_search_by_key(&own, |wait| wait.number)) {
+    pub fn stop_waiting(&mut self, concurrency_permit: &mut ConcurrencyPermit) {
+        if let Some(Ok(index)) =
+            concurrency_permit.wait.take().map(|own| self.waits.binary_search_by_key(&own, |wait| wait.number))
+        {
             self.waits.remove(index);
         }
     }
 
-    pub fn release(&mut self, mut slot: Slot, was_answered_well: bool, now: Moment) {
-        self.stop_waiting(&mut slot);
+    pub fn release(&mut self, mut concurrency_permit: ConcurrencyPermit, was_answered_well: bool, now: Moment) {
+        self.stop_waiting(&mut concurrency_permit);
         self.in_flight -= 1;
         if was_answered_well {
-            let latency = now.saturating_sub(slot.admitted);
-            self.healthy_at = self.healthy_at.max(slot.admitted);
+            let latency = now.saturating_sub(concurrency_permit.admitted);
+            self.healthy_at = self.healthy_at.max(concurrency_permit.admitted);
             self.latest_answer = now;
             self.quickest = Some(self.quickest.map_or(latency, |quickest| latency.min(quickest.mul_f64(FADE))));
         }
@@ -163,10 +183,11 @@ impl<W: Waiter> Limiter<W> {
 
     /// Whether the call is left over from a hang that has ended, so that its failure says nothing about the present:
     /// calls are answered, and none has hung for half as long as it has waited.
-    pub fn is_left_over(&self, slot: &Slot, now: Moment) -> bool {
-        let latest_hang = self.overdue(now).checked_sub(1).map_or(slot.admitted, |index| self.waits[index].since);
-        let healthy_for = self.healthy_at.saturating_sub(latest_hang.max(slot.admitted));
-        healthy_for > (now.saturating_sub(slot.admitted) / 2).max(self.patience() + TRIAL_EVERY)
+    pub fn is_left_over(&self, concurrency_permit: &ConcurrencyPermit, now: Moment) -> bool {
+        let latest_hang =
+            self.overdue(now).checked_sub(1).map_or(concurrency_permit.admitted, |index| self.waits[index].since);
+        let healthy_for = self.healthy_at.saturating_sub(latest_hang.max(concurrency_permit.admitted));
+        healthy_for > (now.saturating_sub(concurrency_permit.admitted) / 2).max(self.patience() + TRIAL_EVERY)
     }
 
     /// Takes back the memory that overdue calls hold, as far as that leaves no further caller in doubt.
@@ -244,12 +265,12 @@ mod tests {
         let (mut limiter, mut calls, mut refused) = (Limiter::new(128), Vec::new(), 0);
         for step in 0..3000 {
             let now = Duration::from_millis(10) * step;
-            for (_, slot) in calls.extract_if(.., |(ends, _)| *ends <= now) {
-                limiter.release(slot, true, now);
+            for (_, concurrency_permit) in calls.extract_if(.., |(ends, _)| *ends <= now) {
+                limiter.release(concurrency_permit, true, now);
             }
             let takes = Duration::from_millis(if step.is_multiple_of(2) { slow } else { 50 });
             match limiter.admit(Awaited, Shared::of(calls.len(), 256, SPARE, true), now) {
-                Some(slot) => calls.push((now + takes, slot)),
+                Some(concurrency_permit) => calls.push((now + takes, concurrency_permit)),
                 None => refused += 1,
             }
         }

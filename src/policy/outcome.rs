@@ -1,139 +1,243 @@
-//! What a call's result says about the upstream's health.
-
-use std::fmt;
-use std::ops::Range;
-use std::time::Duration;
+//! What became of a payment? [`WriteOutcome::of`] is the only function that answers this question.
+//!
+//! The `Breakerd-Delivery` header, the journal, the warning about unheard writes and the counters all read its result.
+//! To change which responses leave a doubt, change `doubt_in`. To change which ones end a doubt, change `finality`.
 
 use serde::{Deserialize, Serialize};
 
+use super::code::{Code, Verdict};
 use super::grpc;
+use super::health::{CallOutcome, is_default_failure};
+use super::response::{Rule, RuleOutcome, UpstreamResponse};
 
+/// What is known about a write once its call has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WriteOutcome {
+    /// The gateway did not process any byte of the request.
+    NotSent,
+    /// The gateway's response says what became of this request.
+    Answered {
+        status: u16,
+        /// No payment was made, so a route that refuses repeats may send the same key again.
+        frees_key: bool,
+        finality: Finality,
+    },
+    /// The gateway may have made the payment, and someone has to find out.
+    InDoubt {
+        cause: Cause,
+        /// This is the gateway's status, if a response began.
+        status: Option<u16>,
+        /// The caller can tell from the gateway's response alone that it has to reconcile.
+        is_evident: bool,
+    },
+}
+
+/// How much a response says about earlier writes with the same idempotency key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finality {
+    /// The response concerns only this request, as a redirect or a validation error does.
+    NotFinal,
+    /// The payment is made or declined. That covers earlier writes only if the gateway still knew their key.
+    Final,
+    /// The gateway says that this is its stored response for the key.
+    Replay,
+}
+
+/// Why a write is in doubt. Users see these names in a doubt's `cause`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Success,
+pub enum Cause {
+    Timeout,
+    ConnectionLost,
+    BadResponse,
+    /// The gateway reported a failure, which may have come after it charged.
     Failure,
-    /// Says nothing about the upstream: a rate limit, a replay, the caller's fault, or breakerd's own limits.
-    Ignored,
-    /// Refused by the circuit.
-    Blocked,
+    /// The gateway says that another request has the same key, and that one may have charged.
+    KeyInUse,
+    /// An attempt was lost, and the response to its resend doesn't say what became of it.
+    ResendRefused,
+    /// The gateway responded, but the caller did not receive the response.
+    CallerLeft,
+    /// The write was in flight when its sidecar was stopped or killed.
+    SidecarDied,
+    /// The write was in flight on a replica that the fleet no longer hears from.
+    ReplicaLost,
+    /// A later release in the same fleet gave a cause that this one doesn't know.
+    #[serde(other)]
+    Other,
 }
 
-impl Outcome {
-    pub const ALL: [Self; 4] = [Self::Success, Self::Failure, Self::Ignored, Self::Blocked];
+/// How one attempt ended.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum AttemptResult {
+    #[default]
+    NotSent,
+    /// The request may have been sent, and the attempt has not ended. A call that is dropped stays in this state.
+    Unfinished,
+    /// The request may have been sent, and no whole response came. `status` is set if a response began.
+    Failed {
+        error: Code,
+        status: Option<u16>,
+    },
+    Responded(UpstreamResponse),
+}
 
-    pub fn name(self) -> &'static str {
+/// What an attempt may have done at the gateway, from least to most.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effect {
+    /// The request was not sent, or the gateway turned it away without making a payment.
+    #[default]
+    Nothing,
+    /// The gateway processed the request, and said how that ended.
+    Known,
+    Unknown,
+}
+
+/// A call's attempts, reduced to what its outcome depends on.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attempts {
+    /// This is the attempt whose result the caller is given.
+    pub relayed: AttemptResult,
+    /// This is the greatest effect of any other attempt.
+    pub others: Effect,
+}
+
+/// Whether the caller got the whole response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receipt {
+    /// The operating system has taken the last byte, so even a kill won't keep it from the caller.
+    Received,
+    CallerLeft,
+    SidecarStopped,
+}
+
+impl WriteOutcome {
+    /// Decides what became of a write, from its attempts, the response, and whether the caller received that.
+    pub fn of(Attempts { relayed, others }: Attempts, receipt: Receipt) -> Self {
+        let in_doubt = |cause, status| Self::InDoubt { cause, status, is_evident: false };
+        let unheard = if receipt == Receipt::SidecarStopped { Cause::SidecarDied } else { Cause::CallerLeft };
+        let response = match relayed {
+            AttemptResult::NotSent if others == Effect::Nothing => return Self::NotSent,
+            AttemptResult::NotSent | AttemptResult::Unfinished => return in_doubt(unheard, None),
+            AttemptResult::Failed { error: Code::Timeout, status } => return in_doubt(Cause::Timeout, status),
+            AttemptResult::Failed { error: Code::BadResponse, status } => return in_doubt(Cause::BadResponse, status),
+            AttemptResult::Failed { status, .. } => return in_doubt(Cause::ConnectionLost, status),
+            AttemptResult::Responded(response) => response,
+        };
+        let status = response.status;
+        if let Some(cause) = doubt_in(&response) {
+            let is_evident = is_evident(&response, others) && receipt == Receipt::Received;
+            return Self::InDoubt { cause, status: Some(status), is_evident };
+        }
+        // That the gateway turned a resend away doesn't show that it turned the lost attempt away too.
+        let finality = finality(&response);
+        if others == Effect::Unknown && finality == Finality::NotFinal {
+            return in_doubt(Cause::ResendRefused, Some(status));
+        }
+        // A caller that misses a refusal has missed no payment.
+        let frees_key = others == Effect::Nothing && made_no_payment(&response);
+        if receipt != Receipt::Received && !frees_key {
+            return in_doubt(unheard, Some(status));
+        }
+        let finality = if receipt == Receipt::Received { finality } else { Finality::NotFinal };
+        Self::Answered { status, frees_key, finality }
+    }
+
+    /// Returns the value of `Breakerd-Delivery`, or `None` where the gateway's response speaks for itself.
+    pub fn verdict(self) -> Option<Verdict> {
         match self {
-            Self::Success => "success",
-            Self::Failure => "failure",
-            Self::Ignored => "ignored",
-            Self::Blocked => "blocked",
+            Self::NotSent => Some(Verdict::NotSent),
+            Self::InDoubt { is_evident: false, .. } => Some(Verdict::Unknown),
+            Self::InDoubt { is_evident: true, .. } | Self::Answered { .. } => None,
+        }
+    }
+
+    pub fn is_in_doubt(self) -> bool {
+        matches!(self, Self::InDoubt { .. })
+    }
+
+    /// Returns whether the write may have been made and no response from the gateway has told its caller so.
+    pub fn is_unheard(self) -> bool {
+        self.verdict() == Some(Verdict::Unknown)
+    }
+
+    /// Returns whether a route that refuses repeats may send this write's key again.
+    pub fn frees_key(self) -> bool {
+        matches!(self, Self::NotSent | Self::Answered { frees_key: true, .. })
+    }
+}
+
+impl AttemptResult {
+    /// Returns what this attempt, taken alone, may have done at the gateway.
+    pub fn effect(self) -> Effect {
+        match WriteOutcome::of(Attempts { relayed: self, others: Effect::Nothing }, Receipt::Received) {
+            outcome if outcome.frees_key() => Effect::Nothing,
+            WriteOutcome::InDoubt { .. } => Effect::Unknown,
+            _ => Effect::Known,
         }
     }
 }
 
-/// What an upstream's answer says about itself.
-#[derive(Clone, Copy, Debug)]
-pub struct Answer {
-    /// For a gRPC status, the one that means the same.
-    pub status: u16,
-    pub grpc_status: Option<grpc::Status>,
-    /// The upstream repeats what it answered to an earlier request with the same key.
-    pub is_replay: bool,
-    pub retry_after: Option<Duration>,
-    pub forbids_retry: bool,
-    /// By the first of its route's rules that matches, or by its gRPC status.
-    pub counts_as: Option<Outcome>,
+/// Returns why this response by itself leaves its write in doubt, if it does.
+///
+/// `failure_statuses` can add to these responses and can't remove any, because it exists to tune the breaker.
+fn doubt_in(response: &UpstreamResponse) -> Option<Cause> {
+    let is_key_in_use = response.status == 409 || response.says_key_in_use;
+    let is_failure = match response.outcome_rule {
+        Some(Rule { outcome: Some(RuleOutcome::InDoubt), .. }) => !is_key_in_use,
+        Some(Rule { outcome: Some(_), .. } | Rule { counts_as: Some(CallOutcome::Success), .. }) => return None,
+        Some(_) => !is_turned_away(response) || is_always_a_failure(response),
+        None => response.is_listed_as_failure && !is_turned_away(response) || is_always_a_failure(response),
+    };
+    if is_failure { Some(Cause::Failure) } else { is_key_in_use.then_some(Cause::KeyInUse) }
 }
 
-impl Answer {
-    pub fn of(status: u16) -> Self {
-        Self { status, grpc_status: None, is_replay: false, retry_after: None, forbids_retry: false, counts_as: None }
-    }
+/// Returns whether the status alone means that the gateway may have failed after it charged.
+fn is_always_a_failure(response: &UpstreamResponse) -> bool {
+    // A gRPC server also says RESOURCE_EXHAUSTED when the response to finished work is too large to send.
+    is_default_failure(response.status)
+        || matches!(response.grpc_status, Some(grpc::Status::CANCELLED | grpc::Status::RESOURCE_EXHAUSTED))
+}
 
-    /// A decline is a success here: the gateway did its job.
-    pub fn outcome(&self, failure_statuses: &Statuses) -> Outcome {
-        if self.is_replay { Outcome::Ignored } else { self.original_outcome(failure_statuses) }
-    }
+/// Returns whether the gateway refused the credentials or the rate, which it does before it looks at a payment.
+fn is_turned_away(response: &UpstreamResponse) -> bool {
+    matches!(response.status, 401 | 403 | 429) && !response.has_grpc_message
+}
 
-    /// What it counted as when it was first given.
-    pub fn original_outcome(&self, failure_statuses: &Statuses) -> Outcome {
-        if let Some(outcome) = self.counts_as {
-            outcome
-        } else if failure_statuses.contains(self.status) {
-            Outcome::Failure
-        } else if self.status == 429 {
-            Outcome::Ignored
-        } else {
-            Outcome::Success
-        }
+/// Takes a response that leaves no doubt, and returns whether it also shows that no payment was made.
+fn made_no_payment(response: &UpstreamResponse) -> bool {
+    match rule_outcome(response) {
+        Some(outcome) => outcome == RuleOutcome::NotMade,
+        None => is_turned_away(response) && !is_always_a_failure(response),
     }
 }
 
-/// A set of HTTP statuses from 300 to 599.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Statuses([u128; 3]);
-
-impl Statuses {
-    pub const RANGE: Range<u16> = 300..600;
-
-    /// The members of a class such as "5xx", less those that blame the request and not the upstream's health.
-    pub fn class(hundreds: u16) -> impl Iterator<Item = u16> {
-        (hundreds * 100..(hundreds + 1) * 100).filter(|status| ![402, 422, 429, 501, 505].contains(status))
-    }
-
-    pub fn contains(&self, status: u16) -> bool {
-        Self::RANGE.contains(&status) && self.0[usize::from(status / 100 - 3)] >> (status % 100) & 1 == 1
-    }
-}
-
-impl FromIterator<u16> for Statuses {
-    fn from_iter<I: IntoIterator<Item = u16>>(statuses: I) -> Self {
-        let mut set = Self::default();
-        for status in statuses.into_iter().filter(|status| Self::RANGE.contains(status)) {
-            set.0[usize::from(status / 100 - 3)] |= 1 << (status % 100);
-        }
-        set
+/// Takes a response that leaves no doubt, and returns how much it says about earlier attempts.
+fn finality(response: &UpstreamResponse) -> Finality {
+    match response.status {
+        // A rule might have found a failure in the body.
+        _ if response.is_unread => Finality::NotFinal,
+        ..500 if response.is_replay => Finality::Replay,
+        // A rule decides about its own response, and an earlier attempt may still have been made.
+        _ if rule_outcome(response) == Some(RuleOutcome::NotMade) => Finality::NotFinal,
+        // 202 means "still working on it", and 208 means "see the earlier response".
+        202 | 208 => Finality::NotFinal,
+        // Any other redirect, such as a load balancer's to its maintenance page, says nothing of the payment.
+        200..300 | 303 => Finality::Final,
+        _ => Finality::NotFinal,
     }
 }
 
-/// As a TOML array.
-impl fmt::Display for Statuses {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let classes: Vec<u16> =
-            (3..6).filter(|&class| Self::class(class).all(|status| self.contains(status))).collect();
-        let covered: Self = classes.iter().flat_map(|&class| Self::class(class)).collect();
-        let numbers = Self::RANGE.filter(|&status| self.contains(status) && !covered.contains(status));
-        let items: Vec<String> = numbers
-            .map(|status| status.to_string())
-            .chain(classes.iter().map(|class| format!("\"{class}xx\"")))
-            .collect();
-        write!(formatter, "[{}]", items.join(", "))
+/// Takes a response that leaves a doubt, and returns whether a service would know that without a header from us.
+fn is_evident(response: &UpstreamResponse, others: Effect) -> bool {
+    if others == Effect::Unknown {
+        // A replay or a 4xx could be mistaken for the verdict on the lost attempt.
+        return response.status >= 500 && !response.is_replay && is_always_a_failure(response);
     }
+    // The operator wrote such a rule because the response looks like a result.
+    rule_outcome(response) != Some(RuleOutcome::InDoubt)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_the_upstreams_own_trouble_is_a_failure() {
-        let failures = Statuses::class(5).collect();
-        let outcome = |status| Answer::of(status).outcome(&failures);
-        for status in [200, 302, 400, 402, 404, 422, 501, 505, 999] {
-            assert_eq!(outcome(status), Outcome::Success, "{status}");
-        }
-        for status in [500, 502, 503, 504, 599] {
-            assert_eq!(outcome(status), Outcome::Failure, "{status}");
-        }
-        assert_eq!(outcome(429), Outcome::Ignored);
-        assert_eq!(Answer { is_replay: true, ..Answer::of(500) }.outcome(&failures), Outcome::Ignored);
-    }
-
-    #[test]
-    fn the_4xx_class_spares_declines() {
-        let failures: Statuses = Statuses::class(4).chain([503]).collect();
-        assert_eq!([401, 402, 422].map(|status| failures.contains(status)), [true, false, false]);
-        assert_eq!(failures.to_string(), r#"[503, "4xx"]"#);
-    }
+fn rule_outcome(response: &UpstreamResponse) -> Option<RuleOutcome> {
+    response.outcome_rule?.outcome
 }

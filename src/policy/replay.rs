@@ -5,15 +5,15 @@ use std::ops::AddAssign;
 use std::time::Duration;
 
 use super::Moment;
-use super::breaker::{Breaker, Call, State, Ticket};
-use super::outcome::Outcome;
+use super::breaker::{Breaker, CallIdentity, CircuitPermit, State};
+use super::health::CallOutcome;
 
 /// A call, and how it ends if it is let through.
 #[derive(Clone, Copy, Debug)]
 pub struct Fate {
     pub at: Moment,
     pub takes: Duration,
-    pub outcome: Outcome,
+    pub outcome: CallOutcome,
     /// The call was never made, so its outcome is a guess.
     pub guessed: bool,
 }
@@ -46,23 +46,23 @@ impl AddAssign for Cost {
 
 /// A breaker of any design, so that others can be compared on the same calls.
 pub trait Judge {
-    type Ticket;
+    type CircuitPermit;
 
-    fn admit(&mut self, now: Moment) -> Option<Self::Ticket>;
-    fn settle(&mut self, ticket: Self::Ticket, outcome: Outcome, now: Moment);
+    fn admit(&mut self, now: Moment) -> Option<Self::CircuitPermit>;
+    fn finish(&mut self, circuit_permit: Self::CircuitPermit, outcome: CallOutcome, now: Moment);
     /// Since this was last asked.
     fn take_openings(&mut self) -> u64;
 }
 
 impl Judge for Breaker {
-    type Ticket = Ticket;
+    type CircuitPermit = CircuitPermit;
 
-    fn admit(&mut self, now: Moment) -> Option<Ticket> {
-        self.arrive(&Call::default(), now).and_then(|()| Self::admit(self, Call::default(), now)).ok()
+    fn admit(&mut self, now: Moment) -> Option<CircuitPermit> {
+        self.arrive(&CallIdentity::default(), now).and_then(|()| Self::admit(self, CallIdentity::default(), now)).ok()
     }
 
-    fn settle(&mut self, ticket: Ticket, outcome: Outcome, now: Moment) {
-        Self::settle(self, ticket, outcome, now);
+    fn finish(&mut self, circuit_permit: CircuitPermit, outcome: CallOutcome, now: Moment) {
+        Self::finish(self, circuit_permit, outcome, now);
     }
 
     fn take_openings(&mut self) -> u64 {
@@ -75,18 +75,18 @@ pub fn replay<J: Judge>(mut judge: J, calls: impl IntoIterator<Item = Fate>) -> 
     let (mut cost, mut in_flight) = (Cost::default(), BTreeMap::new());
     for (index, call) in calls.into_iter().enumerate() {
         while let Some(earliest) = in_flight.first_entry().filter(|entry| *entry.key() <= (call.at, index)) {
-            let ((ends, _), (ticket, outcome)) = earliest.remove_entry();
-            judge.settle(ticket, outcome, ends);
+            let ((ends, _), (circuit_permit, outcome)) = earliest.remove_entry();
+            judge.finish(circuit_permit, outcome, ends);
         }
-        let ticket = judge.admit(call.at);
-        let (doomed, refused) = match ticket {
-            Some(_) => (u64::from(call.outcome == Outcome::Failure), 0),
-            None => (0, u64::from(call.outcome == Outcome::Success)),
+        let circuit_permit = judge.admit(call.at);
+        let (doomed, refused) = match circuit_permit {
+            Some(_) => (u64::from(call.outcome == CallOutcome::Failure), 0),
+            None => (0, u64::from(call.outcome == CallOutcome::Success)),
         };
         let (guessed_doomed, guessed_refused) = if call.guessed { (doomed, refused) } else { (0, 0) };
         cost += Cost { doomed, refused, delayed: 0, guessed_doomed, guessed_refused, openings: judge.take_openings() };
-        if let Some(ticket) = ticket {
-            in_flight.insert((call.at + call.takes, index), (ticket, call.outcome));
+        if let Some(circuit_permit) = circuit_permit {
+            in_flight.insert((call.at + call.takes, index), (circuit_permit, call.outcome));
         }
     }
     cost

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Moment;
-use super::outcome::Statuses;
+use super::health::Statuses;
 use super::window::{Counts, Window};
 
 const BUDGET_WINDOW: Duration = Duration::from_secs(10);

@@ -8,10 +8,10 @@ use jiff::Timestamp;
 use super::holds::{Holds, InForce};
 use crate::clock;
 use crate::config::PlannedHold;
+use crate::journal::store::Override;
 use crate::policy::Moment;
 use crate::policy::breaker::{Breaker, Change, Control, Hold, OpenTenant, Reason, Settings, State, Thresholds};
 use crate::policy::code::Code;
-use crate::store::Order;
 
 pub(super) struct Circuit {
     pub breaker: Breaker,
@@ -68,7 +68,7 @@ impl Circuit {
         }
     }
 
-    pub fn obey(&mut self, order: &Order) {
+    pub fn obey(&mut self, order: &Override) {
         if self.holds.order.as_ref().is_some_and(|obeyed| obeyed.id >= order.id) {
             return;
         }

@@ -1,11 +1,11 @@
 //! Counts what a route's outage costs, from the failures that opened it to the calls that hung in it and fail later.
 //! A call that goes well never comes here.
 
-use crate::history::Cost;
 use crate::policy::Moment;
 use crate::policy::breaker::Reason;
-use crate::policy::outcome::Outcome;
-use crate::report::Tally;
+use crate::policy::health::CallOutcome;
+use crate::telemetry::Counters;
+use crate::telemetry::history::Cost;
 
 #[derive(Default)]
 pub struct CostMeter {
@@ -36,20 +36,20 @@ struct Metered {
 
 impl CostMeter {
     /// For a call that failed, or put a write in doubt.
-    pub fn count(&mut self, started: Moment, has_failed: bool, is_in_doubt: bool, tally: &Tally) {
+    pub fn count(&mut self, started: Moment, has_failed: bool, is_in_doubt: bool, counters: &Counters) {
         match self.latest.as_mut().filter(|outage| outage.ended.is_none_or(|ended| started < ended)) {
             Some(Metered { cost, .. }) => {
                 cost.failed = cost.failed.saturating_add(has_failed.into());
                 cost.in_doubt = cost.in_doubt.saturating_add(is_in_doubt.into());
             }
-            None => self.lead_in.count(has_failed, is_in_doubt, tally),
+            None => self.lead_in.count(has_failed, is_in_doubt, counters),
         }
     }
 
     /// What an outage that opens for this reason has cost already.
-    pub fn take_lead_in(&mut self, reason: Reason, tally: &Tally) -> Cost {
+    pub fn take_lead_in(&mut self, reason: Reason, counters: &Counters) -> Cost {
         let mut lead_in = std::mem::take(&mut self.lead_in);
-        lead_in.end_run_after_success(tally);
+        lead_in.end_run_after_success(counters);
         let blamed = match reason {
             Reason::Control(..) | Reason::PlannedHold => return Cost::default(),
             Reason::FailuresInARow { failures, .. } => failures.into(),
@@ -67,10 +67,11 @@ impl CostMeter {
         Cost { failed, in_doubt, ..Cost::default() }
     }
 
-    pub fn begin(&mut self, began: u64, cost: Cost, tally: &Tally) {
+    pub fn begin(&mut self, began: u64, cost: Cost, counters: &Counters) {
         // From where the last one stopped counting, so that no refusal falls between the two.
         let counted = self.latest.as_ref().filter(|_| !self.has_tenants).map(|latest| latest.refusals);
-        self.latest = Some(Metered { began, ended: None, cost, refusals: counted.unwrap_or_else(|| refusals(tally)) });
+        self.latest =
+            Some(Metered { began, ended: None, cost, refusals: counted.unwrap_or_else(|| refusals(counters)) });
     }
 
     pub fn end(&mut self, at: Moment) {
@@ -78,10 +79,10 @@ impl CostMeter {
     }
 
     /// The latest outage's start and cost. A refusal is counted when its call ends, which may be after the outage.
-    pub fn read(&mut self, tally: &Tally) -> Option<(u64, Cost)> {
+    pub fn read(&mut self, counters: &Counters) -> Option<(u64, Cost)> {
         let outage = self.latest.as_mut()?;
         if outage.ended.is_none() || !self.has_tenants {
-            let (cost, [refused, would_refuse]) = (&mut outage.cost, refusals(tally));
+            let (cost, [refused, would_refuse]) = (&mut outage.cost, refusals(counters));
             cost.refused = cost.refused.saturating_add(refused - outage.refusals[0]);
             cost.would_refuse = cost.would_refuse.saturating_add(would_refuse - outage.refusals[1]);
             outage.refusals = [refused, would_refuse];
@@ -91,8 +92,8 @@ impl CostMeter {
 }
 
 impl LeadIn {
-    fn count(&mut self, has_failed: bool, is_in_doubt: bool, tally: &Tally) {
-        self.end_run_after_success(tally);
+    fn count(&mut self, has_failed: bool, is_in_doubt: bool, counters: &Counters) {
+        self.end_run_after_success(counters);
         self.run = (self.run.0.saturating_add(has_failed.into()), self.run.1.saturating_add(is_in_doubt.into()));
         if has_failed {
             self.failures = self.failures.saturating_add(1);
@@ -100,14 +101,14 @@ impl LeadIn {
         }
     }
 
-    fn end_run_after_success(&mut self, tally: &Tally) {
-        let successes = tally.calls[Outcome::Success as usize].get();
+    fn end_run_after_success(&mut self, counters: &Counters) {
+        let successes = counters.calls[CallOutcome::Success as usize].get();
         if std::mem::replace(&mut self.successes, successes) != successes {
             self.run = (0, 0);
         }
     }
 }
 
-fn refusals(tally: &Tally) -> [u64; 2] {
-    [tally.calls[Outcome::Blocked as usize].get(), tally.would_block.get()]
+fn refusals(counters: &Counters) -> [u64; 2] {
+    [counters.calls[CallOutcome::Blocked as usize].get(), counters.would_block.get()]
 }

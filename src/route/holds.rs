@@ -7,12 +7,12 @@ use jiff::Timestamp;
 
 use crate::clock;
 use crate::config::PlannedHold;
+use crate::journal::store::Override;
 use crate::policy::breaker::{Control, Reason};
-use crate::store::Order;
 
 #[derive(Default)]
 pub struct Holds {
-    pub order: Option<Order>,
+    pub order: Option<Override>,
     /// In order of their starts.
     pub planned: Vec<PlannedHold>,
 }

@@ -8,27 +8,27 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
+use super::Common;
 use super::circuit::{Circuit, View};
 use super::cost::CostMeter;
-use super::{Common, Signals};
 use crate::clock;
 use crate::config::RouteConfig;
-use crate::history::{Bucket, Counts, Outage, Samples};
+use crate::journal::store::Override;
 use crate::policy::Moment;
 use crate::policy::admission::Admission;
 use crate::policy::breaker::{Change, Mode, OpenTenant, Report, State};
-use crate::policy::exchange::Heard;
-use crate::policy::limiter::Limiter;
+use crate::policy::gossip::Heard;
+use crate::policy::limiter::{Limiter, SharedWaiter};
 use crate::policy::retry::Budget;
-use crate::report::Tally;
-use crate::store::Order;
+use crate::telemetry::Counters;
+use crate::telemetry::history::{Bucket, Counts, Outage, Samples};
 use crate::upstream::{Pool, Upstream};
 
 pub struct Live {
     name: Arc<str>,
     pub(super) common: Arc<Common>,
     inner: Mutex<Inner>,
-    pub tally: Tally,
+    pub counters: Counters,
     samples: Mutex<Samples>,
     /// For the calls that wait on a silence.
     pub wake_waiting: Notify,
@@ -46,7 +46,7 @@ impl Drop for Waiting<'_> {
 }
 
 pub(super) struct Inner {
-    pub limiter: Limiter<Arc<Signals>>,
+    pub limiter: Limiter<SharedWaiter>,
     pub budget: Budget,
     pub circuit: Circuit,
     pub cost: CostMeter,
@@ -57,7 +57,7 @@ pub(super) struct Inner {
 }
 
 impl Inner {
-    pub fn admission(&mut self) -> Admission<'_, Arc<Signals>> {
+    pub fn admission(&mut self) -> Admission<'_, SharedWaiter> {
         Admission { limiter: &mut self.limiter, breaker: &mut self.circuit.breaker }
     }
 }
@@ -77,7 +77,7 @@ impl Live {
             name: config.name.clone(),
             common,
             inner: Mutex::new(inner),
-            tally: Tally::default(),
+            counters: Counters::default(),
             samples: Mutex::default(),
             wake_waiting: Notify::new(),
             waiting: AtomicUsize::new(0),
@@ -89,7 +89,7 @@ impl Live {
         self.with(|inner| {
             inner.limiter.set_max_in_flight(config.max_in_flight);
             inner.pool = Arc::downgrade(&upstream.pool);
-            inner.cost.has_tenants = config.tenant.is_some();
+            inner.cost.has_tenants = !config.tenant.is_empty();
             inner.circuit.plan(&config.holds);
             inner.circuit.breaker.reconfigure(config.breaker.clone(), clock::now());
             if std::mem::replace(&mut inner.epoch, epoch) != epoch {
@@ -98,7 +98,7 @@ impl Live {
         });
     }
 
-    pub(super) fn obey(self: &Arc<Self>, order: &Order) {
+    pub(super) fn obey(self: &Arc<Self>, order: &Override) {
         self.with(|inner| inner.circuit.obey(order));
     }
 
@@ -169,7 +169,7 @@ impl Live {
         for change in inner.circuit.take_changes() {
             self.announce(&change, &mut inner);
         }
-        let asked = inner.circuit.breaker.take_signals();
+        let asked = inner.circuit.breaker.take_effects();
         if asked.drop_idle_pool {
             inner.pool.upgrade().inspect(|pool| pool.clear());
         }
@@ -204,7 +204,7 @@ impl Live {
         if from == to {
             return tracing::info!(route, state = to, reason, "circuit keeps its state");
         }
-        self.tally.transitions[change.to as usize].add(1);
+        self.counters.transitions[change.to as usize].add(1);
         match (change.from, change.to) {
             (State::Closed, _) => self.begin_outage(change, inner),
             (_, State::Closed) => self.end_outage(change, inner),
@@ -224,17 +224,17 @@ impl Live {
 /// Its part in the history. The history's locks are taken inside the route's, and never around it.
 impl Live {
     pub fn take_sample(&self) -> Counts {
-        self.samples.lock().take(&self.tally)
+        self.samples.lock().take(&self.counters)
     }
 
     pub fn present(&self) -> Counts {
-        self.samples.lock().present(&self.tally)
+        self.samples.lock().present(&self.counters)
     }
 
     /// The calls of the last `seconds`, up to this moment.
     pub fn buckets(&self, seconds: u64) -> Vec<Bucket> {
         let (history, from) = (&self.common.history, (clock::unix_millis() / 1000).saturating_sub(seconds));
-        let pending = Some(self.samples.lock().pending(&self.tally)).filter(|counts| !counts.is_empty());
+        let pending = Some(self.samples.lock().pending(&self.counters)).filter(|counts| !counts.is_empty());
         let pending = pending.map(|counts| Bucket::at(history.latest_sample(), counts));
         let figures = history.figures.lock();
         figures.of(&self.name).iter().copied().filter(|bucket| bucket.end() > from).chain(pending).collect()
@@ -242,7 +242,7 @@ impl Live {
 
     /// Since the start.
     pub fn has_had_outage(&self) -> bool {
-        self.tally.transitions[State::Open as usize].get() > 0
+        self.counters.transitions[State::Open as usize].get() > 0
     }
 
     /// Brings the cost of the latest outage up to date in the history.
@@ -253,7 +253,7 @@ impl Live {
     }
 
     fn record_cost(&self, inner: &mut Inner) -> Option<u64> {
-        let (history, (began, cost)) = (&self.common.history, inner.cost.read(&self.tally)?);
+        let (history, (began, cost)) = (&self.common.history, inner.cost.read(&self.counters)?);
         if history.outages.lock().set_cost(&self.name, began, cost) {
             history.save_soon();
         }
@@ -272,10 +272,10 @@ impl Live {
             reason: reason.into(),
             end_reason: None,
             mode: inner.circuit.breaker.hold().map_or(inner.circuit.breaker.mode(), |_| Mode::Enforce),
-            cost: inner.cost.take_lead_in(change.reason, &self.tally),
+            cost: inner.cost.take_lead_in(change.reason, &self.counters),
         };
         let (began, cost) = self.common.history.outages.lock().begin(outage);
-        inner.cost.begin(began, cost, &self.tally);
+        inner.cost.begin(began, cost, &self.counters);
         self.common.history.save_soon();
     }
 

@@ -5,7 +5,6 @@ mod cost;
 mod holds;
 mod live;
 mod permit;
-mod signals;
 mod table;
 
 use std::collections::BTreeMap;
@@ -15,19 +14,18 @@ use std::sync::atomic::AtomicUsize;
 pub use circuit::View;
 use live::Live;
 use parking_lot::Mutex;
-pub use signals::{Signal, Signals};
 pub use table::Table;
 use tokio::sync::Notify;
 
 use crate::clock;
 use crate::config::{Config, RouteConfig, UpstreamConfig};
-use crate::fleet::{RouteStatus, Status};
-use crate::history::History;
+use crate::journal::store::{Event, Override, Store};
+use crate::journal::valkey::{RouteStatus, Status};
 use crate::key::{Id, KeyHash};
 use crate::policy::rate::{Rate, RateLimit};
 use crate::quota::Quota;
-use crate::report::Events;
-use crate::store::{Event, Order, Store};
+use crate::telemetry::Events;
+use crate::telemetry::history::History;
 use crate::upstream::Upstream;
 
 pub struct Route {
@@ -111,7 +109,7 @@ impl Routing {
         let orders = store.state().contents.orders.clone();
         for order in orders.into_values().filter(|order| order.open.is_some() && self.named(&order.route).is_none()) {
             // The least id, so that it overrides no planned hold, and none that the fleet still has.
-            store.record(Event::Ordered(Order { id: Id(0), open: None, is_local: true, ..order }));
+            store.record(Event::Overridden(Override { id: Id(0), open: None, is_local: true, ..order }));
         }
     }
 

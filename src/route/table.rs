@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hyper::Method;
+use hyper::{HeaderMap, Method, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::Route;
@@ -27,8 +27,12 @@ struct ByMethod {
 }
 
 impl Table {
+    pub fn find(&self, method: &Method, target: &Uri, _headers: &HeaderMap) -> Option<&Arc<Route>> {
+        self.find_path(method, target.path())
+    }
+
     /// The longest match. Of two of one length the first found is kept, which is what makes a literal beat `{name}`.
-    pub fn find(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
+    fn find_path(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
         let here = self.prefix.find(method);
         let path = path.trim_start_matches('/');
         if path.is_empty() {
@@ -39,7 +43,7 @@ impl Table {
         }
         let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
         let literal = self.literals.get(&*Cow::from(percent_decode_str(segment)));
-        let below = literal.into_iter().chain(&self.any).filter_map(|table| table.find(method, rest));
+        let below = literal.into_iter().chain(&self.any).filter_map(|table| table.find_path(method, rest));
         let length = |route: &Route| route.config.path.segments.len();
         below.reduce(|first, second| if length(second) > length(first) { second } else { first }).or(here)
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::policy::breaker::{Auto, Settings};
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 
 /// From all replicas, in order of time.
 #[derive(Default)]
@@ -24,7 +24,7 @@ pub struct Call {
     /// Without its wait on a silence.
     pub millis: f32,
     /// Never `Blocked`: see [`Kind::Blocked`].
-    pub outcome: Outcome,
+    pub outcome: CallOutcome,
     pub kind: Kind,
     pub replica: u16,
     /// Short hashes are enough, since a breaker compares them only with the few that are failing.
@@ -47,7 +47,7 @@ pub enum Kind {
 impl Call {
     /// It was made, and says something about the upstream.
     pub fn is_evidence(&self) -> bool {
-        !self.is_guessed() && self.outcome != Outcome::Ignored
+        !self.is_guessed() && self.outcome != CallOutcome::Ignored
     }
 
     pub fn is_guessed(&self) -> bool {
@@ -111,7 +111,7 @@ impl Calls {
             Some(_) => return,
             // A line doesn't name the cause, but a `slow_call` would have let the usual answer pass.
             None => {
-                let successes = || self.all.iter().filter(|call| call.outcome == Outcome::Success);
+                let successes = || self.all.iter().filter(|call| call.outcome == CallOutcome::Success);
                 if 2 * successes().filter(|call| call.takes() < quickest).count() <= successes().count() {
                     return;
                 }
@@ -119,7 +119,7 @@ impl Calls {
             }
         };
         for call in self.all.iter_mut().filter(|call| call.kind == Kind::GoodStatus && call.takes() >= limit) {
-            call.outcome = Outcome::Success;
+            call.outcome = CallOutcome::Success;
         }
     }
 
@@ -149,11 +149,11 @@ impl Calls {
                         blocked.push(index);
                     }
                 }
-                (Kind::Sent | Kind::GoodStatus, Outcome::Failure) => {
+                (Kind::Sent | Kind::GoodStatus, CallOutcome::Failure) => {
                     let blocked = blocked_since_failure.entry(owner).or_default();
                     blocked.drain(..).for_each(|blocked| self.all[blocked].end_like(&call));
                 }
-                (_, Outcome::Success) => drop(blocked_since_failure.remove(&owner)),
+                (_, CallOutcome::Success) => drop(blocked_since_failure.remove(&owner)),
                 _ => {}
             }
         }

@@ -1,14 +1,14 @@
 //! Finds the stretches of a log in which far more calls failed than usually do. No breaker has a say in this.
 
 use super::calls::Call;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 
 const CALLS_IN_A_SAMPLE: usize = 200;
 
 /// The share of calls that fail while nothing is wrong: that of a good stretch, so that incidents don't raise it.
 pub fn usual_share(calls: &[Call]) -> f64 {
     let failed: Vec<bool> =
-        calls.iter().filter(|call| call.is_evidence()).map(|call| call.outcome == Outcome::Failure).collect();
+        calls.iter().filter(|call| call.is_evidence()).map(|call| call.outcome == CallOutcome::Failure).collect();
     let mut failures: Vec<usize> =
         failed.chunks_exact(CALLS_IN_A_SAMPLE).map(|sample| sample.iter().filter(|&&failed| failed).count()).collect();
     failures.sort_unstable();
@@ -27,9 +27,9 @@ pub fn find(calls: &[Call]) -> Vec<&[Call]> {
     let (mut incidents, mut start, mut end, mut score, mut peak) = (Vec::new(), 0, 0, 0.0, 0.0);
     for (index, call) in calls.iter().enumerate() {
         score += match call.outcome {
-            Outcome::Failure => for_failure,
-            Outcome::Success => for_success,
-            Outcome::Ignored | Outcome::Blocked => 0.0,
+            CallOutcome::Failure => for_failure,
+            CallOutcome::Success => for_success,
+            CallOutcome::Ignored | CallOutcome::Blocked => 0.0,
         };
         if score > peak {
             (peak, end) = (score, index + 1);

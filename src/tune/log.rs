@@ -15,7 +15,7 @@ use serde::de::IgnoredAny;
 use super::calls::{Call, Calls, Kind};
 use super::near_miss::NearMiss;
 use crate::policy::breaker::Settings;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 
 /// No line of an access log is near this long, so the rest of a longer one is skipped unread.
 const LONGEST_LINE: u64 = 16 << 10;
@@ -50,7 +50,7 @@ struct Line<'a> {
     #[serde(borrow)]
     route: Option<Cow<'a, str>>,
     duration_ms: f32,
-    outcome: Outcome,
+    outcome: CallOutcome,
     status: Option<u16>,
     attempts: Option<u32>,
     waited_ms: Option<f32>,
@@ -109,7 +109,7 @@ impl Log {
             None => self.routes.entry(route.to_string()).or_default(),
         };
         calls.push(line.call(self.files.len() as u16));
-        if line.error.as_deref() == Some("timeout") && line.outcome == Outcome::Failure {
+        if line.error.as_deref() == Some("timeout") && line.outcome == CallOutcome::Failure {
             calls.timeout = calls.timeout.max(Some(Duration::from_secs_f32(line.duration_ms / 1000.0)));
         }
         file.routed += 1;
@@ -120,17 +120,17 @@ impl Log {
 impl Line<'_> {
     fn call(&self, replica: u16) -> Call {
         let (kind, outcome) = match (self.outcome, self.error.as_deref()) {
-            (Outcome::Blocked, _) | (_, Some("circuit_open")) => (Kind::Blocked, Outcome::Ignored),
+            (CallOutcome::Blocked, _) | (_, Some("circuit_open")) => (Kind::Blocked, CallOutcome::Ignored),
             // The last three stand in for another refusal, and keep its outcome.
-            (Outcome::Failure, Some("connect_failed" | "duplicate" | "sent_before" | "key_unchecked")) => {
-                (Kind::NotConnected, Outcome::Failure)
+            (CallOutcome::Failure, Some("connect_failed" | "duplicate" | "sent_before" | "key_unchecked")) => {
+                (Kind::NotConnected, CallOutcome::Failure)
             }
             (_, Some("rate_limited" | "duplicate" | "sent_before" | "key_unchecked")) => {
-                (Kind::Unsent, Outcome::Ignored)
+                (Kind::Unsent, CallOutcome::Ignored)
             }
-            (Outcome::Ignored, _) if self.attempts == Some(0) => (Kind::Unsent, Outcome::Ignored),
-            (Outcome::Failure, None) if matches!(self.status, Some(200..300 | 402 | 422)) => {
-                (Kind::GoodStatus, Outcome::Failure)
+            (CallOutcome::Ignored, _) if self.attempts == Some(0) => (Kind::Unsent, CallOutcome::Ignored),
+            (CallOutcome::Failure, None) if matches!(self.status, Some(200..300 | 402 | 422)) => {
+                (Kind::GoodStatus, CallOutcome::Failure)
             }
             (outcome, _) => (Kind::Sent, outcome),
         };

@@ -57,7 +57,7 @@ impl NearMiss {
         let missing = ["time", "duration_ms", "outcome"].into_iter().find(|&field| call[field].is_null());
         let fields = [
             ("time", is::<jiff::Timestamp>(&call["time"])),
-            ("outcome", is::<crate::policy::outcome::Outcome>(&call["outcome"])),
+            ("outcome", is::<crate::policy::health::CallOutcome>(&call["outcome"])),
             ("status", is::<Option<u16>>(&call["status"])),
             ("route", is::<Option<String>>(&call["route"])),
             ("duration_ms", is::<f32>(&call["duration_ms"])),

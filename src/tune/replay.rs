@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::calls::{Call, Calls, Kind};
 use crate::policy::Moment;
 use crate::policy::breaker::{self, Mode, Settings, Tenant};
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 use crate::policy::replay::{Cost, Fate};
 use crate::policy::simulation::{Arrival, Link, Setup, simulate};
 
@@ -46,8 +46,8 @@ pub fn replay(calls: &Calls, part: Range<usize>, replicas: Replicas, settings: &
         replica: call.replica.into(),
         call: match call.kind {
             // No key or tenant is to blame for that.
-            Kind::NotConnected => breaker::Call::default(),
-            _ => breaker::Call {
+            Kind::NotConnected => breaker::CallIdentity::default(),
+            _ => breaker::CallIdentity {
                 key: call.key.map(|key| key.get().into()),
                 tenant: call.tenant.map(|id| Tenant { id: id.get().into(), name: no_name.clone() }),
                 timeout: None,
@@ -62,10 +62,12 @@ pub fn replay(calls: &Calls, part: Range<usize>, replicas: Replicas, settings: &
 fn sent_late(calls: &[Call], own: Fate, sent: Moment) -> Fate {
     let later = &calls[calls.partition_point(|call| call.since(&calls[0]) < sent)..];
     let Some(next) = later.iter().take(CALLS_AHEAD).find(|call| call.is_evidence()) else { return own };
-    let has_hung = own.outcome == Outcome::Failure && own.at + own.takes > sent;
+    let has_hung = own.outcome == CallOutcome::Failure && own.at + own.takes > sent;
     match next.outcome {
-        Outcome::Success if has_hung => Fate { takes: next.takes(), outcome: Outcome::Success, guessed: true, ..own },
-        Outcome::Success => Fate { takes: own.takes.min(next.takes()), ..own },
+        CallOutcome::Success if has_hung => {
+            Fate { takes: next.takes(), outcome: CallOutcome::Success, guessed: true, ..own }
+        }
+        CallOutcome::Success => Fate { takes: own.takes.min(next.takes()), ..own },
         _ => own,
     }
 }

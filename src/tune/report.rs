@@ -12,7 +12,7 @@ use super::log::{File, Log};
 use super::replay::Replicas;
 use crate::config::{breaker_keys, toml_key};
 use crate::policy::breaker::Settings;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 use crate::units::{count, roughly};
 
 const TIMELINE_WIDTH: usize = 60;
@@ -157,7 +157,7 @@ impl Study<'_> {
                 writeln!(out, "  unsent     {unsent} ended in breakerd, not by the circuit, and are not replayed")?
             }
         }
-        if let Some([median, p99, most]) = percentiles(calls, Outcome::Success, [0.5, 0.99, 1.0]) {
+        if let Some([median, p99, most]) = percentiles(calls, CallOutcome::Success, [0.5, 0.99, 1.0]) {
             writeln!(out, "  successes  median {median}, p99 {p99}, slowest {most}")?;
         }
         Ok(())
@@ -199,7 +199,7 @@ impl Study<'_> {
                 roughly(span(calls)),
                 successes + failures
             )?;
-            if let Some([median]) = percentiles(calls, Outcome::Failure, [0.5]) {
+            if let Some([median]) = percentiles(calls, CallOutcome::Failure, [0.5]) {
                 write!(out, ", typically after {median}")?;
             }
             writeln!(out, "{}", if blocked > 0 { format!("; {blocked} more were blocked") } else { String::new() })?;
@@ -282,9 +282,9 @@ impl Seen {
         self.calls += 1;
         match call.outcome {
             _ if call.is_guessed() => self.blocked += 1,
-            Outcome::Success => self.successes += 1,
-            Outcome::Failure => self.failures += 1,
-            Outcome::Ignored | Outcome::Blocked => {}
+            CallOutcome::Success => self.successes += 1,
+            CallOutcome::Failure => self.failures += 1,
+            CallOutcome::Ignored | CallOutcome::Blocked => {}
         }
     }
 
@@ -293,7 +293,7 @@ impl Seen {
     }
 }
 
-fn percentiles<const N: usize>(calls: &[Call], outcome: Outcome, shares: [f64; N]) -> Option<[String; N]> {
+fn percentiles<const N: usize>(calls: &[Call], outcome: CallOutcome, shares: [f64; N]) -> Option<[String; N]> {
     let mut millis: Vec<f32> =
         calls.iter().filter(|call| !call.is_guessed() && call.outcome == outcome).map(|call| call.millis).collect();
     millis.sort_unstable_by(f32::total_cmp);

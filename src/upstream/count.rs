@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::memory::Grant;
+use crate::memory::Reservation;
 use crate::policy::memory::Class;
 
 static OPEN: AtomicUsize = AtomicUsize::new(0);
@@ -14,13 +14,13 @@ pub fn open_connections() -> usize {
 
 /// Counts one connection for as long as it lives.
 pub struct Counted {
-    _memory: Grant,
+    _memory: Reservation,
 }
 
 impl Counted {
     /// `None` if there is no memory for another.
     pub fn new(bytes: usize) -> Option<Self> {
-        let _memory = Grant::try_take(bytes, Class::Call)?;
+        let _memory = Reservation::try_take(bytes, Class::Call)?;
         OPEN.fetch_add(1, Relaxed);
         Some(Self { _memory })
     }

@@ -16,8 +16,8 @@ use super::metered::Allowance;
 use super::stream::Stream;
 use crate::clock::{self, Timer};
 use crate::config::UpstreamConfig;
+use crate::http::payload::Payload;
 use crate::memory::{AnswerGrant, Meter};
-use crate::payload::Payload;
 use crate::policy::Moment;
 use crate::policy::memory::ORDINARY;
 
@@ -83,7 +83,7 @@ impl Link {
     }
 
     /// The upstream has said when it closes an idle connection. Ours is dropped well before, so no write meets the close.
-    pub fn heed_keep_alive(&mut self, timeout: Duration) {
+    pub fn honour_keep_alive(&mut self, timeout: Duration) {
         self.idle_timeout = self.idle_timeout.min(timeout.saturating_sub(Duration::from_secs(1)).max(timeout / 2));
     }
 

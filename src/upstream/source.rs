@@ -99,9 +99,9 @@ impl Source {
         }
     }
 
-    pub fn heed_keep_alive(&mut self, timeout: Duration) {
+    pub fn honour_keep_alive(&mut self, timeout: Duration) {
         if let Self::Http1(_, lease) = self {
-            lease.link.heed_keep_alive(timeout);
+            lease.link.honour_keep_alive(timeout);
         }
     }
 

@@ -4,9 +4,9 @@
 mod tests;
 
 use super::Moment;
-use super::breaker::{Blocked, Breaker, Call, CallResult, Step, Ticket};
-use super::limiter::{Limiter, Shared, Slot, Waiter};
-use super::outcome::Outcome;
+use super::breaker::{Blocked, Breaker, CallIdentity, CallResult, CircuitPermit, Step};
+use super::health::CallOutcome;
+use super::limiter::{ConcurrencyPermit, Limiter, Shared, Waiter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -18,8 +18,8 @@ pub enum Refusal {
 /// What a call needs in order to be sent: a place within the limits, and a ticket from the circuit.
 #[derive(Debug)]
 pub struct Permit {
-    pub slot: Slot,
-    pub ticket: Ticket,
+    pub concurrency_permit: ConcurrencyPermit,
+    pub circuit_permit: CircuitPermit,
 }
 
 pub struct Admission<'a, W> {
@@ -29,40 +29,45 @@ pub struct Admission<'a, W> {
 
 impl<W: Waiter> Admission<'_, W> {
     /// Refuses a call before its body is read, if it would be refused afterwards.
-    pub fn arrive(self, call: &Call, shared: Shared, now: Moment) -> Result<(), Refusal> {
+    pub fn arrive(self, call: &CallIdentity, shared: Shared, now: Moment) -> Result<(), Refusal> {
         self.breaker.arrive(call, now).map_err(Refusal::Blocked)?;
         if self.limiter.has_place(shared, now) { Ok(()) } else { Err(Refusal::Full) }
     }
 
     /// A call whose ticket must wait keeps its place meanwhile, so the limits bound the waiting calls too.
-    pub fn admit(self, call: Call, waiter: W, shared: Shared, now: Moment) -> Result<Permit, Refusal> {
+    pub fn admit(self, call: CallIdentity, waiter: W, shared: Shared, now: Moment) -> Result<Permit, Refusal> {
         self.breaker.check(&call, now).map_err(Refusal::Blocked)?;
-        let mut slot = self.limiter.admit(waiter, shared, now).ok_or(Refusal::Full)?;
-        let ticket = self.breaker.issue(call, now);
-        if ticket.must_wait() {
-            self.limiter.stop_waiting(&mut slot);
+        let mut concurrency_permit = self.limiter.admit(waiter, shared, now).ok_or(Refusal::Full)?;
+        let circuit_permit = self.breaker.issue(call, now);
+        if circuit_permit.must_wait() {
+            self.limiter.stop_waiting(&mut concurrency_permit);
         }
-        Ok(Permit { slot, ticket })
+        Ok(Permit { concurrency_permit, circuit_permit })
     }
 
     /// For a permit whose ticket must wait. One that is refused is still settled, as ignored.
     pub fn proceed(self, permit: &mut Permit, waiter: W, now: Moment) -> Step {
-        let step = self.breaker.proceed(&mut permit.ticket, now);
+        let step = self.breaker.proceed(&mut permit.circuit_permit, now);
         if step == Step::Send {
-            self.limiter.send_late(&mut permit.slot, waiter, now);
+            self.limiter.send_late(&mut permit.concurrency_permit, waiter, now);
         }
         step
     }
 
     /// Gives what the call counts as.
-    pub fn settle(self, Permit { slot, ticket }: Permit, result: CallResult, now: Moment) -> Outcome {
-        let has_failed = result.outcome == Outcome::Failure;
-        let is_left_over = has_failed && self.limiter.is_left_over(&slot, now);
-        self.limiter.release(slot, result.answered && !has_failed, now);
+    pub fn finish(
+        self,
+        Permit { concurrency_permit, circuit_permit }: Permit,
+        result: CallResult,
+        now: Moment,
+    ) -> CallOutcome {
+        let has_failed = result.outcome == CallOutcome::Failure;
+        let is_left_over = has_failed && self.limiter.is_left_over(&concurrency_permit, now);
+        self.limiter.release(concurrency_permit, result.answered && !has_failed, now);
         if is_left_over {
-            self.breaker.settle(ticket, Outcome::Ignored, now);
-            return Outcome::Failure;
+            self.breaker.finish(circuit_permit, CallOutcome::Ignored, now);
+            return CallOutcome::Failure;
         }
-        self.breaker.settle(ticket, result, now)
+        self.breaker.finish(circuit_permit, result, now)
     }
 }

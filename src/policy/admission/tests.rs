@@ -70,7 +70,7 @@ struct InFlight {
     permit: Permit,
     flags: Rc<Flags>,
     sent: Moment,
-    outcome: Outcome,
+    outcome: CallOutcome,
 }
 
 /// Two routes in one process. Every call keeps its body, as one that may be resent does.
@@ -118,7 +118,7 @@ impl Sidecar {
         let shared = Shared::of(self.held(), max_connections, SPARE, true);
         self.takes[route] = takes;
         let (now, flags) = (self.now, Rc::<Flags>::default());
-        if self.admission(route).arrive(&Call::default(), shared, now).is_err() {
+        if self.admission(route).arrive(&CallIdentity::default(), shared, now).is_err() {
             return false;
         }
         let bodies = || self.calls.values().filter(|call| !call.flags.body_released.get()).count() + self.waiting.len();
@@ -126,9 +126,9 @@ impl Sidecar {
             self.routes.iter().for_each(|(limiter, _)| limiter.release_bodies(now));
             return false;
         }
-        let call = Call { timeout: Some(timeout), ..Call::default() };
+        let call = CallIdentity { timeout: Some(timeout), ..CallIdentity::default() };
         let Ok(permit) = self.admission(route).admit(call, flags.clone(), shared, now) else { return false };
-        if permit.ticket.must_wait() {
+        if permit.circuit_permit.must_wait() {
             self.waiting.push((route, permit, flags));
             return false;
         }
@@ -138,7 +138,7 @@ impl Sidecar {
 
     fn send(&mut self, route: usize, permit: Permit, flags: Rc<Flags>, takes: Duration) {
         let (now, timeout) = (self.now, self.setup.timeout);
-        let outcome = if takes < timeout { Outcome::Success } else { Outcome::Failure };
+        let outcome = if takes < timeout { CallOutcome::Success } else { CallOutcome::Failure };
         self.numbered += 1;
         self.calls
             .insert((now + takes.min(timeout), self.numbered), InFlight { route, permit, flags, sent: now, outcome });
@@ -154,8 +154,8 @@ impl Sidecar {
         let ended: Vec<_> = self.calls.extract_if(.., has_ended).collect();
         for (_, InFlight { route, permit, flags, outcome, .. }) in ended {
             self.cut_off_while_awaited += u32::from(flags.cut_off.get() && !flags.abandoned.get());
-            let outcome = if flags.cut_off.get() { Outcome::Ignored } else { outcome };
-            self.admission(route).settle(permit, outcome.into(), now);
+            let outcome = if flags.cut_off.get() { CallOutcome::Ignored } else { outcome };
+            self.admission(route).finish(permit, outcome.into(), now);
         }
         if now.subsec_millis().is_multiple_of(250) {
             self.wake();
@@ -168,7 +168,7 @@ impl Sidecar {
             match self.admission(route).proceed(&mut permit, flags.clone(), now) {
                 Step::Send => self.send(route, permit, flags, self.takes[route]),
                 Step::WaitUntil(_) => self.waiting.push((route, permit, flags)),
-                Step::Refuse(_) => drop(self.admission(route).settle(permit, Outcome::Ignored.into(), now)),
+                Step::Refuse(_) => drop(self.admission(route).finish(permit, CallOutcome::Ignored.into(), now)),
             }
         }
     }

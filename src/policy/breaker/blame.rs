@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::history::SHORTEST_RUN;
 use super::repeats::YIELD_FOR;
-use super::{Auto, Blocked, Breaker, Call, CallResult, Mode, OpenTenant, Outage, Phase};
+use super::{Auto, Blocked, Breaker, CallIdentity, CallResult, Mode, OpenTenant, Outage, Phase};
 use crate::policy::Moment;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Blame {
@@ -22,7 +22,7 @@ impl Breaker {
         self.tenants.as_ref().map_or_else(Vec::new, |tenants| tenants.open(now))
     }
 
-    pub(super) fn note_caller(&mut self, call: &Call, now: Moment) {
+    pub(super) fn note_caller(&mut self, call: &CallIdentity, now: Moment) {
         if call.tenant.is_some() || self.tenants.is_some() {
             let is_repeat = || self.failed_keys.contains(call.key, now);
             self.tenants.get_or_insert_default().arrive(call.tenant_id(), is_repeat, now);
@@ -32,13 +32,13 @@ impl Breaker {
         }
     }
 
-    pub(super) fn blocked_caller(&self, call: &Call, now: Moment) -> Option<Blocked> {
+    pub(super) fn blocked_caller(&self, call: &CallIdentity, now: Moment) -> Option<Blocked> {
         let retry_in = self.caller_waits(call, now).filter(|_| self.settings.mode == Mode::Enforce)?;
         Some(Blocked { retry_in })
     }
 
     /// How long this call is kept out where another would go through.
-    pub(super) fn caller_waits(&self, call: &Call, now: Moment) -> Option<Duration> {
+    pub(super) fn caller_waits(&self, call: &CallIdentity, now: Moment) -> Option<Duration> {
         let yields = match self.phase {
             Phase::Held(_) => return None,
             Phase::HalfOpen { .. } if self.is_likely_to_fail(call, now) => self.latest_fresh_call,
@@ -49,7 +49,7 @@ impl Breaker {
         })
     }
 
-    pub(super) fn count_tenants_probe(&mut self, call: &Call, now: Moment) {
+    pub(super) fn count_tenants_probe(&mut self, call: &CallIdentity, now: Moment) {
         if let Some(tenants) = &mut self.tenants {
             let cooldown = |outage: &Outage| outage.cooldown(&self.settings, &self.traffic, self.traffic.rate(), now);
             tenants.count_probe(call.tenant_id(), cooldown, now);
@@ -57,9 +57,9 @@ impl Breaker {
     }
 
     /// Also counts the result for the call's key and tenant.
-    pub(super) fn blame(&mut self, call: &Call, sent: Moment, result: CallResult, now: Moment) -> Blame {
+    pub(super) fn blame(&mut self, call: &CallIdentity, sent: Moment, result: CallResult, now: Moment) -> Blame {
         let id = call.tenant_id();
-        if result.outcome == Outcome::Success {
+        if result.outcome == CallOutcome::Success {
             if matches!(self.phase, Phase::Closed) {
                 self.latest_fresh_call = Some(now);
             }
@@ -67,7 +67,7 @@ impl Breaker {
                 tenants.count_success(id, sent, self.settings.successes_to_close, now);
             }
         }
-        if result.outcome != Outcome::Failure || result.could_not_connect || self.hold().is_some() {
+        if result.outcome != CallOutcome::Failure || result.could_not_connect || self.hold().is_some() {
             return Blame::Gateway(0);
         }
         let is_repeat = call.key.is_some_and(|key| self.failed_keys.add(key, now));
@@ -95,7 +95,7 @@ impl Breaker {
         self.stall.few_tenants().is_some_and(|few| !few.contains(&0) && tenants.are_others_well(&few, now))
     }
 
-    fn is_likely_to_fail(&self, call: &Call, now: Moment) -> bool {
+    fn is_likely_to_fail(&self, call: &CallIdentity, now: Moment) -> bool {
         self.failed_keys.contains(call.key, now)
             || self.tenants.as_ref().is_some_and(|tenants| tenants.failures(call.tenant_id()) >= SHORTEST_RUN)
     }

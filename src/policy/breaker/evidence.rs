@@ -3,7 +3,7 @@
 use super::history::{History, Run, SHORTEST_RUN};
 use super::{Auto, Reason, Settings, Traffic};
 use crate::policy::Moment;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 use crate::policy::window::{Counts, Window};
 
 #[derive(Debug)]
@@ -22,11 +22,11 @@ impl Evidence {
         Self { failures_in_a_row: 0, window: Window::new(settings.window), waiting: 0, latest: 0 }
     }
 
-    pub fn count(&mut self, number: u64, outcome: Outcome, now: Moment) {
+    pub fn count(&mut self, number: u64, outcome: CallOutcome, now: Moment) {
         self.waiting = self.waiting.saturating_sub(1);
-        if let Outcome::Success | Outcome::Failure = outcome {
+        if let CallOutcome::Success | CallOutcome::Failure = outcome {
             self.latest = self.latest.max(number);
-            let failed = outcome == Outcome::Failure;
+            let failed = outcome == CallOutcome::Failure;
             self.failures_in_a_row = if failed { self.failures_in_a_row.saturating_add(1) } else { 0 };
             self.window.add(Counts { calls: 1, events: failed.into() }, now);
         }

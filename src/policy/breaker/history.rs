@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 
 /// Enough for a slow, busy route to have settled calls among them.
 const KEPT: u64 = 4096;
@@ -57,11 +57,11 @@ impl History {
         self.next - 1
     }
 
-    pub fn mark(&mut self, number: u64, outcome: Outcome) {
+    pub fn mark(&mut self, number: u64, outcome: CallOutcome) {
         let mark = match outcome {
-            Outcome::Success => Mark::Success,
-            Outcome::Failure => Mark::Failure,
-            Outcome::Ignored | Outcome::Blocked => Mark::Nothing,
+            CallOutcome::Success => Mark::Success,
+            CallOutcome::Failure => Mark::Failure,
+            CallOutcome::Ignored | CallOutcome::Blocked => Mark::Nothing,
         };
         if mark == Mark::Success {
             (self.after_success, self.unmarked_failures) = (self.after_success.max(number + 1), 0);

@@ -7,6 +7,7 @@ mod evidence;
 mod fleet;
 mod history;
 mod latencies;
+mod permit;
 mod repeats;
 mod settings;
 mod silence;
@@ -14,7 +15,6 @@ mod stall;
 mod tenants;
 #[cfg(test)]
 mod tests;
-mod ticket;
 mod traffic;
 mod transitions;
 mod waiting;
@@ -27,6 +27,7 @@ use evidence::Evidence;
 pub use fleet::Report;
 use fleet::{Fleet, Own};
 use history::History;
+pub use permit::{Blocked, CallIdentity, CallResult, CircuitPermit, Effects, Tenant, Thresholds};
 use repeats::FailedKeys;
 pub use settings::{Auto, Mode, Settings};
 use silence::Silence;
@@ -34,12 +35,11 @@ pub use silence::Step;
 use stall::{SHORTEST_SILENCE, SHORTEST_STALL, Stall};
 use tenants::Tenants;
 pub use tenants::{MOST_TENANTS, OpenTenant};
-pub use ticket::{Blocked, Call, CallResult, Signals, Tenant, Thresholds, Ticket};
 use traffic::Traffic;
 use waiting::SlowCalls;
 
 use super::Moment;
-use super::outcome::Outcome;
+use super::health::CallOutcome;
 use super::window::Counts;
 
 /// An operator may lift a hold at any time, so callers are never told to stay away longer.
@@ -87,7 +87,7 @@ pub struct Breaker {
     tenants: Option<Box<Tenants>>,
     own: Own,
     fleet: Option<Box<Fleet>>,
-    signals: Signals,
+    effects: Effects,
     jitter: fastrand::Rng,
     changes: Vec<Change>,
 }
@@ -110,7 +110,7 @@ impl Breaker {
             tenants: None,
             own: Own::default(),
             fleet: None,
-            signals: Signals::default(),
+            effects: Effects::default(),
             jitter: fastrand::Rng::with_seed(seed),
             changes: Vec::new(),
             settings,
@@ -118,7 +118,7 @@ impl Breaker {
     }
 
     /// Notes a call's arrival and says whether it would be admitted, without taking a probe's place.
-    pub fn arrive(&mut self, call: &Call, now: Moment) -> Result<(), Blocked> {
+    pub fn arrive(&mut self, call: &CallIdentity, now: Moment) -> Result<(), Blocked> {
         self.advance(now);
         self.traffic.count_arrival(now);
         if let Phase::HalfOpen { latest_call, .. } = &mut self.phase {
@@ -128,72 +128,73 @@ impl Breaker {
         self.refusal(call, now)
     }
 
-    pub fn admit(&mut self, call: Call, now: Moment) -> Result<Ticket, Blocked> {
+    pub fn admit(&mut self, call: CallIdentity, now: Moment) -> Result<CircuitPermit, Blocked> {
         self.check(&call, now).map(|()| self.issue(call, now))
     }
 
-    pub fn check(&mut self, call: &Call, now: Moment) -> Result<(), Blocked> {
+    pub fn check(&mut self, call: &CallIdentity, now: Moment) -> Result<(), Blocked> {
         self.advance(now);
         self.refusal(call, now)
     }
 
     /// Asks again for a call that has sent nothing yet, since the state may have changed while it connected.
-    pub fn confirm(&mut self, ticket: &mut Ticket, now: Moment) -> Result<(), Blocked> {
+    pub fn confirm(&mut self, circuit_permit: &mut CircuitPermit, now: Moment) -> Result<(), Blocked> {
         self.advance(now);
-        if !self.is_current(ticket) && !ticket.would_wait {
-            self.refusal(&ticket.call, now)?;
-            let fresh = self.issue_at_once(ticket.call.clone(), now);
-            let stale = std::mem::replace(ticket, fresh);
-            self.settle(stale, Outcome::Ignored, now);
+        if !self.is_current(circuit_permit) && !circuit_permit.would_wait {
+            self.refusal(&circuit_permit.call, now)?;
+            let fresh = self.issue_at_once(circuit_permit.call.clone(), now);
+            let stale = std::mem::replace(circuit_permit, fresh);
+            self.finish(stale, CallOutcome::Ignored, now);
         }
         Ok(())
     }
 
     /// A further attempt needs a circuit that has been closed ever since the call was admitted. So a probe gets none.
-    pub fn may_retry(&mut self, ticket: &Ticket, now: Moment) -> bool {
+    pub fn may_retry(&mut self, circuit_permit: &CircuitPermit, now: Moment) -> bool {
         self.advance(now);
-        self.state() == State::Closed && (self.is_current(ticket) || ticket.would_wait)
+        self.state() == State::Closed && (self.is_current(circuit_permit) || circuit_permit.would_wait)
     }
 
     /// Whether a healthy gateway may well take as long as this call has had.
-    pub fn has_waited_usually(&self, ticket: &Ticket, now: Moment) -> bool {
+    pub fn has_waited_usually(&self, circuit_permit: &CircuitPermit, now: Moment) -> bool {
         let usual = if self.traffic.has_succeeded() { self.traffic.beyond_usual() } else { Duration::ZERO };
-        ticket.is_untimed || now.saturating_sub(ticket.issued) < usual.max(SHORTEST_SILENCE)
+        circuit_permit.is_untimed || now.saturating_sub(circuit_permit.issued) < usual.max(SHORTEST_SILENCE)
     }
 
     /// For a call that waits for its caller, or for breakerd.
-    pub fn stop_timing(&mut self, ticket: &mut Ticket) {
-        ticket.is_untimed = true;
-        if let Some(number) = ticket.number {
+    pub fn stop_timing(&mut self, circuit_permit: &mut CircuitPermit) {
+        circuit_permit.is_untimed = true;
+        if let Some(number) = circuit_permit.number {
             self.stall.end(number);
             self.slow_calls.stop_watching(number);
         }
     }
 
     /// From now on the gateway owes an answer. Calls are watched in the order of their numbers, so it gets a new one.
-    pub fn request_ended(&mut self, ticket: &mut Ticket, now: Moment) {
+    pub fn request_ended(&mut self, circuit_permit: &mut CircuitPermit, now: Moment) {
         self.advance(now);
-        if matches!(self.phase, Phase::Closed) && self.is_current(ticket) {
-            let fresh = Ticket::new(Some(self.enroll(&ticket.call, now)), ticket.call.clone(), now);
-            let stale = std::mem::replace(ticket, fresh);
-            self.settle(stale, Outcome::Ignored, now);
+        if matches!(self.phase, Phase::Closed) && self.is_current(circuit_permit) {
+            let fresh =
+                CircuitPermit::new(Some(self.enroll(&circuit_permit.call, now)), circuit_permit.call.clone(), now);
+            let stale = std::mem::replace(circuit_permit, fresh);
+            self.finish(stale, CallOutcome::Ignored, now);
         }
     }
 
     /// Ends the wait of a call whose answer has begun. Its result follows with the end of the body.
-    pub fn answer_began(&mut self, ticket: &mut Ticket, result: CallResult, now: Moment) {
+    pub fn answer_began(&mut self, circuit_permit: &mut CircuitPermit, result: CallResult, now: Moment) {
         self.advance(now);
-        let Some(number) = ticket.number.filter(|_| !ticket.answered) else { return };
-        ticket.answered = true;
-        let (was_watched, latency) = (self.stall.end(number), now.saturating_sub(ticket.issued));
+        let Some(number) = circuit_permit.number.filter(|_| !circuit_permit.answered) else { return };
+        circuit_permit.answered = true;
+        let (was_watched, latency) = (self.stall.end(number), now.saturating_sub(circuit_permit.issued));
         self.slow_calls.stop_watching(number);
-        if result.answered && result.outcome != Outcome::Failure {
+        if result.answered && result.outcome != CallOutcome::Failure {
             self.break_silence(number, was_watched, latency, now);
         } else {
             self.test_ended(number, now);
         }
         // Late successes too: they are how a route that has become slower is learned.
-        if result.outcome == Outcome::Success && !ticket.is_untimed {
+        if result.outcome == CallOutcome::Success && !circuit_permit.is_untimed {
             self.traffic.count_success(latency, self.evidence.waiting.saturating_sub(1), now);
             if number < self.first_current_ticket && latency >= SHORTEST_STALL {
                 self.traffic.count_false_alarm(latency, now);
@@ -202,43 +203,50 @@ impl Breaker {
     }
 
     /// A probe whose answer is flowing has succeeded: an event stream has no end to wait for.
-    pub fn answer_flows(&mut self, ticket: &mut Ticket, result: CallResult, now: Moment) {
+    pub fn answer_flows(&mut self, circuit_permit: &mut CircuitPermit, result: CallResult, now: Moment) {
         self.advance(now);
-        let is_probe = self.state() == State::HalfOpen && self.is_current(ticket) && !ticket.counted;
-        if let Some(number) = ticket.number.filter(|&number| is_probe && !self.slow_calls.is_overdue(number)) {
-            ticket.counted = true;
-            self.count(number, &ticket.call, ticket.issued, result, now);
+        let is_probe = self.state() == State::HalfOpen && self.is_current(circuit_permit) && !circuit_permit.counted;
+        if let Some(number) = circuit_permit.number.filter(|&number| is_probe && !self.slow_calls.is_overdue(number)) {
+            circuit_permit.counted = true;
+            self.count(number, &circuit_permit.call, circuit_permit.issued, result, now);
         }
     }
 
     /// Takes a call's result, and gives what the call counts as.
-    pub fn settle(&mut self, mut ticket: Ticket, result: impl Into<CallResult>, now: Moment) -> Outcome {
+    pub fn finish(
+        &mut self,
+        mut circuit_permit: CircuitPermit,
+        result: impl Into<CallResult>,
+        now: Moment,
+    ) -> CallOutcome {
         let result = result.into();
-        self.answer_began(&mut ticket, result, now);
-        match ticket.number {
-            Some(number) if self.slow_calls.end(number) => return Outcome::Failure,
-            Some(number) if !ticket.counted => self.count(number, &ticket.call, ticket.issued, result, now),
+        self.answer_began(&mut circuit_permit, result, now);
+        match circuit_permit.number {
+            Some(number) if self.slow_calls.end(number) => return CallOutcome::Failure,
+            Some(number) if !circuit_permit.counted => {
+                self.count(number, &circuit_permit.call, circuit_permit.issued, result, now)
+            }
             _ => {}
         }
         result.outcome
     }
 
-    fn refusal(&self, call: &Call, now: Moment) -> Result<(), Blocked> {
+    fn refusal(&self, call: &CallIdentity, now: Moment) -> Result<(), Blocked> {
         self.blocked(now).or_else(|| self.blocked_caller(call, now)).map_or(Ok(()), Err)
     }
 
-    fn issue_at_once(&mut self, call: Call, now: Moment) -> Ticket {
+    fn issue_at_once(&mut self, call: CallIdentity, now: Moment) -> CircuitPermit {
         // What shadow mode lets through is kept from the breaker, so that it moves just as it would if it blocked.
         let is_admitted = self.next_probe_in(now).is_none() && self.caller_waits(&call, now).is_none();
-        Ticket::new(is_admitted.then(|| self.enroll(&call, now)), call, now)
+        CircuitPermit::new(is_admitted.then(|| self.enroll(&call, now)), call, now)
     }
 
-    fn enroll(&mut self, call: &Call, now: Moment) -> u64 {
+    fn enroll(&mut self, call: &CallIdentity, now: Moment) -> u64 {
         let number = self.history.admit();
         self.evidence.waiting += 1;
         if let Phase::HalfOpen { successes, .. } = self.phase {
             self.own.rest_until = now + self.cooldown(now);
-            self.signals.exchange = true;
+            self.effects.exchange = true;
             let latest_probe = Some(Probe { number, sent: now, overdue: self.own.rest_until });
             self.phase = Phase::HalfOpen { successes, latest_probe, latest_call: now };
         }
@@ -259,8 +267,8 @@ impl Breaker {
         }
     }
 
-    fn is_current(&self, ticket: &Ticket) -> bool {
-        ticket.number.is_some_and(|number| number >= self.first_current_ticket)
+    fn is_current(&self, circuit_permit: &CircuitPermit) -> bool {
+        circuit_permit.number.is_some_and(|number| number >= self.first_current_ticket)
     }
 }
 

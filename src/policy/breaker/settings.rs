@@ -3,7 +3,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::grpc;
-use crate::policy::outcome::Statuses;
+use crate::policy::health::Statuses;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Blocked, Breaker, Call, Mode, Phase, Ticket};
+use super::{Blocked, Breaker, CallIdentity, CircuitPermit, Mode, Phase};
 use crate::policy::Moment;
 
 const SHORTEST_GAP: Duration = Duration::from_millis(500);
@@ -21,7 +21,7 @@ pub(super) struct Silence {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
     Send,
-    /// It asks again then, or when [`super::Signals::wake_waiting`] is set.
+    /// It asks again then, or when [`super::Effects::wake_waiting`] is set.
     WaitUntil(Moment),
     /// The circuit has opened, or half of the call's timeout has gone by: it would hardly be answered in the rest.
     Refuse(Blocked),
@@ -32,22 +32,22 @@ impl Breaker {
         self.silence.is_some()
     }
 
-    /// For a ticket that [`Ticket::must_wait`].
-    pub fn proceed(&mut self, ticket: &mut Ticket, now: Moment) -> Step {
-        let step = self.next_step(ticket, now);
-        if step == Step::Send && ticket.must_wait() {
-            *ticket = self.issue_at_once(std::mem::take(&mut ticket.call), now);
+    /// For a ticket that [`CircuitPermit::must_wait`].
+    pub fn proceed(&mut self, circuit_permit: &mut CircuitPermit, now: Moment) -> Step {
+        let step = self.next_step(circuit_permit, now);
+        if step == Step::Send && circuit_permit.must_wait() {
+            *circuit_permit = self.issue_at_once(std::mem::take(&mut circuit_permit.call), now);
         }
         step
     }
 
     /// What [`Self::proceed`] would say, without taking a test's or a probe's place.
-    pub fn next_step(&mut self, ticket: &Ticket, now: Moment) -> Step {
-        let Some(gives_up) = ticket.gives_up else { return Step::Send };
-        if let Err(blocked) = self.check(&ticket.call, now) {
+    pub fn next_step(&mut self, circuit_permit: &CircuitPermit, now: Moment) -> Step {
+        let Some(gives_up) = circuit_permit.gives_up else { return Step::Send };
+        if let Err(blocked) = self.check(&circuit_permit.call, now) {
             return Step::Refuse(blocked);
         }
-        match self.silent_until(&ticket.call, now) {
+        match self.silent_until(&circuit_permit.call, now) {
             Some(_) if now >= gives_up => Step::Refuse(Blocked { retry_in: RETRY }),
             Some(next_test) => Step::WaitUntil(next_test.min(gives_up)),
             None => Step::Send,
@@ -55,14 +55,14 @@ impl Breaker {
     }
 
     /// For a call that has just passed [`Self::check`].
-    pub(in crate::policy) fn issue(&mut self, call: Call, now: Moment) -> Ticket {
+    pub(in crate::policy) fn issue(&mut self, call: CallIdentity, now: Moment) -> CircuitPermit {
         self.listen(now);
         match call.timeout.filter(|_| self.silent_until(&call, now).is_some()) {
             None => self.issue_at_once(call, now),
             Some(_) if self.settings.mode == Mode::Shadow => {
-                Ticket { would_wait: true, ..Ticket::new(None, call, now) }
+                CircuitPermit { would_wait: true, ..CircuitPermit::new(None, call, now) }
             }
-            Some(timeout) => Ticket { gives_up: Some(now + timeout / 2), ..Ticket::new(None, call, now) },
+            Some(timeout) => CircuitPermit { gives_up: Some(now + timeout / 2), ..CircuitPermit::new(None, call, now) },
         }
     }
 
@@ -76,8 +76,8 @@ impl Breaker {
             // Alone, the first test goes at once, since a new connection may be all that it takes.
             let others = self.test_gap() * self.silent_peers();
             self.silence = Some(Silence { began: now, ended_by, next_test: now + others.mul_f64(self.jitter.f64()) });
-            self.signals.drop_idle_pool = true;
-            self.signals.exchange = true;
+            self.effects.drop_idle_pool = true;
+            self.effects.exchange = true;
         }
     }
 
@@ -100,8 +100,8 @@ impl Breaker {
     pub(super) fn end_silence(&mut self, now: Moment) {
         if self.silence.take().is_some() {
             self.stall.restart(now);
-            self.signals.wake_waiting = true;
-            self.signals.exchange = true;
+            self.effects.wake_waiting = true;
+            self.effects.exchange = true;
         }
     }
 
@@ -116,11 +116,11 @@ impl Breaker {
     pub(super) fn test_ended(&mut self, number: u64, now: Moment) {
         if let Some(silence) = self.silence.as_mut().filter(|_| number + 1 == self.history.next()) {
             silence.next_test = now;
-            self.signals.wake_waiting = true;
+            self.effects.wake_waiting = true;
         }
     }
 
-    fn silent_until(&self, call: &Call, now: Moment) -> Option<Moment> {
+    fn silent_until(&self, call: &CallIdentity, now: Moment) -> Option<Moment> {
         let Silence { next_test, .. } = self.silence?;
         let is_of_others =
             || self.tenants.is_some() && self.stall.few_tenants().is_some_and(|few| !few.contains(&call.tenant_id()));

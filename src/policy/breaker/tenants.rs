@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::repeats::YIELD_FOR;
 use super::transitions::FORGET_AFTER;
-use super::{Call, Outage, Tenant};
+use super::{CallIdentity, Outage, Tenant};
 use crate::policy::Moment;
 
 pub const MOST_TENANTS: usize = 1024;
@@ -105,7 +105,7 @@ impl Tenants {
     /// `opens` is the run that opens the tenant's circuit and the outage that then begins, or none where the route's should open instead.
     pub fn count_failure(
         &mut self,
-        call: &Call,
+        call: &CallIdentity,
         sent: Moment,
         opens: Option<(u32, Outage)>,
         cooldown: impl FnOnce(&Outage) -> Duration,

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::blame::Blame;
 use super::{
-    Auto, Breaker, Call, CallResult, Change, Control, Evidence, FailedKeys, Hold, Outage, Phase, Reason, Settings,
-    Signals, Stall, State, Traffic,
+    Auto, Breaker, CallIdentity, CallResult, Change, Control, Effects, Evidence, FailedKeys, Hold, Outage, Phase,
+    Reason, Settings, Stall, State, Traffic,
 };
 use crate::policy::Moment;
-use crate::policy::outcome::Outcome;
+use crate::policy::health::CallOutcome;
 use crate::policy::window::Window;
 
 /// A half-open circuit that sees no call for this long closes: its evidence is too old to act on.
@@ -69,7 +69,7 @@ impl Breaker {
         if !settings.shared {
             self.fleet = None;
         }
-        self.signals.wake_waiting |= self.is_silent();
+        self.effects.wake_waiting |= self.is_silent();
         if let Phase::Open { until } = &mut self.phase {
             *until = (*until).min(now + settings.max_cooldown.mul_f64(1.0 + JITTER));
         }
@@ -114,37 +114,37 @@ impl Breaker {
     }
 
     /// What the breaker has asked for since this was last asked.
-    pub fn take_signals(&mut self) -> Signals {
-        let signals = std::mem::take(&mut self.signals);
-        Signals { exchange: signals.exchange && self.settings.shared, ..signals }
+    pub fn take_effects(&mut self) -> Effects {
+        let effects = std::mem::take(&mut self.effects);
+        Effects { exchange: effects.exchange && self.settings.shared, ..effects }
     }
 
-    pub(super) fn count(&mut self, number: u64, call: &Call, sent: Moment, result: CallResult, now: Moment) {
+    pub(super) fn count(&mut self, number: u64, call: &CallIdentity, sent: Moment, result: CallResult, now: Moment) {
         if number < self.first_current_ticket {
             return self.history.mark(number, result.outcome);
         }
         let outcome = match (self.blame(call, sent, result, now), self.phase) {
             (Blame::Request, Phase::Closed) => {
-                self.history.mark(number, Outcome::Ignored);
+                self.history.mark(number, CallOutcome::Ignored);
                 if let Some(reason) = self.evidence.count_repeat(&self.settings) {
                     self.open(reason, result.retry_after, now);
                 }
                 return;
             }
-            (Blame::Tenant, Phase::Closed) => Outcome::Ignored,
-            (blame, _) if result.outcome == Outcome::Failure => {
+            (Blame::Tenant, Phase::Closed) => CallOutcome::Ignored,
+            (blame, _) if result.outcome == CallOutcome::Failure => {
                 self.own.count_failure(sent, if let Blame::Gateway(cause) = blame { cause } else { 0 });
-                self.signals.exchange |= self.traffic.rate() < BUSY;
-                Outcome::Failure
+                self.effects.exchange |= self.traffic.rate() < BUSY;
+                CallOutcome::Failure
             }
             _ => result.outcome,
         };
-        if outcome == Outcome::Success {
+        if outcome == CallOutcome::Success {
             self.own.count_success(sent);
         }
         self.history.mark(number, outcome);
         self.move_on(number, sent, CallResult { outcome, ..result }, now);
-        if outcome == Outcome::Failure || self.state() != State::Closed {
+        if outcome == CallOutcome::Failure || self.state() != State::Closed {
             self.judge_with_fleet(now);
         }
     }
@@ -158,16 +158,16 @@ impl Breaker {
                 }
             }
             // It hung before the recovery.
-            Phase::HalfOpen { .. } if outcome == Outcome::Failure && self.history.is_overtaken(number) => {}
-            Phase::HalfOpen { .. } if outcome == Outcome::Failure => {
+            Phase::HalfOpen { .. } if outcome == CallOutcome::Failure && self.history.is_overtaken(number) => {}
+            Phase::HalfOpen { .. } if outcome == CallOutcome::Failure => {
                 self.outage.count_failure();
                 self.open(Reason::ProbeFailed, retry_after, now);
             }
             Phase::HalfOpen { successes, latest_probe, .. } => {
                 latest_probe.take_if(|probe| probe.number == number);
-                if outcome == Outcome::Success {
+                if outcome == CallOutcome::Success {
                     self.outage.count_success();
-                    self.signals.exchange = true;
+                    self.effects.exchange = true;
                     *successes += 1;
                     if *successes >= self.settings.successes_to_close {
                         let reason = Reason::ProbesSucceeded(*successes);
@@ -180,14 +180,14 @@ impl Breaker {
         }
     }
 
-    fn reason_to_open(&mut self, number: u64, outcome: Outcome, now: Moment) -> Option<Reason> {
+    fn reason_to_open(&mut self, number: u64, outcome: CallOutcome, now: Moment) -> Option<Reason> {
         let Self { evidence, settings, history, traffic, .. } = self;
         match outcome {
-            Outcome::Failure => (evidence.too_long_a_run(number, settings, history, traffic))
+            CallOutcome::Failure => (evidence.too_long_a_run(number, settings, history, traffic))
                 .or_else(|| evidence.too_high_a_rate(settings, history, now)),
             // It may be the call that fills the window.
-            Outcome::Success => evidence.too_high_a_rate(settings, history, now),
-            Outcome::Ignored | Outcome::Blocked => None,
+            CallOutcome::Success => evidence.too_high_a_rate(settings, history, now),
+            CallOutcome::Ignored | CallOutcome::Blocked => None,
         }
     }
 
@@ -197,7 +197,7 @@ impl Breaker {
         else {
             return;
         };
-        self.count(number, &call, sent, Outcome::Failure.into(), now);
+        self.count(number, &call, sent, CallOutcome::Failure.into(), now);
         // Every caller may be getting a 200, so "failures" alone would puzzle an operator.
         if let Some(Change { reason, .. }) = self.changes.get_mut(earlier_changes)
             && let (Reason::FailuresInARow { failures, .. }, Some(Auto::Exactly(limit))) =
@@ -273,7 +273,7 @@ impl Breaker {
         self.phase = phase;
         self.first_current_ticket = self.history.next();
         self.end_silence(at);
-        self.signals.exchange = true;
+        self.effects.exchange = true;
         self.stall = Stall::default();
         self.changes.push(Change { from, to: self.state(), at, reason });
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use super::Call;
+use super::CallIdentity;
 use crate::policy::Moment;
 
 /// Calls by number, oldest first, with the moment of admission.
@@ -18,13 +18,13 @@ impl<T> Queue<T> {
 /// Finds the calls that outlast a `slow_call` duration.
 #[derive(Debug, Default)]
 pub struct SlowCalls {
-    waiting: Queue<Call>,
+    waiting: Queue<CallIdentity>,
     /// Counted as failures already, and still running.
     overdue: BTreeSet<u64>,
 }
 
 impl SlowCalls {
-    pub fn watch(&mut self, number: u64, call: &Call, now: Moment) {
+    pub fn watch(&mut self, number: u64, call: &CallIdentity, now: Moment) {
         self.waiting.0.push_back((number, now, call.clone()));
     }
 
@@ -46,7 +46,7 @@ impl SlowCalls {
         self.waiting.0.front().map(|&(_, since, _)| since)
     }
 
-    pub fn take_oldest_as_overdue(&mut self) -> Option<(u64, Moment, Call)> {
+    pub fn take_oldest_as_overdue(&mut self) -> Option<(u64, Moment, CallIdentity)> {
         let oldest = self.waiting.0.pop_front()?;
         self.overdue.insert(oldest.0);
         Some(oldest)

@@ -13,7 +13,7 @@ pub use share::Demand;
 use share::Share;
 
 use super::Moment;
-use super::exchange::Heard;
+use super::gossip::Heard;
 
 /// For all of an attempt's limits together.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(1);

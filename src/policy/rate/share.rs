@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Moment;
-use crate::policy::exchange::{EXPIRES, Heard, REPEAT};
+use crate::policy::gossip::{EXPIRES, Heard, REPEAT};
 
 /// This much of the limit is always split evenly, so that no replica is cut off with nothing.
 const RESERVE: f64 = 0.03;

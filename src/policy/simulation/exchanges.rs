@@ -2,7 +2,7 @@
 
 use super::{Arrival, Event, World};
 use crate::policy::replay::Fate;
-use crate::policy::{Moment, exchange};
+use crate::policy::{Moment, gossip};
 
 impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
     pub(super) fn live(&self) -> usize {
@@ -14,13 +14,13 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         if let Some((_, reports)) = self.store.as_mut().and_then(|store| store.exchange(index, None, now)) {
             self.replicas[index].breaker.join(&reports, self.setup.replicas, now);
         }
-        self.exchange_by(index, now + exchange::SOONEST);
+        self.exchange_by(index, now + gossip::SOONEST);
     }
 
     pub(super) fn spread_exchanges(&mut self) {
         let live = self.live();
         for index in 0..live {
-            self.exchange_by(index, exchange::interval(false, live) * index as u32 / live as u32);
+            self.exchange_by(index, gossip::interval(false, live) * index as u32 / live as u32);
         }
     }
 
@@ -34,7 +34,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
     pub(super) fn exchange(&mut self, index: usize, now: Moment) {
         let (live, replica) = (self.live(), &mut self.replicas[index]);
         let report = replica.breaker.report(live, now);
-        let interval = exchange::interval(replica.breaker.is_urgent(now), live);
+        let interval = gossip::interval(replica.breaker.is_urgent(now), live);
         let is_idle = replica.breaker.is_quiet() && replica.limiter.in_flight() == 0;
         (replica.exchanged_at, replica.exchange_at) = (now, Moment::MAX);
         let answer = self.store.as_mut().and_then(|store| store.exchange(index, report, now));
@@ -54,7 +54,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
     pub(super) fn resume_exchanges(&mut self, index: usize, now: Moment) {
         let replica = &mut self.replicas[index];
         let (Some(store), Moment::MAX) = (&mut self.store, replica.exchange_at) else { return };
-        let usual = exchange::interval(false, 1);
+        let usual = gossip::interval(false, 1);
         let skipped = now.saturating_sub(replica.exchanged_at).div_duration_f64(usual).floor();
         store.exchanges += skipped as u64;
         replica.exchanged_at += usual.mul_f64(skipped);

@@ -11,10 +11,10 @@ use store::Store;
 
 use super::Moment;
 use super::admission::{Admission, Permit};
-use super::breaker::{Breaker, Call, CallResult, Report, Settings, State, Step};
-use super::exchange::{self, Heard};
+use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, State, Step};
+use super::gossip::{self, Heard};
+use super::health::CallOutcome;
 use super::limiter::{DEFAULT_MAX_IN_FLIGHT, Limiter, Shared, Waiter};
-use super::outcome::Outcome;
 use super::replay::{Cost, Fate};
 
 const DELAYED: Duration = Duration::from_millis(250);
@@ -54,12 +54,12 @@ pub struct Arrival {
     pub fate: Fate,
     /// Below [`Setup::replicas`].
     pub replica: usize,
-    pub call: Call,
+    pub call: CallIdentity,
 }
 
 impl Arrival {
     pub fn new(fate: Fate, replica: usize) -> Self {
-        Self { fate, replica, call: Call::default() }
+        Self { fate, replica, call: CallIdentity::default() }
     }
 }
 
@@ -162,8 +162,8 @@ impl Replica {
     }
 
     fn count_refusal(&mut self, fate: Fate) {
-        self.cost.refused += u64::from(fate.outcome == Outcome::Success);
-        self.cost.guessed_refused += u64::from(fate.outcome == Outcome::Success && fate.guessed);
+        self.cost.refused += u64::from(fate.outcome == CallOutcome::Success);
+        self.cost.guessed_refused += u64::from(fate.outcome == CallOutcome::Success && fate.guessed);
     }
 }
 
@@ -173,7 +173,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
             let ((now, _), (index, event)) = next.remove_entry();
             let replica = &mut self.replicas[index];
             match event {
-                Event::End(permit, result) => drop(replica.admission().settle(permit, result, now)),
+                Event::End(permit, result) => drop(replica.admission().finish(permit, result, now)),
                 Event::Wake if replica.wake_at == Some(now) => self.wake(index, now),
                 Event::Exchange if replica.exchange_at == now => self.exchange(index, now),
                 Event::Hear(reports) => replica.breaker.hear(&reports, now),
@@ -190,11 +190,11 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         }
         self.resume_exchanges(index, now);
         let (replica, call) =
-            (&mut self.replicas[index], Call { timeout: Some(self.setup.timeout), ..arrival.call.clone() });
+            (&mut self.replicas[index], CallIdentity { timeout: Some(self.setup.timeout), ..arrival.call.clone() });
         let arrived = replica.admission().arrive(&call, SHARED, now);
         match arrived.and_then(|()| replica.admission().admit(call, Awaited, SHARED, now)) {
             Err(_) => replica.count_refusal(arrival.fate),
-            Ok(permit) if permit.ticket.must_wait() => self.proceed(permit, arrival, now),
+            Ok(permit) if permit.circuit_permit.must_wait() => self.proceed(permit, arrival, now),
             Ok(permit) => self.send(permit, &arrival, now),
         }
         self.follow_signals(index, now);
@@ -205,7 +205,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         match replica.admission().proceed(&mut permit, Awaited, now) {
             Step::Send => self.send(permit, &arrival, now),
             Step::Refuse(_) => {
-                replica.admission().settle(permit, Outcome::Ignored.into(), now);
+                replica.admission().finish(permit, CallOutcome::Ignored.into(), now);
                 replica.count_refusal(arrival.fate);
             }
             Step::WaitUntil(until) => {
@@ -221,12 +221,12 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         let mut fate = if waited.is_zero() { arrival.fate } else { (self.late)(arrival, now) };
         let left = self.setup.timeout.saturating_sub(waited);
         if !waited.is_zero() && fate.takes > left {
-            (fate.takes, fate.outcome) = (left, Outcome::Failure);
+            (fate.takes, fate.outcome) = (left, CallOutcome::Failure);
         }
         let cost = &mut self.replicas[arrival.replica].cost;
         cost.delayed += u64::from(waited > DELAYED);
-        cost.doomed += u64::from(fate.outcome == Outcome::Failure);
-        cost.guessed_doomed += u64::from(fate.outcome == Outcome::Failure && fate.guessed);
+        cost.doomed += u64::from(fate.outcome == CallOutcome::Failure);
+        cost.guessed_doomed += u64::from(fate.outcome == CallOutcome::Failure && fate.guessed);
         self.schedule(now + fate.takes, arrival.replica, Event::End(permit, fate.outcome.into()));
     }
 
@@ -249,11 +249,11 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         let replica = &mut self.replicas[index];
         let changes = replica.breaker.take_changes();
         replica.cost.openings += changes.iter().filter(|change| change.from == State::Closed).count() as u64;
-        let (signals, soonest) = (replica.breaker.take_signals(), replica.exchanged_at + exchange::SOONEST);
-        if signals.wake_waiting && !replica.waiting.is_empty() {
+        let (effects, soonest) = (replica.breaker.take_effects(), replica.exchanged_at + gossip::SOONEST);
+        if effects.wake_waiting && !replica.waiting.is_empty() {
             self.wake_by(index, now);
         }
-        if signals.exchange {
+        if effects.exchange {
             self.exchange_by(index, soonest.max(now));
         }
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::policy::Moment;
-use crate::policy::exchange::Heard;
+use crate::policy::gossip::Heard;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Link {

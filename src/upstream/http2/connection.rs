@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::clock;
-use crate::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
-use crate::memory::Grant;
+use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
+use crate::memory::Reservation;
 use crate::policy::Moment;
 use crate::policy::memory::{Class, GATEWAY_SIDE};
 use crate::upstream::count::Counted;
@@ -53,7 +53,7 @@ struct State {
 /// The right to open one stream.
 pub struct Lease {
     connection: Arc<Connection>,
-    window: Grant,
+    window: Reservation,
 }
 
 impl Connection {
@@ -99,14 +99,14 @@ impl Connection {
     /// The first stream needs no other check, or a connection that is too old from the start would serve nobody.
     pub fn first_lease(self: &Arc<Self>) -> Lease {
         self.state.lock().streams += 1;
-        Lease { connection: self.clone(), window: Grant::default() }
+        Lease { connection: self.clone(), window: Reservation::default() }
     }
 
     pub fn lease(self: &Arc<Self>) -> Option<Lease> {
         let mut state = self.state.lock();
         (state.streams < state.limit()).then(|| {
             state.streams += 1;
-            Lease { connection: self.clone(), window: Grant::default() }
+            Lease { connection: self.clone(), window: Reservation::default() }
         })
     }
 

@@ -6,9 +6,9 @@ use bytes::Bytes;
 use h2::Reason;
 use hyper::body::{Body, Frame};
 
-use crate::http2::{Closed, Inflow, Outflow};
-use crate::memory::Grant;
-use crate::payload::Payload;
+use crate::http::http2::{Closed, Inflow, Outflow};
+use crate::http::payload::Payload;
+use crate::memory::Reservation;
 
 /// Up to this size a body goes in one write with its head.
 const SMALL: usize = 16 << 10;
@@ -21,11 +21,11 @@ pub struct Flow {
     /// What has been taken from it since, unless that has become too much.
     kept: Option<(Vec<u8>, Option<Box<hyper::HeaderMap>>)>,
     has_ended: bool,
-    _memory: Grant,
+    _memory: Reservation,
 }
 
 impl Flow {
-    pub fn new(inflow: Inflow, _memory: Grant) -> Self {
+    pub fn new(inflow: Inflow, _memory: Reservation) -> Self {
         Self { inflow, kept: Some(Default::default()), has_ended: false, _memory }
     }
 

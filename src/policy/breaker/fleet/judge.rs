@@ -8,7 +8,7 @@ use crate::policy::breaker::history::SHORTEST_RUN;
 use crate::policy::breaker::stall::{STALLED_CALLS, Stall};
 use crate::policy::breaker::transitions::FORGET_AFTER;
 use crate::policy::breaker::{Breaker, Outage, Phase, Reason};
-use crate::policy::exchange::{EXPIRES, Heard};
+use crate::policy::gossip::{EXPIRES, Heard};
 
 /// By then a replica with a later success has heard of a failure, and has said so.
 const UNCONTRADICTED: Millis = 700;

@@ -13,7 +13,7 @@ use report::{Millis, Outage, Run, millis};
 use super::stall::{SHORTEST_SILENCE, SHORTEST_STALL};
 use super::{Breaker, Phase, State};
 use crate::policy::Moment;
-use crate::policy::exchange::{EXPIRES, Heard, REPEAT};
+use crate::policy::gossip::{EXPIRES, Heard, REPEAT};
 
 /// After news of its own, a replica listens closely for this long.
 const ALERT: Duration = Duration::from_secs(1);

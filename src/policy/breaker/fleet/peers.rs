@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::report::{Millis, Outage, Report, Run, millis};
 use crate::policy::Moment;
-use crate::policy::exchange::EXPIRES;
+use crate::policy::gossip::EXPIRES;
 
 #[derive(Debug, Default)]
 pub struct Peers {

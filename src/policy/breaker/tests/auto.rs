@@ -4,11 +4,11 @@ use super::*;
 
 impl Story {
     /// One call after another, each taking `latency`.
-    pub(super) fn steadily(&mut self, outcomes: impl IntoIterator<Item = Outcome>, latency: Duration) -> State {
+    pub(super) fn steadily(&mut self, outcomes: impl IntoIterator<Item = CallOutcome>, latency: Duration) -> State {
         for outcome in outcomes {
-            let ticket = self.admit().unwrap();
+            let circuit_permit = self.admit().unwrap();
             self.wait(latency);
-            self.settle(ticket, outcome);
+            self.finish(circuit_permit, outcome);
         }
         self.breaker.state()
     }
@@ -23,7 +23,7 @@ impl Story {
         (1..).find(|_| self.steadily([Failure], millis(10)) == State::Open).unwrap()
     }
 
-    pub(super) fn begin(&mut self, calls: usize) -> Vec<Ticket> {
+    pub(super) fn begin(&mut self, calls: usize) -> Vec<CircuitPermit> {
         (0..calls).map(|_| self.admit().unwrap()).collect()
     }
 
@@ -62,7 +62,7 @@ fn quick_failures_among_slow_successes_are_no_run_and_no_rate() {
     let mut story = Story::new(Settings::default());
     let mut tickets = story.begin(200).into_iter();
     while let (Some(_still_out), Some(failing)) = (tickets.next(), tickets.next()) {
-        assert_eq!(story.settle(failing, Failure), State::Closed);
+        assert_eq!(story.finish(failing, Failure), State::Closed);
     }
 }
 
@@ -71,7 +71,7 @@ fn timeouts_from_a_hang_that_is_over_open_nothing() {
     let mut story = Story::healthy(millis(10));
     let hung = story.begin(60);
     story.steadily([Success; 5000], millis(10));
-    assert!(hung.into_iter().all(|ticket| story.settle(ticket, Failure) == State::Closed));
+    assert!(hung.into_iter().all(|circuit_permit| story.finish(circuit_permit, Failure) == State::Closed));
 }
 
 #[test]
@@ -104,8 +104,8 @@ fn a_slow_batch_between_quick_calls_opens_it_once() {
     let states = [(); 5].map(|()| {
         let batch = story.begin(8);
         let state = story.wait(seconds(5));
-        for ticket in batch {
-            story.settle(ticket, Success);
+        for circuit_permit in batch {
+            story.finish(circuit_permit, Success);
         }
         story.steadily([Success; 3000], millis(50));
         state
@@ -127,7 +127,7 @@ fn the_cooldown_grows_on_a_quiet_route_and_as_the_outage_lasts() {
 
     let mut story = Story::opened(Settings::default());
     story.wait(seconds(200));
-    (0..5).for_each(|_| story.breaker.arrive(&Call::default(), story.now).unwrap());
+    (0..5).for_each(|_| story.breaker.arrive(&CallIdentity::default(), story.now).unwrap());
     assert_eq!(story.breaker.thresholds(story.now).cooldown, millis(1500));
 }
 
@@ -136,7 +136,7 @@ fn the_first_probes_come_quickly() {
     let mut story = Story::opened(Settings::default());
     let mut probe = || {
         let cooldown = story.cool().as_millis();
-        (0..5).for_each(|_| story.breaker.arrive(&Call::default(), story.now).unwrap());
+        (0..5).for_each(|_| story.breaker.arrive(&CallIdentity::default(), story.now).unwrap());
         story.calls(&[Failure]);
         cooldown
     };
@@ -148,8 +148,12 @@ fn the_first_probes_come_quickly() {
 fn only_a_failed_probes_retry_after_lengthens_the_cooldown() {
     let mut story = Story::new(Settings::default());
     let fail = |story: &mut Story, calls| {
-        for ticket in story.begin(calls) {
-            story.breaker.settle(ticket, CallResult { retry_after: Some(seconds(60)), ..Failure.into() }, story.now);
+        for circuit_permit in story.begin(calls) {
+            story.breaker.finish(
+                circuit_permit,
+                CallResult { retry_after: Some(seconds(60)), ..Failure.into() },
+                story.now,
+            );
         }
     };
     fail(&mut story, 8);
@@ -162,7 +166,7 @@ fn only_a_failed_probes_retry_after_lengthens_the_cooldown() {
 fn a_successful_probe_shortens_the_next_cooldowns() {
     let mut story = Story::opened(Settings::default());
     story.cool();
-    (0..5).for_each(|_| story.breaker.arrive(&Call::default(), story.now).unwrap());
+    (0..5).for_each(|_| story.breaker.arrive(&CallIdentity::default(), story.now).unwrap());
     story.calls(&[Success, Failure]);
     assert!(story.cool() < millis(120));
 }

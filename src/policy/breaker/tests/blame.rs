@@ -5,24 +5,24 @@ use crate::policy::incident::{Incident, Trouble, Usual};
 use crate::policy::replay::Cost;
 use crate::policy::simulation::{Arrival, Link, Setup, simulate};
 
-fn keyed(key: u64) -> Call {
-    Call { key: Some(key), ..Call::default() }
+fn keyed(key: u64) -> CallIdentity {
+    CallIdentity { key: Some(key), ..CallIdentity::default() }
 }
 
-fn of(id: u64) -> Call {
-    Call { tenant: Some(Tenant { id, name: format!("acct_{id}").into() }), ..Call::default() }
+fn of(id: u64) -> CallIdentity {
+    CallIdentity { tenant: Some(Tenant { id, name: format!("acct_{id}").into() }), ..CallIdentity::default() }
 }
 
 impl Story {
     /// Says whether the call went through.
-    fn try_call(&mut self, call: Call, result: impl Into<CallResult>) -> bool {
+    fn try_call(&mut self, call: CallIdentity, result: impl Into<CallResult>) -> bool {
         self.wait(millis(10));
-        self.offer(call).map(|ticket| self.breaker.settle(ticket, result, self.now)).is_ok()
+        self.offer(call).map(|circuit_permit| self.breaker.finish(circuit_permit, result, self.now)).is_ok()
     }
 }
 
 /// A minute of bad calls, 10 a second, beside 2 good ones.
-fn beside(bad: Call, trouble: Trouble, good: impl Fn(u64) -> Call, setup: &Setup) -> Cost {
+fn beside(bad: CallIdentity, trouble: Trouble, good: impl Fn(u64) -> CallIdentity, setup: &Setup) -> Cost {
     let calls = |rate, trouble, seed| {
         let usual = Usual { rate, timeout: 10.0, ..Usual::default() };
         Incident { usual, trouble, before: if rate > 2.0 { 10.0 } else { 0.0 }, lasts: 60.0, after: 0.0 }.calls(seed)
@@ -137,8 +137,10 @@ fn crowd_of(tenants: u64) {
     while story.try_call(of(1), Failure) {}
     let name: std::sync::Arc<str> = "any".into();
     for id in 3..3 + tenants {
-        let ticket = story.offer(Call { tenant: Some(Tenant { id, name: name.clone() }), ..Call::default() }).unwrap();
-        story.settle(ticket, if id % 5 == 0 { Failure } else { Success });
+        let circuit_permit = story
+            .offer(CallIdentity { tenant: Some(Tenant { id, name: name.clone() }), ..CallIdentity::default() })
+            .unwrap();
+        story.finish(circuit_permit, if id % 5 == 0 { Failure } else { Success });
     }
     assert!(story.breaker.tenants.as_ref().unwrap().remembered() <= MOST_TENANTS);
     assert_eq!(story.breaker.open_tenants(story.now).len(), 1);

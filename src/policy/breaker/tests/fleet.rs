@@ -4,7 +4,7 @@ use proptest::prelude::*;
 
 use super::incidents::{assert_within, played};
 use super::*;
-use crate::policy::exchange::Heard;
+use crate::policy::gossip::Heard;
 use crate::policy::incident::{Incident, Trouble, Usual};
 use crate::policy::replay::{Cost, Fate};
 use crate::policy::simulation::{Arrival, Link, Setup, simulate};

@@ -8,7 +8,7 @@ mod rules;
 mod silence;
 
 use super::*;
-use crate::policy::outcome::Outcome::{Failure, Ignored, Success};
+use crate::policy::health::CallOutcome::{Failure, Ignored, Success};
 
 const fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -38,24 +38,24 @@ impl Story {
         story
     }
 
-    fn admit(&mut self) -> Result<Ticket, Blocked> {
-        self.offer(Call::default())
+    fn admit(&mut self) -> Result<CircuitPermit, Blocked> {
+        self.offer(CallIdentity::default())
     }
 
-    fn offer(&mut self, call: Call) -> Result<Ticket, Blocked> {
+    fn offer(&mut self, call: CallIdentity) -> Result<CircuitPermit, Blocked> {
         self.breaker.arrive(&call, self.now)?;
         self.breaker.admit(call, self.now)
     }
 
-    fn settle(&mut self, ticket: Ticket, outcome: Outcome) -> State {
-        self.breaker.settle(ticket, outcome, self.now);
+    fn finish(&mut self, circuit_permit: CircuitPermit, outcome: CallOutcome) -> State {
+        self.breaker.finish(circuit_permit, outcome, self.now);
         self.breaker.state()
     }
 
-    fn calls(&mut self, outcomes: &[Outcome]) -> State {
+    fn calls(&mut self, outcomes: &[CallOutcome]) -> State {
         for &outcome in outcomes {
-            let ticket = self.admit().unwrap();
-            self.settle(ticket, outcome);
+            let circuit_permit = self.admit().unwrap();
+            self.finish(circuit_permit, outcome);
         }
         self.breaker.state()
     }
@@ -115,8 +115,12 @@ fn retry_after_lengthens_the_cooldown_up_to_its_limit() {
     for (asked, expected) in [(1, 10), (20, 20), (3600, 30)] {
         let mut story = Story::new(Settings { max_cooldown: seconds(30), ..fixed() });
         story.calls(&[Failure, Failure]);
-        let ticket = story.admit().unwrap();
-        story.breaker.settle(ticket, CallResult { retry_after: Some(seconds(asked)), ..Failure.into() }, story.now);
+        let circuit_permit = story.admit().unwrap();
+        story.breaker.finish(
+            circuit_permit,
+            CallResult { retry_after: Some(seconds(asked)), ..Failure.into() },
+            story.now,
+        );
         assert!(is_about(story.cool(), expected));
     }
 }
@@ -157,10 +161,10 @@ fn a_slow_call_fails_at_its_limit_and_counts_once() {
     let [first, second] = [story.admit().unwrap(), story.admit().unwrap()];
     story.wait(seconds(1));
     let [quick, _third] = [story.admit().unwrap(), story.admit().unwrap()];
-    assert_eq!(story.breaker.settle(quick, Success, story.now), Success);
+    assert_eq!(story.breaker.finish(quick, Success, story.now), Success);
     assert_eq!(story.wait(seconds(1)), State::Closed);
-    assert_eq!(story.breaker.settle(first, Success, story.now), Failure);
-    story.settle(second, Failure);
+    assert_eq!(story.breaker.finish(first, Success, story.now), Failure);
+    story.finish(second, Failure);
     assert_eq!(story.breaker.failures_in_a_row(), 2);
     assert_eq!(story.wait(seconds(1)), State::Open);
 }
@@ -171,7 +175,7 @@ fn an_answer_that_has_begun_is_not_slow() {
     let mut streaming = story.admit().unwrap();
     story.breaker.answer_began(&mut streaming, Success.into(), story.now);
     story.wait(seconds(60));
-    assert_eq!(story.breaker.settle(streaming, Success, story.now), Success);
+    assert_eq!(story.breaker.finish(streaming, Success, story.now), Success);
 }
 
 #[test]
@@ -183,7 +187,7 @@ fn shadow_mode_blocks_nothing_and_moves_as_if_it_did() {
     let probe = story.admit().unwrap();
     assert!(!probe.would_block());
     assert_eq!(story.calls(&[Failure]), State::HalfOpen);
-    story.settle(probe, Success);
+    story.finish(probe, Success);
     assert_eq!(story.calls(&[Success]), State::Closed);
 }
 

@@ -6,16 +6,16 @@ use super::*;
 
 #[derive(Clone, Debug)]
 enum Step {
-    Call,
+    CallIdentity,
     Confirm(prop::sample::Index),
-    Settle(prop::sample::Index, Outcome),
+    Settle(prop::sample::Index, CallOutcome),
     Wait(Duration),
 }
 
 fn steps() -> impl Strategy<Value = Vec<Step>> {
     let outcome = prop::sample::select(&[Success, Failure, Failure, Ignored][..]);
     let step = prop_oneof![
-        8 => Just(Step::Call),
+        8 => Just(Step::CallIdentity),
         1 => any::<prop::sample::Index>().prop_map(Step::Confirm),
         7 => (any::<prop::sample::Index>(), outcome).prop_map(|(index, outcome)| Step::Settle(index, outcome)),
         3 => prop_oneof![8 => 0..1500u64, 3 => 0..15_000u64, 1 => 0..400_000u64]
@@ -51,7 +51,7 @@ fn settings() -> impl Strategy<Value = Settings> {
 
 /// A ticket, with what an outsider can know about it.
 struct Out {
-    ticket: Ticket,
+    circuit_permit: CircuitPermit,
     changes_before: usize,
     /// A whole cooldown after it went out.
     until: Moment,
@@ -77,16 +77,16 @@ proptest! {
                 State::HalfOpen => latest.is_none_or(|until| story.now >= until),
             };
             match step {
-                Step::Call => match story.admit() {
-                    Ok(ticket) => {
+                Step::CallIdentity => match story.admit() {
+                    Ok(circuit_permit) => {
                         prop_assert!(may_admit, "admitted while {before:?}");
-                        out.push(Out { ticket, changes_before: changes, until: until(&story) });
+                        out.push(Out { circuit_permit, changes_before: changes, until: until(&story) });
                     }
                     Err(_) => prop_assert_ne!(before, State::Closed),
                 },
                 Step::Confirm(index) if !out.is_empty() => {
                     let call = index.get_mut(&mut out);
-                    if story.breaker.confirm(&mut call.ticket, story.now).is_ok() && call.changes_before != changes {
+                    if story.breaker.confirm(&mut call.circuit_permit, story.now).is_ok() && call.changes_before != changes {
                         prop_assert!(may_admit, "confirmed while {before:?}");
                         (call.changes_before, call.until) = (changes, until(&story));
                     }
@@ -94,7 +94,7 @@ proptest! {
                 Step::Settle(index, outcome) if !out.is_empty() => {
                     let call = out.swap_remove(index.index(out.len()));
                     let blocked = story.breaker.blocked(story.now);
-                    let after = story.settle(call.ticket, outcome);
+                    let after = story.finish(call.circuit_permit, outcome);
                     if call.changes_before != changes {
                         prop_assert_eq!((after, story.breaker.blocked(story.now)), (before, blocked), "a stale result");
                     }

@@ -5,16 +5,16 @@ use proptest::prelude::*;
 use super::*;
 
 impl Story {
-    fn patient(&mut self) -> Ticket {
-        self.offer(Call { timeout: Some(seconds(10)), ..Call::default() }).unwrap()
+    fn patient(&mut self) -> CircuitPermit {
+        self.offer(CallIdentity { timeout: Some(seconds(10)), ..CallIdentity::default() }).unwrap()
     }
 
-    fn step(&mut self, ticket: &mut Ticket) -> Step {
-        self.breaker.proceed(ticket, self.now)
+    fn step(&mut self, circuit_permit: &mut CircuitPermit) -> Step {
+        self.breaker.proceed(circuit_permit, self.now)
     }
 
     /// Gives the calls that hang, the last of which is the first test.
-    fn fall_silent(&mut self) -> Vec<Ticket> {
+    fn fall_silent(&mut self) -> Vec<CircuitPermit> {
         let mut hung = self.begin(5);
         self.wait(millis(200));
         hung.push(self.patient());
@@ -29,12 +29,12 @@ fn calls_wait_until_a_later_call_than_a_straggler_is_answered() {
     let straggler = story.admit().unwrap();
     story.steadily([Success], millis(50));
     let test = story.fall_silent().pop().unwrap();
-    assert!(story.breaker.take_signals().drop_idle_pool);
+    assert!(story.breaker.take_effects().drop_idle_pool);
     let mut waiting = story.patient();
-    story.settle(straggler, Success);
+    story.finish(straggler, Success);
     assert_eq!(story.step(&mut waiting), Step::WaitUntil(story.now + millis(500)));
-    story.settle(test, Success);
-    assert!(story.breaker.take_signals().wake_waiting);
+    story.finish(test, Success);
+    assert!(story.breaker.take_effects().wake_waiting);
     assert_eq!(story.step(&mut waiting), Step::Send);
 }
 
@@ -42,22 +42,22 @@ fn calls_wait_until_a_later_call_than_a_straggler_is_answered() {
 fn two_calls_a_second_test_the_gateway_and_the_rest_are_refused_when_it_opens() {
     let mut story = Story::healthy(millis(50));
     let _hung = story.fall_silent();
-    let mut waiting: Vec<Ticket> = (0..20).map(|_| story.patient()).collect();
+    let mut waiting: Vec<CircuitPermit> = (0..20).map(|_| story.patient()).collect();
     for _ in 0..27 {
         story.wait(millis(100));
-        waiting.retain_mut(|ticket| story.step(ticket) != Step::Send);
+        waiting.retain_mut(|circuit_permit| story.step(circuit_permit) != Step::Send);
     }
     assert_eq!((waiting.len(), story.wait(millis(100))), (15, State::Open));
-    assert!(story.breaker.take_signals().wake_waiting);
-    assert!(waiting.iter_mut().all(|ticket| matches!(story.step(ticket), Step::Refuse(_))));
+    assert!(story.breaker.take_effects().wake_waiting);
+    assert!(waiting.iter_mut().all(|circuit_permit| matches!(story.step(circuit_permit), Step::Refuse(_))));
 }
 
 #[test]
 fn tests_that_fail_open_it_without_releasing_the_others() {
     let mut story = Story::healthy(millis(50));
     let mut test = story.fall_silent().pop().unwrap();
-    let mut waiting: Vec<Ticket> = (0..20).map(|_| story.patient()).collect();
-    while story.settle(test, Failure) == State::Closed {
+    let mut waiting: Vec<CircuitPermit> = (0..20).map(|_| story.patient()).collect();
+    while story.finish(test, Failure) == State::Closed {
         test = waiting.pop().unwrap();
         assert_eq!(story.step(&mut test), Step::Send);
     }
@@ -70,8 +70,11 @@ fn shadow_mode_only_reports_a_wait_and_the_setting_switches_it_off() {
         let mut story = Story::healthy(millis(50));
         story.breaker.reconfigure(Settings { mode, wait_on_silence, ..Settings::default() }, story.now);
         let _hung = story.fall_silent();
-        let ticket = story.patient();
-        assert_eq!((ticket.must_wait(), ticket.would_block(), ticket.would_wait()), (false, false, wait_on_silence));
+        let circuit_permit = story.patient();
+        assert_eq!(
+            (circuit_permit.must_wait(), circuit_permit.would_block(), circuit_permit.would_wait()),
+            (false, false, wait_on_silence)
+        );
     }
 }
 
@@ -81,18 +84,18 @@ fn a_dead_pool_of_thirty_costs_six_payments_at_most() {
         let mut story = Story::new(Settings::default());
         let warm = story.begin(30);
         story.wait(millis(50));
-        warm.into_iter().for_each(|ticket| assert_eq!(story.settle(ticket, Success), State::Closed));
+        warm.into_iter().for_each(|circuit_permit| assert_eq!(story.finish(circuit_permit, Success), State::Closed));
         let mut lost = Vec::new();
         let fresh = loop {
             story.wait(millis(gap));
-            let ticket = story.patient();
-            if story.breaker.take_signals().drop_idle_pool {
-                break ticket;
+            let circuit_permit = story.patient();
+            if story.breaker.take_effects().drop_idle_pool {
+                break circuit_permit;
             }
-            lost.push(ticket);
+            lost.push(circuit_permit);
         };
         assert!(lost.len() <= 6 && !fresh.must_wait(), "{} lost at {gap} ms", lost.len());
-        assert_eq!((story.settle(fresh, Success), story.breaker.is_silent()), (State::Closed, false));
+        assert_eq!((story.finish(fresh, Success), story.breaker.is_silent()), (State::Closed, false));
     }
 }
 
@@ -108,19 +111,19 @@ proptest! {
         for (gap, timeout, ending) in steps {
             story.wait(millis(gap));
             if let Some((index, succeeds)) = ending.filter(|_| !out.is_empty()) {
-                story.settle(out.swap_remove(usize::from(index) % out.len()), if succeeds { Success } else { Failure });
+                story.finish(out.swap_remove(usize::from(index) % out.len()), if succeeds { Success } else { Failure });
             }
-            let ticket = story.offer(Call { timeout: Some(seconds(timeout)), ..Call::default() });
-            waiting.extend(ticket.map(|ticket| (ticket, story.now + seconds(timeout) / 2)));
-            for (mut ticket, latest) in std::mem::take(&mut waiting) {
-                match story.step(&mut ticket) {
+            let circuit_permit = story.offer(CallIdentity { timeout: Some(seconds(timeout)), ..CallIdentity::default() });
+            waiting.extend(circuit_permit.map(|circuit_permit| (circuit_permit, story.now + seconds(timeout) / 2)));
+            for (mut circuit_permit, latest) in std::mem::take(&mut waiting) {
+                match story.step(&mut circuit_permit) {
                     Step::Send => {
-                        prop_assert!(story.breaker.state() != State::Open && !ticket.would_block());
-                        out.push(ticket);
+                        prop_assert!(story.breaker.state() != State::Open && !circuit_permit.would_block());
+                        out.push(circuit_permit);
                     }
                     Step::WaitUntil(until) => {
                         prop_assert!(story.now < until && until <= latest && story.breaker.state() == State::Closed);
-                        waiting.push((ticket, latest));
+                        waiting.push((circuit_permit, latest));
                     }
                     Step::Refuse(_) => prop_assert!(story.now >= latest || story.breaker.state() != State::Closed),
                 }
@@ -133,11 +136,11 @@ proptest! {
 fn a_request_that_still_flows_is_no_stall_until_it_has_ended() {
     let mut story = Story::healthy(millis(50));
     let mut streams = story.begin(10);
-    streams.iter_mut().for_each(|ticket| story.breaker.stop_timing(ticket));
+    streams.iter_mut().for_each(|circuit_permit| story.breaker.stop_timing(circuit_permit));
     assert_eq!(story.wait(seconds(600)), State::Closed);
     let call = story.patient();
     assert!(!story.breaker.is_silent());
-    story.settle(call, Ignored);
-    streams.iter_mut().for_each(|ticket| story.breaker.request_ended(ticket, story.now));
+    story.finish(call, Ignored);
+    streams.iter_mut().for_each(|circuit_permit| story.breaker.request_ended(circuit_permit, story.now));
     assert_eq!([story.wait(seconds(2)), story.wait(seconds(1))], [State::Closed, State::Open]);
 }

@@ -1,0 +1,174 @@
+//! The running sidecar: its listeners, its workers and its end.
+
+mod process;
+mod recording;
+mod reload;
+mod tenant_log;
+mod upkeep;
+mod workers;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+pub use process::raise_descriptor_limit;
+use reload::{LOOK_EVERY, Reloader};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use workers::Worker;
+
+use crate::admin::{self, Admin};
+use crate::call::Proxy;
+use crate::config::{ConfigError, Files, Source};
+use crate::gossip::Gossip;
+use crate::journal::Journal;
+use crate::telemetry::trace::Tracer;
+
+/// Lets a call that times out at the very end of the drain still be told so.
+const LAST_ANSWERS: Duration = Duration::from_millis(750);
+
+pub enum StartError {
+    Config(ConfigError),
+    System(io::Error),
+}
+
+impl From<io::Error> for StartError {
+    fn from(error: io::Error) -> Self {
+        Self::System(error)
+    }
+}
+
+pub struct Sidecar {
+    pub listen: SocketAddr,
+    pub admin_listen: SocketAddr,
+    proxy: Arc<Proxy>,
+    admin: Arc<Admin>,
+    reloader: Reloader,
+    accepting: Vec<JoinHandle<()>>,
+    workers: Vec<Worker>,
+    stop: StopSignals,
+    hang_up: Signal,
+}
+
+pub struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
+
+impl StopSignals {
+    /// Listens from now on, and not only once [`Self::next`] is awaited.
+    pub fn listen() -> io::Result<Self> {
+        Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
+    }
+
+    pub async fn next(&mut self) -> SignalKind {
+        tokio::select! {
+            _ = self.terminate.recv() => SignalKind::terminate(),
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
+        }
+    }
+}
+
+impl Sidecar {
+    /// Serves from now on. Call it inside a runtime, which gets the admin port.
+    pub async fn start(source: Source) -> Result<Self, StartError> {
+        process::forbid_core_dumps()?;
+        process::survive_file_size_limit()?;
+        let mut files = Files::default();
+        let config = source.load_with(&mut files).map_err(StartError::Config)?;
+        let stop = StopSignals::listen()?;
+        let hang_up = signal(SignalKind::hangup())?;
+
+        crate::clock::start_heartbeat()?;
+        let workers = (0..config.workers).map(Worker::start).collect::<io::Result<Vec<_>>>()?;
+        let runtimes: Vec<_> = workers.iter().map(|worker| worker.runtime.clone()).collect();
+
+        let admin_listeners = config.admin_listen.bind()?;
+        let listeners = {
+            let _on_first_worker = runtimes[0].enter();
+            config.addresses.iter().map(|listen| listen.bind()).collect::<io::Result<Vec<_>>>()?
+        };
+        for upstream in config.upstreams.iter().filter(|upstream| upstream.address > 0) {
+            let listen = listeners[upstream.address][0].local_addr()?;
+            tracing::info!(upstream = &*upstream.name, %listen, "listening for one upstream");
+        }
+        let (listen, admin_listen) = (listeners[0][0].local_addr()?, admin_listeners[0].local_addr()?);
+
+        // After binding, so that a second process on the same address hears of that, and not of the folder.
+        let journal = Arc::new(Journal::open(&config, config.addresses[0].address)?);
+        journal.serve_workers(workers.iter().map(|worker| worker.driver.clone()).collect());
+        let tracer = if source.alone { None } else { Tracer::from_environment()? };
+        let proxy = Arc::new(Proxy::new(journal, tracer));
+        let reloader = Reloader::start(config, files, source, proxy.clone(), listen.port()).await?;
+        // Callers wait in the backlog meanwhile, so that none gets past a hold or an outage of the fleet's.
+        let mut gossip = Gossip::new(proxy.clone());
+        if let Some(fleet) = proxy.journal.fleet.load_full() {
+            fleet.until_joined().await;
+            gossip.exchange(&fleet).await;
+            proxy.routing.load().obey(&proxy.journal.store);
+        }
+        tokio::spawn(gossip.run());
+        tokio::spawn(upkeep::run(proxy.clone()));
+
+        let admin = Arc::new(Admin::new(proxy.clone(), reloader.limits().admin));
+        admin.set_token(reloader.config.admin_token.clone());
+        admin::serve(admin_listeners, admin.clone());
+        let accept = |(address, listener)| {
+            runtimes[0].spawn(crate::downstream::accept(listener, address, proxy.clone(), runtimes.clone()))
+        };
+        let numbered = |(address, listeners)| std::iter::repeat(address).zip(listeners);
+        let accepting = listeners.into_iter().enumerate().flat_map(numbered).map(accept).collect();
+        tracing::info!(%listen, %admin_listen, version = env!("CARGO_PKG_VERSION"), "started");
+        Ok(Self { listen, admin_listen, proxy, admin, reloader, accepting, workers, stop, hang_up })
+    }
+
+    pub async fn run_until_stopped(mut self) {
+        let signal = loop {
+            tokio::select! {
+                signal = self.stop.next() => break signal,
+                _ = self.hang_up.recv() => self.reloader.hang_up(&self.admin).await,
+                () = sleep(LOOK_EVERY) => self.reloader.look(&self.admin).await,
+            }
+        };
+        // The service beside it got the same SIGTERM, and may still have calls to make.
+        let delay =
+            if signal == SignalKind::terminate() { self.reloader.config.shutdown_delay } else { Duration::ZERO };
+        self.admin.stopping.store(true, Relaxed);
+        self.proxy.tracer.iter().for_each(Tracer::begin_stop);
+        tracing::info!(serving_for = crate::units::duration(delay), "stopping");
+        let finished = tokio::select! {
+            finished = drain(&self.proxy, self.accepting, delay, self.reloader.longest_timeout) => finished,
+            _ = self.stop.next() => false,
+        };
+        if !finished {
+            tracing::warn!(connections = self.proxy.connections.used(), "closing the connections that are left");
+        }
+        // Calls that are cut off here still report themselves.
+        self.proxy.exit();
+        drop(self.workers);
+        tokio::join!(self.proxy.journal.close(), recording::close(&self.proxy));
+        self.proxy.access_log.load().as_ref().inspect(|log| log.flush());
+        if let Some(tracer) = &self.proxy.tracer {
+            tracer.flush().await;
+        }
+        tracing::info!("stopped");
+    }
+}
+
+/// Says whether every call has ended.
+async fn drain(proxy: &Proxy, accepting: Vec<JoinHandle<()>>, delay: Duration, longest_timeout: Duration) -> bool {
+    sleep(delay).await;
+    proxy.drain_until(crate::clock::now() + longest_timeout);
+    let all_gone = async {
+        for acceptor in accepting {
+            let _ = acceptor.await;
+        }
+        while !proxy.is_drained() {
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    timeout(longest_timeout + LAST_ANSWERS, all_gone).await.is_ok()
+}

@@ -1,0 +1,92 @@
+//! Feeds the history from the routes' counters, in the background.
+
+use std::path::PathBuf;
+
+use crate::call::Proxy;
+use crate::clock::unix_millis;
+use crate::config::{self, Config, StateDir};
+use crate::telemetry::history::{Bucket, SAMPLE_EVERY};
+
+const TIDY_EVERY: u64 = 60;
+
+/// Before the first routes are in force, so that a hold which outlasted the restart goes on with its outage.
+pub fn open(proxy: &Proxy, config: &Config) {
+    proxy.common.history.set_limit(config.max_memory, config.routes.len());
+    // Only a folder that the journal has locked is this process's to write in.
+    if let Some(folder) = folder(config).filter(|_| proxy.journal.store.disk.is_some()) {
+        proxy.common.history.open(folder);
+    }
+}
+
+fn folder(config: &Config) -> Option<PathBuf> {
+    match &config.state_dir {
+        StateDir::Off => None,
+        StateDir::Named(path) => Some(path.clone()),
+        StateDir::Default => config::default_state_dir(config.addresses[0].address),
+    }
+}
+
+/// A circuit starts closed, so the last run's outages ended when it was last heard of, unless a hold keeps them going.
+pub fn end_interrupted(proxy: &Proxy) {
+    if let Some(run) = proxy.common.history.previous_run() {
+        end_abandoned(proxy, run.saved, if run.stopped { "breakerd was stopped" } else { "breakerd died" });
+    }
+}
+
+pub fn end_removed(proxy: &Proxy) {
+    end_abandoned(proxy, unix_millis(), "the route was removed");
+}
+
+/// Ends the outages that no circuit will.
+fn end_abandoned(proxy: &Proxy, ended: u64, reason: &str) {
+    let (routing, history) = (proxy.routing.load(), &proxy.common.history);
+    let unfinished = history.outages.lock().unfinished();
+    for (name, began) in unfinished {
+        if routing.named(&name).is_none_or(|route| !route.live.has_had_outage()) {
+            history.outages.lock().end(&name, began, ended, reason);
+            history.save_soon();
+        }
+    }
+}
+
+/// Call it every second.
+pub fn tick(proxy: &Proxy) {
+    let (history, now) = (&proxy.common.history, unix_millis() / 1000);
+    let latest = history.latest_sample();
+    update_outages(proxy);
+    if now / SAMPLE_EVERY != latest / SAMPLE_EVERY {
+        sample(proxy);
+    }
+    if now / TIDY_EVERY != latest / TIDY_EVERY {
+        history.figures.lock().tidy(now);
+        // The calls in flight on a removed route can still open its circuit.
+        end_removed(proxy);
+    }
+}
+
+pub async fn close(proxy: &Proxy) {
+    update_outages(proxy);
+    sample(proxy);
+    proxy.common.history.close().await;
+}
+
+fn update_outages(proxy: &Proxy) {
+    proxy.routing.load().routes.iter().for_each(|route| route.live.update_outage());
+}
+
+fn sample(proxy: &Proxy) {
+    let (history, now) = (&proxy.common.history, unix_millis() / 1000);
+    let (time, mut had_calls) = (history.latest_sample(), false);
+    for route in &proxy.routing.load().routes {
+        let counts = route.live.take_sample();
+        if !counts.is_empty() {
+            history.figures.lock().add(&route.config.name, Bucket::at(time, counts), now);
+            had_calls = true;
+        }
+    }
+    history.note_sample();
+    let has_outage = history.outages.lock().note_time_passing();
+    if had_calls || has_outage {
+        history.save_soon();
+    }
+}

@@ -1,0 +1,156 @@
+//! Puts a configuration in force: the first, and each one after SIGHUP or a change to its files.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use crate::admin::Admin;
+use crate::call::Proxy;
+use crate::config::{self, Config, Files, Source};
+use crate::policy::limits::ConnectionLimits;
+use crate::telemetry::AccessLog;
+
+pub const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+pub struct Reloader {
+    pub config: Config,
+    /// Of any configuration so far, since a call may have begun under an earlier one.
+    pub longest_timeout: Duration,
+    source: Source,
+    proxy: Arc<Proxy>,
+    descriptors: usize,
+    /// The port for calls, as it was bound.
+    port: u16,
+    /// The files as they were last loaded, with or without success, and as they were last looked at.
+    loaded: Files,
+    seen: Files,
+}
+
+impl Reloader {
+    pub async fn start(config: Config, files: Files, source: Source, proxy: Arc<Proxy>, port: u16) -> io::Result<Self> {
+        proxy.access_log.store(AccessLog::open(&config.access_log)?.map(Arc::new));
+        super::recording::open(&proxy, &config);
+        let descriptors = super::process::raise_descriptor_limit();
+        let mut reloader = Self {
+            config,
+            longest_timeout: Duration::ZERO,
+            source,
+            proxy,
+            descriptors,
+            port,
+            loaded: files.clone(),
+            seen: files,
+        };
+        reloader.apply().await?;
+        Ok(reloader)
+    }
+
+    pub fn limits(&self) -> ConnectionLimits {
+        ConnectionLimits::within(
+            self.descriptors,
+            self.config.max_connections.min(self.config.memory_plan().most_connections()),
+            self.config.workers,
+            self.config.addresses.iter().flat_map(|listen| listen.addresses()).count(),
+        )
+    }
+
+    /// Reloads once a change reads the same twice, so that a half-written file is passed over.
+    pub async fn look(&mut self, admin: &Admin) {
+        let now = self.loaded.read_again();
+        let is_settled = std::mem::replace(&mut self.seen, now) == self.seen;
+        if is_settled && self.seen != self.loaded {
+            self.reload(admin).await;
+        }
+    }
+
+    pub async fn hang_up(&mut self, admin: &Admin) {
+        self.reload(admin).await;
+        // After the log's file was moved away, even if the configuration is bad just now.
+        if matches!(self.config.access_log, config::AccessLog::File(_)) {
+            match AccessLog::open(&self.config.access_log) {
+                Ok(log) => self.proxy.access_log.store(log.map(Arc::new)),
+                Err(cause) => tracing::error!(%cause, "the access log goes on in the file that was open"),
+            }
+        }
+    }
+
+    async fn reload(&mut self, admin: &Admin) {
+        let mut files = Files::default();
+        let result = match self.source.load_with(&mut files) {
+            Ok(config) => self.adopt(config).await,
+            Err(error) => Err(error.to_string()),
+        };
+        admin.reloads.count(result.is_ok());
+        match result {
+            Ok(()) => tracing::info!(routes = self.config.routes.len(), "configuration reloaded"),
+            Err(cause) => {
+                tracing::error!(cause, "reload failed: the running configuration stays in force");
+                // A mistake in the file must not keep an expiring certificate from being replaced.
+                if let Some(Ok(config)) =
+                    self.config.text.as_deref().map(|text| self.source.load_text(text, &mut files))
+                {
+                    let _ = self.adopt(config).await;
+                }
+            }
+        }
+        admin.set_token(self.config.admin_token.clone());
+        (self.loaded, self.seen) = (files.clone(), files);
+    }
+
+    async fn adopt(&mut self, config: Config) -> Result<(), String> {
+        let fixed = [
+            ("a listen address", config.addresses != self.config.addresses),
+            ("admin.listen", config.admin_listen != self.config.admin_listen),
+            ("state_dir", config.state_dir != self.config.state_dir),
+            ("workers", config.workers != self.config.workers),
+        ];
+        if let Some((setting, _)) = fixed.into_iter().find(|&(_, changed)| changed) {
+            return Err(format!("{setting} has changed, which needs a restart"));
+        }
+        if config.access_log != self.config.access_log {
+            let log = AccessLog::open(&config.access_log).map_err(|cause| cause.to_string())?;
+            self.proxy.access_log.store(log.map(Arc::new));
+        }
+        self.config = config;
+        let applied = self.apply().await;
+        super::recording::end_removed(&self.proxy);
+        applied.map_err(|cause| cause.to_string())
+    }
+
+    async fn apply(&mut self) -> io::Result<()> {
+        let (proxy, config, limits) = (&self.proxy, &self.config, self.limits());
+        if limits.callers < config.max_connections && limits.callers != proxy.connections.limit() {
+            let (descriptors, max_connections) = (self.descriptors, limits.callers);
+            tracing::warn!(
+                descriptors,
+                max_connections,
+                "max_connections is lowered to fit the descriptor limit and max_memory"
+            );
+        }
+        proxy.connections.set_limit(limits.callers);
+        proxy.set_memory_plan(config.memory_plan());
+        proxy.common.spare_calls.store(limits.spare, Relaxed);
+        proxy.common.history.set_limit(config.max_memory, config.routes.len());
+        proxy.overflow.set_limit(limits.overflow);
+        proxy.buffered.set_limit(config.max_buffered.min(config.memory_plan().most_buffered()));
+        proxy.preserve_header_case.store(config.preserve_header_case, Relaxed);
+        self.longest_timeout = self.longest_timeout.max(config.longest_timeout());
+
+        let by_host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.port);
+        let replica: Arc<str> =
+            config.fleet.as_ref().and_then(|fleet| fleet.replica.clone()).unwrap_or_else(by_host).into();
+        let (journal, routing) = (&proxy.journal, proxy.routing.load().next(config, replica.clone(), &proxy.common));
+        let routes = routing.routes.iter().map(|route| (route.config.name.clone(), route.upstream_hash)).collect();
+        journal.set_limits(config);
+        routing.end_holds_of_missing_routes(&journal.store);
+        routing.obey(&journal.store);
+        proxy.tracer.iter().for_each(|tracer| tracer.set_routes(config));
+        proxy.routing.store(Arc::new(routing));
+        journal.set_fleet(config.fleet.as_ref(), &replica).await?;
+        journal.fleet.load().as_ref().inspect(|fleet| fleet.set_routes(routes));
+        super::upkeep::publish(proxy);
+        proxy.common.has_news.notify_one();
+        Ok(())
+    }
+}

@@ -1,0 +1,47 @@
+//! Logs the opening and closing of tenants' circuits, from a look at them every second.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::route::Routing;
+use crate::telemetry::{REPEAT_WARNING_AFTER, Throttle};
+
+/// In each [`REPEAT_WARNING_AFTER`]. Callers choose the tenants, and mustn't be able to flood the log.
+const MOST_LINES: usize = 20;
+
+#[derive(Default)]
+pub struct TenantLog {
+    /// By route, as they were at the last look.
+    open: BTreeMap<Arc<str>, BTreeSet<Arc<str>>>,
+    period: Throttle,
+    /// In this period, whether or not they were logged.
+    changes: usize,
+}
+
+impl TenantLog {
+    pub fn look(&mut self, routing: &Routing) {
+        if self.period.allows(REPEAT_WARNING_AFTER) {
+            let changes = std::mem::take(&mut self.changes).saturating_sub(MOST_LINES);
+            if changes > 0 {
+                tracing::warn!(changes, "more tenants' circuits opened or closed than are logged");
+            }
+        }
+        let mut earlier = std::mem::take(&mut self.open);
+        for route in routing.routes.iter().filter(|route| !route.config.tenant.is_empty()) {
+            let now: BTreeSet<_> = route.live.open_tenants().into_iter().map(|tenant| tenant.name).collect();
+            let (name, before) = (&route.config.name, earlier.remove(&route.config.name).unwrap_or_default());
+            for tenant in now.symmetric_difference(&before) {
+                self.changes += 1;
+                let (route, is_open, tenant) = (&**name, now.contains(tenant), &**tenant);
+                match is_open {
+                    _ if self.changes > MOST_LINES => {}
+                    true => tracing::warn!(route, tenant, "a tenant's circuit opened"),
+                    false => tracing::info!(route, tenant, "a tenant's circuit closed"),
+                }
+            }
+            if !now.is_empty() {
+                self.open.insert(name.clone(), now);
+            }
+        }
+    }
+}
