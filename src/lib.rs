@@ -20,6 +20,7 @@ mod quota;
 mod route;
 mod simulate;
 mod telemetry;
+mod tls;
 mod tune;
 mod units;
 mod upstream;

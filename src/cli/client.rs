@@ -17,8 +17,8 @@ use serde::de::DeserializeOwned;
 use super::Failure;
 use crate::admin::Overview;
 use crate::config::{self, Url, parse_address};
+use crate::http::causes;
 use crate::net::Listen;
-use crate::upstream::causes;
 
 pub const TOKEN_HELP: &str =
     "The admin token comes from BREAKERD_ADMIN_TOKEN, or from the configuration's admin.token_file.";

@@ -16,11 +16,11 @@ use super::link::Link;
 use super::metered::{Allowance, Metered};
 use super::resolver::{Resolved, Resolver};
 use super::stream::{Stream, Transport};
-use super::{Version, http2, tcp, tls};
-use crate::clock;
+use super::{Version, http2, tcp};
 use crate::config::UpstreamConfig;
 use crate::net::Tcp;
 use crate::policy::Moment;
+use crate::{clock, tls};
 
 /// The longest wait for a look-up when there are earlier addresses to use.
 const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
@@ -57,7 +57,7 @@ pub struct ConnectError {
 impl ConnectFailure {
     pub(super) fn because(self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> ConnectError {
         let cause = cause.into();
-        let is_ours = super::causes(&*cause).filter_map(|error| error.downcast_ref()).any(is_shortage);
+        let is_ours = crate::http::causes(&*cause).filter_map(|error| error.downcast_ref()).any(is_shortage);
         ConnectError { failure: if is_ours { Self::Resources } else { self }, cause }
     }
 }

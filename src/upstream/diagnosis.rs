@@ -21,7 +21,7 @@ const RENEGOTIATION: &str = "the gateway asked to renegotiate TLS, usually to ge
                              and breakerd can't: use an address that asks for it in the first handshake";
 
 pub fn likely_cause(error: &(dyn Error + 'static), stage: Stage) -> Option<String> {
-    let io = super::causes(error).find_map(|error| error.downcast_ref::<io::Error>())?;
+    let io = crate::http::causes(error).find_map(|error| error.downcast_ref::<io::Error>())?;
     // An `io::Error` leaves the error that it wraps out of its sources.
     let Some(tls) = io.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) else {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};

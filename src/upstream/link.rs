@@ -180,7 +180,8 @@ impl Link {
 /// These alerts have no meaning outside a handshake (RFC 8446, 6.2).
 fn refuses_certificate(error: &hyper::Error) -> bool {
     use AlertDescription::*;
-    let tls = super::causes(error).find_map(|cause| cause.downcast_ref::<std::io::Error>()?.get_ref()?.downcast_ref());
+    let tls =
+        crate::http::causes(error).find_map(|cause| cause.downcast_ref::<std::io::Error>()?.get_ref()?.downcast_ref());
     matches!(
         tls,
         Some(rustls::Error::AlertReceived(

@@ -13,7 +13,6 @@ mod resolver;
 mod source;
 mod stream;
 mod tcp;
-mod tls;
 mod tunnel;
 
 use std::collections::HashMap;
@@ -32,10 +31,10 @@ pub use link::SendError;
 use parking_lot::Mutex;
 pub use pool::{Http1Lease, Pool};
 pub use source::{Broken, Source};
-pub use tls::connector as tls_connector;
 
 use crate::clock;
 use crate::config::UpstreamConfig;
+use crate::http::causes;
 use crate::policy::Moment;
 
 /// A cause of failure is logged once in this time, however many calls meet it.
@@ -102,9 +101,4 @@ impl Upstream {
             logged.insert(key.clone(), now);
         }
     }
-}
-
-/// An error and the errors behind it.
-pub fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
 }

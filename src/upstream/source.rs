@@ -8,8 +8,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 
+use super::Http1Lease;
 use super::http2::{Download, Progress};
-use super::{Http1Lease, causes};
+use crate::http::causes;
 use crate::memory::AnswerGrant;
 use crate::policy::Moment;
 

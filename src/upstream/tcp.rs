@@ -11,8 +11,9 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::dns::Name;
 use tower_service::Service;
 
-use super::{ConnectError, ConnectFailure, causes, tunnel};
+use super::{ConnectError, ConnectFailure, tunnel};
 use crate::config::UpstreamConfig;
+use crate::http::causes;
 use crate::net::Tcp;
 
 pub async fn open(config: &UpstreamConfig, addresses: &[SocketAddr]) -> Result<Tcp, ConnectError> {

@@ -19,7 +19,7 @@ use tokio::time::timeout;
 
 use super::otlp::{Encoding, Export};
 use crate::config::{Tls, Url};
-use crate::upstream::{causes, tls_connector};
+use crate::http::causes;
 
 const LONGEST_ANSWER: usize = 64 << 10;
 const GRPC_PORT: u16 = 4317;
@@ -107,7 +107,7 @@ impl Collector {
         }
         tcp.enforce_http(false);
         let tls = Tls::from_files(origin, ca_file.as_deref(), client_cert.as_deref(), client_key.as_deref());
-        let tls = tls_connector(&tls.map_err(Failure::passing)?).config().clone();
+        let tls = crate::tls::connector(&tls.map_err(Failure::passing)?).config().clone();
         Ok(Transport::Tls(client.build(HttpsConnector::from((tcp, tls)))))
     }
 

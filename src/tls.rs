@@ -1,4 +1,4 @@
-//! The TLS client of one upstream, and whom it trusts.
+//! The TLS client for gateways and trace collectors: which certificate breakerd shows, and whom it trusts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,6 +15,7 @@ use tokio_rustls::TlsConnector;
 
 use crate::config::Tls;
 
+/// Builds a TLS client from an upstream's settings. Share one between connections, so that sessions resume.
 pub fn connector(tls: &Tls) -> TlsConnector {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
     // The first use gathers entropy, which takes tens of milliseconds that the first call shouldn't pay.
@@ -34,7 +35,7 @@ pub fn connector(tls: &Tls) -> TlsConnector {
     TlsConnector::from(Arc::new(client))
 }
 
-/// The steps of rustls's own verifier, except that a certificate which is itself in `ca_file` needs no issuer.
+/// This verifier takes the same steps as rustls's own, except that a certificate which is itself in `ca_file` needs no issuer.
 /// rustls refuses one that is marked as an authority's, as `openssl req -x509` marks them all.
 #[derive(Debug)]
 struct Verifier {
