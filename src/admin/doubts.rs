@@ -15,8 +15,9 @@ use super::state::no_such_route;
 use super::{Admin, refusal};
 use crate::config::normalized_name;
 use crate::journal::Reach;
-use crate::journal::store::{Cause, Doubt, Grounds};
+use crate::journal::{Doubt, Grounds};
 use crate::key::{Id, KeyHash, TraceId};
+use crate::policy::outcome::Cause;
 use crate::{clock, units};
 
 const LARGEST_PAGE: usize = 1000;

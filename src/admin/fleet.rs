@@ -7,7 +7,7 @@ use axum::extract::State;
 use serde::{Deserialize, Serialize};
 
 use super::Admin;
-use crate::journal::valkey::Replica;
+use crate::journal::Replica;
 
 #[derive(Serialize, Deserialize)]
 pub struct FleetState {

@@ -8,7 +8,7 @@ use hyper::{HeaderMap, Response, StatusCode};
 use super::grpc;
 use crate::clock;
 use crate::http::payload::Payload;
-use crate::journal::store::First;
+use crate::journal::OriginalRequest;
 use crate::policy::admission::Refusal;
 use crate::policy::breaker::Blocked;
 use crate::policy::code::{Code, Verdict};
@@ -30,7 +30,7 @@ pub struct Error {
     pub(super) outcome: CallOutcome,
     pub(super) retry_after: Option<Duration>,
     /// The write that this one repeats.
-    pub(super) first: Option<First>,
+    pub(super) first: Option<OriginalRequest>,
 }
 
 /// Every text is fixed, so nothing from a request or an answer can reach an error.
@@ -246,7 +246,7 @@ impl Error {
 
     /// As JSON.
     fn first(self) -> Option<String> {
-        let First { time, state, status } = self.first?;
+        let OriginalRequest { time, state, status } = self.first?;
         let time = clock::rfc3339(clock::from_unix_millis(time));
         Some(serde_json::json!({ "time": time, "state": state, "status": status }).to_string())
     }

@@ -1,18 +1,16 @@
 //! Which payment a request is about: its keys, its reference and its tenant.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Request, Uri};
-use percent_encoding::percent_decode_str;
 
 use super::Call;
 use crate::config::{Repeats, RouteConfig};
 use crate::http::fields::{Field, Message};
 use crate::http::payload::Payload;
-use crate::journal::store::Write;
-use crate::key::{Claim, KeyHash};
+use crate::journal::RequestFacts;
+use crate::key::KeyHash;
 use crate::policy::breaker;
 use crate::route::Route;
 
@@ -65,27 +63,19 @@ impl Call {
             return about;
         }
         let key = key.as_ref().map(String::as_bytes).or(first.as_ref().map(HeaderValue::as_bytes));
-        let claim = key.filter(|_| config.repeats == Repeats::Refuse && self.delivery.is_write()).map(|key| {
-            let segments: Vec<Cow<'_, [u8]>> = target
-                .path()
-                .split('/')
-                .filter(|segment| !segment.is_empty())
-                .map(|segment| percent_decode_str(segment).into())
-                .collect();
-            let (upstream, tenant) = (route.upstream_hash.0.to_be_bytes(), tenant.unwrap_or_default());
-            let parts = [&upstream, key, tenant.as_bytes(), request.method().as_str().as_bytes()];
-            Claim::of(parts.into_iter().chain(segments.iter().map(|segment| &**segment)))
-        });
-        self.write = Some(Arc::new(Write {
-            id: self.caller.proxy.journal.store.next_id(),
-            route: config.name.clone(),
+        self.write = Some(self.caller.proxy.journal.describe(RequestFacts {
+            route: &config.name,
             upstream: route.upstream_hash,
-            replica: route.replica.clone(),
-            method: self.record.method.into(),
+            replica: &route.replica,
+            method: request.method(),
+            method_name: self.record.method,
+            path: target.path(),
+            headers: request.headers(),
             keys: hashes,
-            claim,
+            claimed_key: key.filter(|_| config.repeats == Repeats::Refuse && self.delivery.is_write()),
             reference: self.record.reference.clone(),
             tenant: self.record.tenant.clone(),
+            whole_tenant: tenant.as_deref(),
             trace_id: self.record.trace_id,
         }));
         about

@@ -35,8 +35,7 @@ pub use signals::{Signal, Signals};
 pub use upload::Upload;
 
 use crate::http::payload::Payload;
-use crate::journal::Entry;
-use crate::journal::store::Write;
+use crate::journal::{Entry, Write};
 use crate::policy::Moment;
 use crate::policy::admission::Permit;
 use crate::policy::delivery::Delivery;

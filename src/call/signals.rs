@@ -7,7 +7,7 @@ use std::task::Context;
 use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 
-use crate::journal::Receipt;
+use super::entry::Receipt;
 use crate::memory::{AnswerGrant, Reservation};
 use crate::policy::limiter::Waiter;
 

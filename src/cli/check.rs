@@ -3,7 +3,7 @@ use std::time::Duration;
 use super::run::Input;
 use super::{Failure, say};
 use crate::config::{Config, Origin, Source};
-use crate::journal::store::Capacity;
+use crate::journal::Capacity;
 
 #[derive(clap::Args)]
 pub struct Args {

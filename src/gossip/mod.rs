@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep_until};
 
 use crate::call::Proxy;
 use crate::clock;
-use crate::journal::valkey::{Fleet, Values};
+use crate::journal::{Fleet, Values};
 use crate::policy::gossip::{self, SOONEST};
 use crate::route::Routing;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Journal;
 use crate::clock::unix_millis;
 use crate::journal::store::{Event, Override};
-use crate::journal::valkey::Asked;
+use crate::journal::valkey::Confirmation;
 use crate::key::Id;
 
 const WRITE_WITHIN: Duration = Duration::from_secs(1);
@@ -67,11 +67,11 @@ impl Journal {
         }
     }
 
-    async fn spread(&self, mut asked: Vec<Asked>) -> Reach {
+    async fn spread(&self, mut asked: Vec<Confirmation>) -> Reach {
         let _ = tokio::time::timeout(WRITE_WITHIN, self.store.until_written()).await;
         // They are done in order.
         match asked.pop() {
-            Some(last) => Reach::of_fleet(last.confirmed().await),
+            Some(last) => Reach::of_fleet(last.wait().await),
             None => Reach::Replica,
         }
     }

@@ -8,7 +8,7 @@ use jiff::Timestamp;
 use super::holds::{Holds, InForce};
 use crate::clock;
 use crate::config::PlannedHold;
-use crate::journal::store::Override;
+use crate::journal::Override;
 use crate::policy::Moment;
 use crate::policy::breaker::{Breaker, Change, Control, Hold, OpenTenant, Reason, Settings, State, Thresholds};
 use crate::policy::code::Code;

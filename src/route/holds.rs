@@ -7,7 +7,7 @@ use jiff::Timestamp;
 
 use crate::clock;
 use crate::config::PlannedHold;
-use crate::journal::store::Override;
+use crate::journal::Override;
 use crate::policy::breaker::{Control, Reason};
 
 #[derive(Default)]

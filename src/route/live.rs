@@ -13,7 +13,7 @@ use super::circuit::{Circuit, View};
 use super::cost::CostMeter;
 use crate::clock;
 use crate::config::RouteConfig;
-use crate::journal::store::Override;
+use crate::journal::Override;
 use crate::policy::Moment;
 use crate::policy::admission::Admission;
 use crate::policy::breaker::{Change, Mode, OpenTenant, Report, State};

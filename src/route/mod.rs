@@ -19,8 +19,8 @@ use tokio::sync::Notify;
 
 use crate::clock;
 use crate::config::{Config, RouteConfig, UpstreamConfig};
-use crate::journal::store::{Event, Override, Store};
-use crate::journal::valkey::{RouteStatus, Status};
+use crate::journal::{Event, Override, Store};
+use crate::journal::{RouteStatus, Status};
 use crate::key::{Id, KeyHash};
 use crate::policy::rate::{Rate, RateLimit};
 use crate::quota::Quota;

@@ -1,6 +1,6 @@
 //! The exact memory of `repeats = "refuse"`: the claims of the writes that were answered lately.
 
-use super::entry::{First, Progress};
+use super::entry::{OriginalRequest, WriteState};
 use crate::key::Claim;
 use crate::policy::generations::Generations;
 
@@ -24,9 +24,9 @@ impl Answered {
         Claim(u128::from_be_bytes(self.claim))
     }
 
-    pub fn first(&self) -> First {
+    pub fn first(&self) -> OriginalRequest {
         let status = Some(self.time_and_status as u16).filter(|&status| status > 0);
-        First { time: self.time_and_status >> 16, state: Progress::Answered, status }
+        OriginalRequest { time: self.time_and_status >> 16, state: WriteState::Answered, status }
     }
 }
 
@@ -36,7 +36,7 @@ impl Claims {
         bucket.insert(bucket.partition_point(|other| other.claim() < answered.claim()), answered);
     }
 
-    pub fn get(&self, claim: Claim) -> Option<First> {
+    pub fn get(&self, claim: Claim) -> Option<OriginalRequest> {
         self.buckets(claim.0.to_be_bytes()[0])
             .find_map(|bucket| Some(bucket[bucket.binary_search_by_key(&claim, Answered::claim).ok()?].first()))
     }

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::key::{Claim, Id, KeyHash, TraceId};
 use crate::policy::generations::Loss;
+pub use crate::policy::outcome::Cause;
 
 /// A write, as it is entered before its first byte.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -75,26 +76,6 @@ impl From<Cause> for Grounds {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    Timeout,
-    ConnectionLost,
-    BadResponse,
-    /// The gateway's answer counts as one.
-    Failure,
-    KeyInUse,
-    ResendRefused,
-    CallerLeft,
-    /// It was in flight when its sidecar was stopped or killed.
-    SidecarDied,
-    /// It was in flight on a replica that the fleet has lost touch with.
-    ReplicaLost,
-    /// Of a later release in the same fleet.
-    #[serde(other)]
-    Other,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Doubt {
     pub write: Arc<Write>,
@@ -103,15 +84,15 @@ pub struct Doubt {
 
 /// The write that holds a claim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct First {
+pub struct OriginalRequest {
     pub time: u64,
-    pub state: Progress,
+    pub state: WriteState,
     pub status: Option<u16>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Progress {
+pub enum WriteState {
     InFlight,
     InDoubt,
     Answered,

@@ -20,13 +20,13 @@ use std::time::Duration;
 
 pub use disk::Disk;
 pub use doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS};
-pub use entry::{Cause, Doubt, Ending, Event, First, Grounds, Override, Progress, Roster, Write};
+pub use entry::{Cause, Doubt, Ending, Event, Grounds, OriginalRequest, Override, Roster, Write, WriteState};
 use folder::Folder;
 pub use folder::OpenError;
 pub use limits::{Capacity, Limits};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 pub use scan::{Piece, Scan};
-pub use state::{Known, State};
+pub use state::{Lookup, State};
 use tokio::sync::{Notify, oneshot};
 
 use crate::clock::unix_millis;

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use super::claims::Answered;
-use super::entry::{Doubt, Event, First};
+use super::entry::{Doubt, Event, OriginalRequest};
 use super::state::State;
 use crate::key::Id;
 use crate::policy::generations::Cursor;
@@ -57,7 +57,7 @@ impl Piece {
             Self::Doubts(doubts) => doubts.into_iter().map(Event::Doubted).collect(),
             Self::Claims { at, claims } => {
                 let event = |answered: &Answered| {
-                    let First { time, status, .. } = answered.first();
+                    let OriginalRequest { time, status, .. } = answered.first();
                     Event::Claimed { at, claim: answered.claim(), time, status }
                 };
                 claims.iter().map(event).collect()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::claims::{Answered, Claims};
 use super::doubts::Doubts;
-use super::entry::{Doubt, Ending, Event, First, Override, Progress, Roster, Write};
+use super::entry::{Doubt, Ending, Event, OriginalRequest, Override, Roster, Write, WriteState};
 use super::limits::Limits;
 use crate::key::{Id, KeyHash};
 use crate::policy::sent_keys::SentKeys;
@@ -37,12 +37,12 @@ pub struct State {
 
 /// What is known of a write that is about to be refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Known {
+pub enum Lookup {
     New,
     /// It may not be new, for all that is known.
     Unchecked,
     SentBefore,
-    Duplicate(First),
+    Duplicate(OriginalRequest),
 }
 
 impl State {
@@ -97,24 +97,24 @@ impl State {
     }
 
     /// Says nothing of gaps. The write itself, if it has been entered, is left out.
-    pub fn look_up(&self, write: &Write) -> Known {
+    pub fn look_up(&self, write: &Write) -> Lookup {
         if let Some(first) = self.first_with_claim(write) {
-            return Known::Duplicate(first);
+            return Lookup::Duplicate(first);
         }
         let is_known =
             |&key: &KeyHash| self.open_with(key).any(|id| id != write.id) || self.contents.keys.contains(key.0);
-        if write.keys.iter().any(is_known) { Known::SentBefore } else { Known::New }
+        if write.keys.iter().any(is_known) { Lookup::SentBefore } else { Lookup::New }
     }
 
-    pub fn first_with_claim(&self, write: &Write) -> Option<First> {
+    pub fn first_with_claim(&self, write: &Write) -> Option<OriginalRequest> {
         let (claim, &key) = write.claim.zip(write.keys.first())?;
         let Contents { in_flight, doubts, claims, .. } = &self.contents;
         let open = self.open_with(key).filter(|&id| id != write.id).find_map(|id| {
             let (other, state, status) = match doubts.get(id) {
-                Some(doubt) => (doubt.write, Progress::InDoubt, doubt.grounds.status),
-                None => (in_flight.get(&id)?.write.clone(), Progress::InFlight, None),
+                Some(doubt) => (doubt.write, WriteState::InDoubt, doubt.grounds.status),
+                None => (in_flight.get(&id)?.write.clone(), WriteState::InFlight, None),
             };
-            write.is_duplicate_of(&other).then_some(First { time: id.millis(), state, status })
+            write.is_duplicate_of(&other).then_some(OriginalRequest { time: id.millis(), state, status })
         });
         open.or_else(|| claims.get(claim))
     }

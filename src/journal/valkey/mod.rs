@@ -24,7 +24,7 @@ use tokio::sync::{Notify, oneshot, watch};
 
 use crate::clock;
 use crate::config::FleetConfig;
-use crate::journal::store::{Doubt, Ending, First, Known, Override, Progress, Store, Write};
+use crate::journal::store::{Doubt, Ending, Lookup, OriginalRequest, Override, Store, Write, WriteState};
 use crate::key::{Id, KeyHash};
 use crate::policy::Moment;
 use crate::policy::breaker::State;
@@ -81,13 +81,13 @@ pub struct RouteStatus {
 }
 
 /// An operation whose result is still to come.
-pub struct Asked {
+pub struct Confirmation {
     fleet: Arc<Fleet>,
     reply: Option<oneshot::Receiver<String>>,
     due: Moment,
 }
 
-impl Asked {
+impl Confirmation {
     /// `None` if Valkey is away. Once one call has waited in vain, none waits until it is back.
     async fn result(self) -> Option<String> {
         let result = clock::before(self.due, self.reply?).await;
@@ -98,27 +98,27 @@ impl Asked {
     }
 
     /// Says whether Valkey has it.
-    pub async fn confirmed(self) -> bool {
+    pub async fn wait(self) -> bool {
         self.result().await.is_some()
     }
 
-    pub async fn known(self) -> Known {
+    pub async fn known(self) -> Lookup {
         match self.result().await.as_deref() {
-            Some("new") => Known::New,
-            Some("sent_before") => Known::SentBefore,
-            Some(holder) => first(holder).map_or(Known::Unchecked, Known::Duplicate),
-            None => Known::Unchecked,
+            Some("new") => Lookup::New,
+            Some("sent_before") => Lookup::SentBefore,
+            Some(holder) => first(holder).map_or(Lookup::Unchecked, Lookup::Duplicate),
+            None => Lookup::Unchecked,
         }
     }
 }
 
 /// From a claim's value: an id, a state and a status.
-fn first(holder: &str) -> Option<First> {
+fn first(holder: &str) -> Option<OriginalRequest> {
     let mut words = holder.split(' ');
     let time = words.next()?.parse::<Id>().ok()?.millis();
     let state =
-        Progress::deserialize(words.next()?.into_deserializer()).map_err(|_: serde::de::value::Error| ()).ok()?;
-    Some(First { time, state, status: words.next()?.parse().ok().filter(|&status| status > 0) })
+        WriteState::deserialize(words.next()?.into_deserializer()).map_err(|_: serde::de::value::Error| ()).ok()?;
+    Some(OriginalRequest { time, state, status: words.next()?.parse().ok().filter(|&status| status > 0) })
 }
 
 impl Fleet {
@@ -154,7 +154,7 @@ impl Fleet {
 
     /// Tells the others that Valkey has all that this replica ever sent.
     pub async fn leave(self: &Arc<Self>) {
-        self.insist(Operation::new("goodbye", &clock::unix_millis())).confirmed().await;
+        self.insist(Operation::new("goodbye", &clock::unix_millis())).wait().await;
         self.stop.notify_one();
     }
 
@@ -164,12 +164,12 @@ impl Fleet {
         self.stop.notify_one();
     }
 
-    pub fn begin(self: &Arc<Self>, write: &Write) -> Asked {
+    pub fn begin(self: &Arc<Self>, write: &Write) -> Confirmation {
         let claimant = write.claim.map(|_| write.id);
         self.ask(Operation { claimant, ..Operation::new("begin", write).with_proof(claimant.is_some()) })
     }
 
-    pub fn end(self: &Arc<Self>, write: Arc<Write>, ending: Ending) -> Asked {
+    pub fn end(self: &Arc<Self>, write: Arc<Write>, ending: Ending) -> Confirmation {
         let frees_claim = ending.frees_claim();
         self.ask(match ending {
             Ending::NotSent => Operation::new("not_sent", &write),
@@ -181,28 +181,28 @@ impl Fleet {
         })
     }
 
-    pub async fn look_up(self: &Arc<Self>, write: &Write) -> Known {
+    pub async fn look_up(self: &Arc<Self>, write: &Write) -> Lookup {
         match self.is_usable() {
             true => self.ask(Operation::new("look_up", write).with_proof(true)).known().await,
-            false => Known::Unchecked,
+            false => Lookup::Unchecked,
         }
     }
 
     /// Takes in what has changed in the fleet, and says whether it could.
     pub async fn refresh(self: &Arc<Self>) -> bool {
-        self.is_usable() && self.ask(Operation::new("heartbeat", &()).with_proof(true)).confirmed().await
+        self.is_usable() && self.ask(Operation::new("heartbeat", &()).with_proof(true)).wait().await
     }
 
-    pub fn resolve(self: &Arc<Self>, id: Id, was_made: bool) -> Asked {
+    pub fn resolve(self: &Arc<Self>, id: Id, was_made: bool) -> Confirmation {
         self.insist(Operation::new("resolve", &json!({ "id": id, "was_made": was_made })))
     }
 
-    pub fn order(self: &Arc<Self>, order: &Override) -> Asked {
+    pub fn order(self: &Arc<Self>, order: &Override) -> Confirmation {
         self.insist(Operation::new("order", order))
     }
 
     pub async fn accept_gap(self: &Arc<Self>) -> bool {
-        self.is_usable() && self.insist(Operation::new("accept_gap", &())).confirmed().await
+        self.is_usable() && self.insist(Operation::new("accept_gap", &())).wait().await
     }
 
     pub async fn replicas(self: &Arc<Self>) -> Option<Vec<Replica>> {
@@ -236,15 +236,15 @@ impl Fleet {
         self.is_usable.load(Relaxed)
     }
 
-    fn ask(self: &Arc<Self>, operation: Operation) -> Asked {
+    fn ask(self: &Arc<Self>, operation: Operation) -> Confirmation {
         self.send(operation, self.is_usable().then_some(self.config.timeout))
     }
 
-    fn insist(self: &Arc<Self>, operation: Operation) -> Asked {
+    fn insist(self: &Arc<Self>, operation: Operation) -> Confirmation {
         self.send(operation, Some(PATIENCE.max(self.config.timeout)))
     }
 
-    fn send(self: &Arc<Self>, mut operation: Operation, patience: Option<Duration>) -> Asked {
+    fn send(self: &Arc<Self>, mut operation: Operation, patience: Option<Duration>) -> Confirmation {
         let reply;
         (operation.reply, reply) = patience.map(|_| oneshot::channel()).unzip();
         self.outbox.lock().push(operation);
@@ -252,6 +252,6 @@ impl Fleet {
         if patience.is_some() {
             self.has_work.notify_one();
         }
-        Asked { fleet: self.clone(), reply, due: clock::now() + patience.unwrap_or_default() }
+        Confirmation { fleet: self.clone(), reply, due: clock::now() + patience.unwrap_or_default() }
     }
 }

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::outbox::{Operation, Outbox};
 use crate::clock::unix_millis;
-use crate::journal::store::{First, Piece, Scan, State, Store};
+use crate::journal::store::{OriginalRequest, Piece, Scan, State, Store};
 use crate::key::{Id, KeyHash};
 
 const ITEMS_AN_OPERATION: usize = 1000;
@@ -69,7 +69,7 @@ impl Restore {
             }
             Piece::Claims { at, claims } => {
                 let rows = claims.iter().map(|answered| {
-                    let First { time, status, .. } = answered.first();
+                    let OriginalRequest { time, status, .. } = answered.first();
                     (answered.claim(), format!("{} answered {}", Id::new(time, 0), status.unwrap_or(0)))
                 });
                 push_items(outbox, "restore_claims", &rows.collect::<Vec<_>>(), lasts(at));

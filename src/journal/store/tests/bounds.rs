@@ -43,7 +43,7 @@ fn the_oldest_doubts_go_when_they_are_too_many_or_too_old() {
     (2..most as u64 + 2).for_each(|number| store.record(doubt(write(number, now))));
     assert_eq!((store.state().doubts_by_route()["cobrança"], store.dropped_doubts.get()), (most, 1));
     assert_eq!(store.state().contents.doubts.oldest(), Some(Id::new(now, 2)));
-    assert!(matches!(store.state().look_up(&repeat(1, now)), Known::Duplicate(_)));
+    assert!(matches!(store.state().look_up(&repeat(1, now)), Lookup::Duplicate(_)));
 
     store.state().set_limits(limits(4 * MIB));
     (0..2).for_each(|_| store.expire());
@@ -68,7 +68,7 @@ fn a_full_memory_of_keys_leaves_the_claims_whole_and_its_gap_outlasts_a_snapshot
     (0..200).for_each(|_| state.apply(random_keys(&mut rng, 1000, THEN)));
     for state in [&state, &state_of(snapshot(&state))] {
         assert_eq!((state.key_gap_until(), state.claim_gap_until()), (THEN + HOUR, 0));
-        assert!(matches!(state.look_up(&repeat(1, THEN)), Known::Duplicate(_)));
+        assert!(matches!(state.look_up(&repeat(1, THEN)), Lookup::Duplicate(_)));
     }
 }
 

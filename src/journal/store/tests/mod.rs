@@ -206,16 +206,16 @@ fn the_sample_of_format_1_opens() {
     assert_eq!((folder.id, gap), (Id::new(THEN, 1), None));
     assert!(events.ends_with(&history()));
     let state = state_of(events);
-    let first = |state, status| Known::Duplicate(First { time: THEN, state, status });
+    let first = |state, status| Lookup::Duplicate(OriginalRequest { time: THEN, state, status });
     let known = [99, 1, 2, 3, 4, 7, 10].map(|number| state.look_up(&repeat(number, THEN)));
     let expected = [
-        first(Progress::Answered, Some(200)),
-        Known::New,
-        first(Progress::Answered, Some(201)),
-        first(Progress::InDoubt, None),
-        first(Progress::InFlight, None),
-        Known::SentBefore,
-        Known::SentBefore,
+        first(WriteState::Answered, Some(200)),
+        Lookup::New,
+        first(WriteState::Answered, Some(201)),
+        first(WriteState::InDoubt, None),
+        first(WriteState::InFlight, None),
+        Lookup::SentBefore,
+        Lookup::SentBefore,
     ];
     assert_eq!(known, expected);
 }
@@ -242,7 +242,7 @@ fn frequent_restarts_do_not_keep_a_key_for_longer() {
         answer(&mut state, write(minute, now));
         state = state_of(snapshot(&state));
         state.expire_keys(now);
-        let is_known = state.look_up(&repeat(0, now)) != Known::New;
+        let is_known = state.look_up(&repeat(0, now)) != Lookup::New;
         assert!(if is_known { minute < 68 } else { minute > 60 }, "{minute}");
     }
 }
