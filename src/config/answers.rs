@@ -13,7 +13,7 @@ use super::schema::list_of;
 use super::{file, limits};
 use crate::http::fields::{Field, Message};
 use crate::policy::health::CallOutcome;
-use crate::policy::response::Rule;
+use crate::policy::response::{Rule, RuleOutcome};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct AnswerRule {
@@ -123,6 +123,22 @@ impl Kind for CallOutcome {
     }
 }
 
+pub const OUTCOMES: [(&str, RuleOutcome); 3] =
+    [("in_doubt", RuleOutcome::InDoubt), ("answered", RuleOutcome::Answered), ("not_made", RuleOutcome::NotMade)];
+
+impl Kind for RuleOutcome {
+    type Value = Self;
+
+    fn read(value: &Value) -> Result<Self, String> {
+        let outcome = OUTCOMES.into_iter().find(|(word, _)| is_word(value, word)).map(|(_, outcome)| outcome);
+        outcome.ok_or("expected \"in_doubt\", \"answered\" or \"not_made\"".to_owned())
+    }
+
+    fn schema() -> Json {
+        json!({ "enum": OUTCOMES.map(|(word, _)| word) })
+    }
+}
+
 pub fn resolve(table: &[&str], typed: &[file::Answer]) -> Result<Arc<[AnswerRule]>, Problem> {
     let rule = |(index, typed): (usize, &file::Answer)| {
         let problem = |key, fix: &str| Problem::at(&[table, &["answers", &index.to_string(), key]].concat(), fix);
@@ -154,12 +170,13 @@ pub fn resolve(table: &[&str], typed: &[file::Answer]) -> Result<Arc<[AnswerRule
             }
             (None, None) => None,
         };
-        let counts_as =
-            typed.counts_as.0.ok_or_else(|| problem("counts_as", "is missing: add counts_as = \"failure\""))?;
+        if typed.counts_as.0.is_none() && typed.outcome.0.is_none() {
+            return Err(problem("counts_as", "is missing: add counts_as = \"failure\", or an outcome"));
+        }
         Ok(AnswerRule {
             statuses: typed.status.get().unwrap_or_default(),
             field,
-            says: Rule { counts_as: Some(counts_as), outcome: None },
+            says: Rule { counts_as: typed.counts_as.0, outcome: typed.outcome.0 },
         })
     };
     typed.iter().enumerate().map(rule).collect()

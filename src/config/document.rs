@@ -42,16 +42,20 @@ fn table_at<'a, 'text>(table: &'a DeTable<'text>, key: &str) -> Option<&'a DeTab
     table.get(key)?.get_ref().as_table()
 }
 
-/// A setting's strings that have a variable. A field is one setting, although it is a table.
-fn with_variables<'a>(key: &[String], value: &'a DeValue<'_>) -> Vec<&'a str> {
-    const FIELDS: [&str; 4] = ["idempotency_key", "reference", "tenant", "field"];
-    let is_field = key.last().is_some_and(|name| FIELDS.contains(&&**name)) && (key.len() > 2 || key[0] == "defaults");
-    let parts = match value {
-        DeValue::Array(items) => items.iter().map(Spanned::get_ref).collect(),
-        DeValue::Table(table) if is_field => table.values().map(Spanned::get_ref).collect(),
-        _ => vec![value],
-    };
-    parts.into_iter().filter_map(DeValue::as_str).filter(|text| text.contains("${")).collect()
+/// Returns whether the key names a field, a list of fields or a condition. Each is one setting, although it has tables.
+fn is_compound(key: &[String]) -> bool {
+    const COMPOUND: [&str; 5] = ["idempotency_key", "reference", "tenant", "field", "when"];
+    key.last().is_some_and(|name| COMPOUND.contains(&&**name)) && (key.len() > 2 || key[0] == "defaults")
+}
+
+/// Returns a setting's strings that have a variable.
+fn with_variables<'a>(value: &'a DeValue<'_>, is_compound: bool) -> Vec<&'a str> {
+    let inner = |value: &'a Spanned<DeValue<'_>>| with_variables(value.get_ref(), is_compound);
+    match value {
+        DeValue::Array(items) => items.iter().flat_map(inner).collect(),
+        DeValue::Table(table) if is_compound => table.values().flat_map(inner).collect(),
+        _ => value.as_str().into_iter().filter(|text| text.contains("${")).collect(),
+    }
 }
 
 struct Walk<'a> {
@@ -65,7 +69,7 @@ impl Walk<'_> {
     fn table(&mut self, table: &mut DeTable<'_>, depth: usize) -> Result<(), Problem> {
         for (name, value) in table.iter_mut() {
             self.key.push(name.get_ref().to_string());
-            let typed = with_variables(&self.key, value.get_ref());
+            let typed = with_variables(value.get_ref(), is_compound(&self.key));
             if typed.is_empty() || (self.keep)(&self.key, &typed) {
                 self.value(value, depth + 1)?;
             } else {
@@ -88,7 +92,7 @@ impl Walk<'_> {
             DeValue::Array(items) => items.iter_mut().enumerate().try_for_each(|(index, item)| {
                 // Each table in a list has keys of its own.
                 let length = self.key.len();
-                self.key.extend(item.get_ref().is_table().then(|| index.to_string()));
+                self.key.extend((item.get_ref().is_table() && !is_compound(&self.key)).then(|| index.to_string()));
                 self.value(item, depth + 1).inspect(|()| self.key.truncate(length))
             }),
             DeValue::String(text) => {
@@ -117,7 +121,7 @@ fn note_inherited(document: &DeTable<'_>, variables: &mut Variables) {
     let from_defaults = variables.keys_in("defaults");
     // A route's rules take the place of all of the defaults'.
     fn own_part(key: &[String]) -> &[String] {
-        if key.first().is_some_and(|first| first == "answers") { &key[..1] } else { key }
+        if key.first().is_some_and(|first| first != "breaker" && first != "retry") { &key[..1] } else { key }
     }
     let under = |table: &[&str], key: &[String]| -> Vec<String> {
         table.iter().map(|&part| part.to_owned()).chain(key.iter().cloned()).collect()

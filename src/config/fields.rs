@@ -4,9 +4,9 @@ use hyper::header::HeaderName;
 use serde_json::{Value as Json, json};
 use toml::Value;
 
-use super::kinds::{Header, Key, Kind, OrOff, is_word, text};
+use super::kinds::{Key, Kind, OrOff, is_word, items, text};
 use super::problem::Problem;
-use super::{Pattern, RouteConfig, file};
+use super::{Pattern, RouteConfig, file, header_names, limits};
 use crate::http::fields::Field;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,26 +76,27 @@ impl Kind for TypedField {
     }
 }
 
+pub struct TypedFields;
+
+impl Kind for TypedFields {
+    type Value = Vec<TypedField>;
+
+    fn read(value: &Value) -> Result<Self::Value, String> {
+        if !(1..=limits::FIELDS_IN_LIST).contains(&items(value).len()) {
+            return Err(format!("expected a list of 1 to {} fields", limits::FIELDS_IN_LIST));
+        }
+        items(value).iter().map(TypedField::read).collect()
+    }
+
+    fn schema() -> Json {
+        let field = TypedField::schema();
+        json!({ "anyOf": [{ "type": "array", "items": field, "minItems": 1, "maxItems": limits::FIELDS_IN_LIST }, field] })
+    }
+}
+
 fn header(typed: &str) -> Result<HeaderName, &'static str> {
-    const PARTS_OF_CREDENTIALS: [&str; 14] = [
-        "accesskey",
-        "apikey",
-        "auth",
-        "bearer",
-        "cookie",
-        "credential",
-        "jwt",
-        "passw",
-        "privatekey",
-        "secret",
-        "session",
-        "signature",
-        "subscriptionkey",
-        "token",
-    ];
     let name: HeaderName = typed.parse().map_err(|_| "expected a header's name alone, such as \"Order-Id\"")?;
-    let letters = name.as_str().replace(['-', '_'], "");
-    if !letters.contains("idempot") && PARTS_OF_CREDENTIALS.iter().any(|part| letters.contains(part)) {
+    if header_names::is_credential(name.as_str()) {
         return Err("this header holds a credential, which breakerd never keeps: name another field");
     }
     Ok(name)
@@ -109,21 +110,32 @@ pub fn resolve(
     defaults: &file::Route,
 ) -> Result<(), Problem> {
     let problem = |key, message: &str| Problem::at(&[table, &[key]].concat(), message);
-    let field = |key, own: &Key<OrOff<TypedField>>, inherited| match own.or(inherited).flatten() {
-        None => Ok(Vec::new()),
-        Some(TypedField::Other(field)) => Ok(vec![field]),
-        Some(TypedField::Placeholder(_)) if table == ["defaults"] => Ok(Vec::new()),
-        Some(TypedField::Placeholder(name)) => match segment(&route.path, &name) {
-            Ok(field) => Ok(vec![field]),
-            Err(cause) if own.0.is_some() => Err(problem(key, &format!("{cause}: put it in path once, in braces"))),
-            Err(cause) => Err(problem(key, &format!("{cause}, which [defaults] names: set {key} = \"off\" here"))),
-        },
+    let field = |key, own: &Key<OrOff<TypedFields>>, inherited| {
+        let typed = own.or(inherited).flatten().unwrap_or_default();
+        let mut fields = Vec::new();
+        for field in &typed {
+            match field {
+                TypedField::Other(field) => fields.push(field.clone()),
+                TypedField::Placeholder(name) => match segment(&route.path, name) {
+                    Ok(None) if table == ["defaults"] || own.0.is_none() => {}
+                    Ok(Some(field)) => fields.push(field),
+                    Ok(None) => return Err(problem(key, &format!("{NO_PLACEHOLDER}: put it in path once, in braces"))),
+                    Err(cause) => return Err(problem(key, &format!("{cause}: put it in path once, in braces"))),
+                },
+            }
+        }
+        if fields.is_empty() && !typed.is_empty() && table != ["defaults"] {
+            return Err(problem(key, &format!("{NO_PLACEHOLDER}, which [defaults] names: set {key} = \"off\" here")));
+        }
+        Ok(fields)
     };
     route.idempotency_key = field("idempotency_key", &typed.idempotency_key, &defaults.idempotency_key)?;
     route.reference = field("reference", &typed.reference, &defaults.reference)?;
     route.tenant = field("tenant", &typed.tenant, &defaults.tenant)?;
 
-    if matches!(&route.idempotency_key[..], [Field::Header(name)] if Header::is_on_every_call(name)) {
+    let is_no_key =
+        |field: &Field| matches!(field, Field::Header(name) if header_names::is_on_every_call(name.as_str()));
+    if route.idempotency_key.iter().any(is_no_key) {
         let fix = "this header is no idempotency key, so new payments would be taken for repeats: name another field";
         return Err(problem("idempotency_key", fix));
     }
@@ -135,11 +147,12 @@ pub fn resolve(
     Err(problem("repeats", &format!("refuses a write's repeats, but {conflict}: set repeats = \"relay\" here")))
 }
 
-fn segment(path: &Pattern, name: &str) -> Result<Field, &'static str> {
+const NO_PLACEHOLDER: &str = "the route's path has no such placeholder";
+
+fn segment(path: &Pattern, name: &str) -> Result<Option<Field>, &'static str> {
     let mut indexes = path.placeholders().filter(|&(_, other)| other == name).map(|(index, _)| index);
     match (indexes.next(), indexes.next()) {
-        (Some(index), None) => Ok(Field::Path(index)),
-        (None, _) => Err("the route's path has no such placeholder"),
+        (index, None) => Ok(index.map(Field::Path)),
         _ => Err("the route's path has more than one such placeholder"),
     }
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use super::answers::{AnyStatuses, Literal, Literals};
 use super::document::Document;
-use super::fields::TypedField;
+use super::fields::{TypedField, TypedFields};
 use super::fleet::{Name, Password};
 use super::holds::{IsOpen, Reason, RouteNames, Time};
 use super::kinds::{
@@ -19,11 +19,12 @@ use super::kinds::{
 };
 use super::memory::MaxMemory;
 use super::problem::{Problem, closest};
-use super::{AccessLog, EgressProxy, FleetUrl, Pattern, Protocol, Repeats, StateDir, Url};
+use super::{AccessLog, EgressProxy, FleetUrl, Pattern, Protocol, Repeats, StateDir, Url, When};
 use crate::policy::breaker::Mode;
 use crate::policy::grpc;
 use crate::policy::health::CallOutcome;
 use crate::policy::rate::Rate;
+use crate::policy::response::RuleOutcome;
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -133,6 +134,8 @@ pub struct Upstream {
     pub egress_proxy: Key<EgressProxy>,
     /// The most attempts of all its routes together, such as "100/s". In a fleet, of all replicas together.
     pub rate_limit: Key<Rate>,
+    /// How long the gateway honours an idempotency key. After that, a repeat of a write in doubt is refused.
+    pub key_lifetime: Key<Period>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -146,10 +149,14 @@ pub struct Route {
     pub exact: Key<Flag>,
     /// The methods to match. Without it, all match.
     pub methods: Key<Methods>,
+    /// A condition on a header or a query parameter, such as { header = "SOAPAction", contains = "Query" }.
+    pub when: Key<When>,
     /// Remove the matched prefix before relaying.
     pub strip_prefix: Key<Flag>,
     /// This route's POSTs change nothing, so they are retried like GETs. Never set it for a payment.
     pub read_only: Key<Flag>,
+    /// This route's GETs move money, so they are treated as writes.
+    pub get_is_write: Key<Flag>,
     /// The limit from the whole request's arrival to the answer's head, and for a silence in a body.
     pub timeout: Key<Period>,
     /// The largest request body.
@@ -159,11 +166,11 @@ pub struct Route {
     /// The most attempts on this route, such as "25/s". In a fleet, of all replicas together.
     pub rate_limit: Key<OrOff<Rate>>,
     /// Where a write's key is, besides the usual headers. It doesn't opt in to resends.
-    pub idempotency_key: Key<OrOff<TypedField>>,
+    pub idempotency_key: Key<OrOff<TypedFields>>,
     /// Where your own id for the payment is. It is kept and logged in clear.
-    pub reference: Key<OrOff<TypedField>>,
+    pub reference: Key<OrOff<TypedFields>>,
     /// Where the account that a call is made for is named. It is kept and logged in clear.
-    pub tenant: Key<OrOff<TypedField>>,
+    pub tenant: Key<OrOff<TypedFields>>,
     /// "refuse" sends no write twice, for a gateway that honours no key.
     pub repeats: Key<Repeats>,
     /// What answers count as. The first rule that matches decides; with none, failure_statuses does.
@@ -177,7 +184,7 @@ pub struct Route {
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a rule")]
-#[schemars(extend("required" = ["counts_as"]))]
+#[schemars(extend("anyOf" = [{ "required": ["counts_as"] }, { "required": ["outcome"] }]))]
 pub struct Answer {
     /// The statuses that the rule is for. Without it, any.
     pub status: Key<AnyStatuses>,
@@ -189,6 +196,8 @@ pub struct Answer {
     pub contains: Key<Literal>,
     /// What the answer then counts as.
     pub counts_as: Key<CallOutcome>,
+    /// What became of a write that got this answer. "not_made" frees its key.
+    pub outcome: Key<RuleOutcome>,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -255,12 +264,14 @@ impl File {
 
 impl Route {
     /// The keys that can't have a default, and whether each is set.
-    pub fn own_keys(&self) -> [(&'static str, bool); 6] {
+    pub fn own_keys(&self) -> [(&'static str, bool); 8] {
         [
             ("upstream", self.upstream.0.is_some()),
             ("path", self.path.0.is_some()),
             ("exact", self.exact.0.is_some()),
             ("methods", self.methods.0.is_some()),
+            ("when", self.when.0.is_some()),
+            ("get_is_write", self.get_is_write.0.is_some()),
             ("strip_prefix", self.strip_prefix.0.is_some()),
             ("read_only", self.read_only.0.is_some()),
         ]

@@ -146,31 +146,6 @@ impl Kind for Flag {
 /// The name of a header that can hold an idempotency key.
 pub struct Header;
 
-impl Header {
-    /// Such a header is on calls that have no key too, so it tells no payment from another.
-    pub fn is_on_every_call(name: &HeaderName) -> bool {
-        const PARTS_OF_OTHERS: [&str; 16] = [
-            "accept",
-            "agent",
-            "api-key",
-            "apikey",
-            "auth",
-            "content-",
-            "cookie",
-            "date",
-            "host",
-            "secret",
-            "signature",
-            "token",
-            "traceparent",
-            "tracestate",
-            "version",
-            "account",
-        ];
-        !name.as_str().contains("idempot") && PARTS_OF_OTHERS.iter().any(|part| name.as_str().contains(part))
-    }
-}
-
 impl Kind for Header {
     type Value = HeaderName;
 
@@ -180,7 +155,7 @@ impl Kind for Header {
                 Err("expected a header's name, such as \"Idempotency-Key\": to resend nothing, remove the key"
                     .to_owned())
             }
-            Ok(name) if Self::is_on_every_call(&name) => {
+            Ok(name) if super::header_names::is_on_every_call(name.as_str()) => {
                 Err("this header is no idempotency key, so payments would be made twice: name the gateway's key header"
                     .into())
             }

@@ -14,7 +14,7 @@ pub const VALUE_BYTES: usize = 8 << 10;
 pub const LIST_ITEMS: usize = 1_000;
 pub const DEPTH: usize = 10;
 /// More than `[defaults]` has keys, with those of its rules, so a file with more is about to be refused.
-pub const SETTINGS: usize = 50 + 4 * ANSWER_RULES;
+pub const SETTINGS: usize = 70 + 5 * ANSWER_RULES;
 
 /// The parser takes about a kilobyte for a table and 50 bytes for a token, before anything can be counted exactly.
 /// Both leave room for [`ROUTES`] routes with every default written out.
@@ -38,3 +38,4 @@ pub fn check_before_parsing(text: &str) -> Result<(), Problem> {
     Ok(())
 }
 pub const ANSWER_RULES: usize = 32;
+pub const FIELDS_IN_LIST: usize = 8;

@@ -8,6 +8,7 @@ mod file;
 mod files;
 mod fleet;
 mod fleet_url;
+mod header_names;
 mod holds;
 mod kinds;
 mod limits;
@@ -27,6 +28,7 @@ mod tls;
 mod token;
 mod url;
 mod variables;
+mod when;
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -56,6 +58,7 @@ pub use tls::Tls;
 pub use token::Token;
 pub use url::Url;
 use variables::Variables;
+pub use when::{When, WhenMatch};
 
 use crate::http::fields::Field;
 use crate::net::Listen;
@@ -138,6 +141,7 @@ pub struct RouteConfig {
     pub exact: bool,
     /// `None` matches every method.
     pub methods: Option<Vec<Method>>,
+    pub when: Option<When>,
     pub strip_prefix: bool,
     /// Its POSTs are reads. Every other method keeps its meaning.
     pub read_only: bool,

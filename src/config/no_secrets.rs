@@ -15,7 +15,9 @@ use super::{Files, Source, document, file, fleet, resolve, tls};
 use crate::net::Listen;
 
 /// Where one of these is left out, other settings may seem wrong although they are right.
-const INTERDEPENDENT: [&str; 13] = [
+const INTERDEPENDENT: [&str; 15] = [
+    "when",
+    "get_is_write",
     "upstream",
     "path",
     "exact",
@@ -32,7 +34,7 @@ const INTERDEPENDENT: [&str; 13] = [
 ];
 
 /// A route's settings that the stop grace depends on. What routes match decides whether another is implied.
-const IN_STOP_GRACE: [&str; 5] = ["timeout", "upstream", "path", "exact", "methods"];
+const IN_STOP_GRACE: [&str; 6] = ["when", "timeout", "upstream", "path", "exact", "methods"];
 
 pub struct PartialCheck {
     /// A line for each thing that it could not check.

@@ -122,7 +122,7 @@ fn upstreams(
             max_connection_age: typed.max_connection_age.0.unwrap_or(Duration::from_secs(300)),
             preserve_header_case: file.preserve_header_case.0.unwrap_or(false),
             rate_limit: typed.rate_limit.0,
-            key_lifetime: None,
+            key_lifetime: typed.key_lifetime.0,
             egress_proxy: typed.egress_proxy.get(),
             tls: match &mut tls {
                 Some(tls) => tls.read(key, typed, &url)?,

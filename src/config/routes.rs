@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use hyper::Method;
 use unicode_normalization::UnicodeNormalization;
 
 use super::problem::{Problem, closest};
-use super::{RouteConfig, Segment, UpstreamConfig, answers, fields, file, limits};
+use super::{Repeats, RouteConfig, Segment, UpstreamConfig, When, answers, fields, file, limits};
 use crate::policy::breaker::{self, Auto};
 use crate::policy::limiter::DEFAULT_MAX_IN_FLIGHT;
 use crate::policy::retry;
@@ -48,8 +49,9 @@ pub fn resolve(file: &file::File, upstreams: &[UpstreamConfig]) -> Result<Vec<Ro
                 let fix = "no route leads here, and none is implied where upstreams share an address: add a route";
                 return Err(Problem::at(&["upstreams", key], fix));
             }
-        } else if !own().any(|route| route.path.segments.is_empty() && !route.exact && route.methods.is_none())
-            && !routes.iter().any(|route| route.name == upstream.name)
+        } else if !own().any(|route| {
+            route.path.segments.is_empty() && !route.exact && route.methods.is_none() && route.when.is_none()
+        }) && !routes.iter().any(|route| route.name == upstream.name)
         {
             routes.push(RouteConfig {
                 name: upstream.name.clone(),
@@ -99,8 +101,9 @@ pub fn checked_names<'a>(table: &str, keys: impl Iterator<Item = &'a String>) ->
 
 /// `[routes.chrage.breaker]` would make a new route that matches everything, and leave `charge` as it was.
 fn refuse_misspelt(file: &file::File) -> Result<(), Problem> {
-    let says_what_it_matches =
-        |route: &file::Route| route.path.0.is_some() || route.methods.0.is_some() || route.upstream.0.is_some();
+    let says_what_it_matches = |route: &file::Route| {
+        route.path.0.is_some() || route.methods.0.is_some() || route.upstream.0.is_some() || route.when.0.is_some()
+    };
     let others = || file.routes.iter().filter(|(_, other)| says_what_it_matches(other)).map(|(name, _)| name.as_str());
     let unclear =
         (file.routes.iter()).filter(|(key, typed)| !says_what_it_matches(typed) && !file.upstreams.contains_key(*key));
@@ -151,7 +154,8 @@ fn route(
         exact: typed.exact.0.unwrap_or(false),
         methods: typed.methods.get(),
         read_only: typed.read_only.0.unwrap_or(false),
-        get_is_write: false,
+        get_is_write: typed.get_is_write.0.unwrap_or(false),
+        when: typed.when.get(),
         strip_prefix: typed.strip_prefix.0.unwrap_or(false),
         timeout: typed.timeout.or(&defaults.timeout).unwrap_or(Duration::from_secs(60)),
         max_request_body: typed.max_request_body.or(&defaults.max_request_body).unwrap_or(16 << 20),
@@ -169,7 +173,24 @@ fn route(
     };
     fields::resolve(table, &mut route, typed, defaults)?;
     refuse_unsafe_read_only(table, &route)?;
+    refuse_unclear_get(table, &route, typed)?;
     Ok(route)
+}
+
+fn refuse_unclear_get(table: &[&str], route: &RouteConfig, typed: &file::Route) -> Result<(), Problem> {
+    let names_get = route.methods.as_ref().map(|methods| methods.contains(&Method::GET));
+    let fix = match typed.get_is_write.0 {
+        None if route.repeats == Repeats::Refuse && names_get == Some(true) => {
+            "is missing, and the route names GET and refuses repeats: add get_is_write = true if a GET here moves \
+             money, or get_is_write = false if it only reads"
+        }
+        Some(true) if names_get == Some(false) => {
+            "has no effect, since methods leaves out GET: add GET, or remove this"
+        }
+        Some(true) if route.read_only => "says that this route moves money, and read_only that it doesn't: remove one",
+        _ => return Ok(()),
+    };
+    Err(Problem::at(&[table, &["get_is_write"]].concat(), fix))
 }
 
 /// A payment that is taken for a read would be sent again.
@@ -177,7 +198,8 @@ fn refuse_unsafe_read_only(table: &[&str], route: &RouteConfig) -> Result<(), Pr
     let refuse = |fix| Err(Problem::at(&[table, &["read_only"]].concat(), fix));
     if !route.read_only {
         Ok(())
-    } else if !route.exact && route.path.segments.iter().all(|segment| *segment == Segment::Any) {
+    } else if !route.exact && route.when.is_none() && route.path.segments.iter().all(|segment| *segment == Segment::Any)
+    {
         refuse("would cover every path, so payments would be made twice: set path to the endpoint that only reads")
     } else if route.resend_writes_with_header.is_some() {
         refuse("says that this route's POSTs are reads, and resend_writes_with_header that they are writes: remove one")
@@ -256,11 +278,18 @@ fn refuse_ties(file: &file::File, routes: &[RouteConfig], upstreams: &[UpstreamC
         let methods = route.methods.as_ref().map_or(vec![None], |methods| methods.iter().map(Some).collect());
         for method in methods {
             let other = *claimed
-                .entry((upstreams[route.upstream].address, &route.path.segments, route.exact, method))
+                .entry((
+                    upstreams[route.upstream].address,
+                    &route.path.segments,
+                    route.exact,
+                    method,
+                    route.when.as_ref().map(When::canonical),
+                ))
                 .or_insert(&route.name);
             if *other != route.name {
                 let method = method.map_or("every method", |method| method.as_str());
-                let message = format!("ties with route {other:?} for {method}: give one a different path or methods");
+                let message =
+                    format!("ties with route {other:?} for {method}: give one a different path, methods or when");
                 return Err(Problem::at(&["routes", key, "path"], message));
             }
         }

@@ -74,7 +74,7 @@ impl<K: Kind> JsonSchema for Key<K> {
     }
 }
 
-fn or_variable(mut schema: Value) -> Value {
+pub(super) fn or_variable(mut schema: Value) -> Value {
     let variable = json!({ "type": "string", "pattern": "\\$\\{" });
     if let Some(choices) = schema.get_mut("anyOf").and_then(Value::as_array_mut) {
         choices.push(variable);

@@ -81,12 +81,31 @@ impl Printer<'_, '_> {
         self.value(key, quoted(text))
     }
 
-    fn field(&mut self, key: &str, field: &Field, path: &Pattern) -> fmt::Result {
+    fn fields(&mut self, key: &str, fields: &[Field], path: &Pattern) -> fmt::Result {
+        let shown: Vec<_> = fields.iter().map(|field| format!("{{ {} }}", self.field(key, field, path))).collect();
+        match &shown[..] {
+            [] => Ok(()),
+            [only] => self.value(key, only),
+            _ => self.value(key, format_args!("[{}]", shown.join(", "))),
+        }
+    }
+
+    fn field(&self, key: &str, field: &Field, path: &Pattern) -> String {
         let (kind, name) = field.parts();
         let placeholder = path.placeholders().find(|&(index, _)| *field == Field::Path(index));
         let name = placeholder.map_or(&*name, |(_, name)| name);
-        let name = self.stand_in(&[key, kind]).map_or_else(|| quoted(name), toml::Value::from);
-        self.value(key, format_args!("{{ {kind} = {name} }}"))
+        format!("{kind} = {}", self.stand_in(&[key, kind]).map_or_else(|| quoted(name), toml::Value::from))
+    }
+
+    fn when(&mut self, when: &super::When, path: &Pattern) -> fmt::Result {
+        let (test, value) = match &when.test {
+            Test::Equals(values) => ("equals", toml::Value::Array(values.iter().map(quoted).collect())),
+            Test::Contains(part) => ("contains", quoted(part)),
+        };
+        let hidden =
+            super::header_names::is_credential(&when.field.parts().1.to_lowercase()).then(|| "(hidden)".into());
+        let value = self.stand_in(&["when", test]).or(hidden).map_or(value, toml::Value::from);
+        self.value("when", format!("{{ {}, {test} = {value} }}", self.field("when", &when.field, path)))
     }
 
     fn stand_in(&self, key: &[&str]) -> Option<String> {
@@ -147,6 +166,7 @@ fn upstream(out: &mut Printer<'_, '_>, upstream: &UpstreamConfig, config: &Confi
     out.text("idle_timeout", units::duration(upstream.idle_timeout))?;
     out.text("max_connection_age", units::duration(upstream.max_connection_age))?;
     upstream.rate_limit.iter().try_for_each(|&limit| out.text("rate_limit", super::rate::show(limit)))?;
+    upstream.key_lifetime.iter().try_for_each(|&time| out.text("key_lifetime", units::duration(time)))?;
     if upstream.address > 0 {
         out.text("listen", config.addresses[upstream.address])?;
     }
@@ -169,8 +189,10 @@ fn route(out: &mut Printer<'_, '_>, route: &RouteConfig, upstream: &UpstreamConf
     if let Some(methods) = &route.methods {
         out.value("methods", format_args!("{:?}", methods.iter().map(hyper::Method::as_str).collect::<Vec<_>>()))?;
     }
+    route.when.iter().try_for_each(|when| out.when(when, &route.path))?;
     out.value("strip_prefix", route.strip_prefix)?;
     out.value("read_only", route.read_only)?;
+    out.value("get_is_write", route.get_is_write)?;
     out.text("timeout", units::duration(route.timeout))?;
     out.text("max_request_body", units::size(route.max_request_body as u64))?;
     out.value("max_in_flight", route.max_in_flight)?;
@@ -178,7 +200,7 @@ fn route(out: &mut Printer<'_, '_>, route: &RouteConfig, upstream: &UpstreamConf
     let fields =
         [("idempotency_key", &route.idempotency_key), ("reference", &route.reference), ("tenant", &route.tenant)];
     for (key, field) in fields {
-        field.iter().try_for_each(|field| out.field(key, field, &route.path))?;
+        out.fields(key, field, &route.path)?;
     }
     out.text("repeats", route.repeats.name())?;
     out.table(&["routes", &route.name, "breaker"], "")?;
@@ -202,13 +224,15 @@ fn answer_rule(out: &mut Printer<'_, '_>, route: &RouteConfig, index: usize, rul
         out.value("status", toml::Value::Array(rule.statuses.iter().map(status).collect()))?;
     }
     if let Some((field, test)) = &rule.field {
-        out.field("field", field, &route.path)?;
+        out.fields("field", std::slice::from_ref(field), &route.path)?;
         match test {
             Test::Equals(values) => out.value("equals", toml::Value::Array(values.iter().map(quoted).collect()))?,
             Test::Contains(part) => out.text("contains", part)?,
         }
     }
-    rule.says.counts_as.iter().try_for_each(|counts_as| out.text("counts_as", counts_as.name()))
+    rule.says.counts_as.iter().try_for_each(|counts_as| out.text("counts_as", counts_as.name()))?;
+    let outcome = super::answers::OUTCOMES.into_iter().find(|&(_, outcome)| Some(outcome) == rule.says.outcome);
+    outcome.iter().try_for_each(|(word, _)| out.text("outcome", word))
 }
 
 fn retry(out: &mut Printer<'_, '_>, retry: &retry::Settings) -> fmt::Result {

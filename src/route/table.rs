@@ -8,44 +8,70 @@ use hyper::{HeaderMap, Method, Uri};
 use percent_encoding::percent_decode_str;
 
 use super::Route;
-use crate::config::Segment;
+use crate::config::{Segment, WhenMatch};
 
+/// The routes of one listening address, or the part of them below one path.
 #[derive(Default)]
 pub struct Table {
-    /// Boxed, since a map sets aside room for eleven values even when it holds one.
+    /// The subtrees are boxed because a map sets aside room for eleven values even when it holds one.
     literals: BTreeMap<Box<[u8]>, Box<Self>>,
+    /// This is the subtree for a `{name}` segment.
     any: Option<Box<Self>>,
-    exact: ByMethod,
-    prefix: ByMethod,
+    /// These routes end at this path. They are sorted by [`rank`].
+    routes: Vec<Arc<Route>>,
 }
 
-/// The routes of one path.
-#[derive(Default)]
-struct ByMethod {
-    named: Vec<(Method, Arc<Route>)>,
-    all: Option<Arc<Route>>,
+struct Request<'a> {
+    method: &'a Method,
+    target: &'a Uri,
+    headers: &'a HeaderMap,
+}
+
+/// The best match in a subtree.
+struct Match<'a> {
+    segments: usize,
+    /// This is `None` if the request is ambiguous. It then gets no route, not even a less specific one.
+    route: Option<&'a Arc<Route>>,
 }
 
 impl Table {
-    pub fn find(&self, method: &Method, target: &Uri, _headers: &HeaderMap) -> Option<&Arc<Route>> {
-        self.find_path(method, target.path())
+    pub fn find(&self, method: &Method, target: &Uri, headers: &HeaderMap) -> Option<&Arc<Route>> {
+        self.longest_match(&Request { method, target, headers }, target.path())?.route
     }
 
-    /// The longest match. Of two of one length the first found is kept, which is what makes a literal beat `{name}`.
-    fn find_path(&self, method: &Method, path: &str) -> Option<&Arc<Route>> {
-        let here = self.prefix.find(method);
+    /// Of two matches of one length the first is kept, which is what makes a literal segment beat `{name}`.
+    fn longest_match(&self, request: &Request<'_>, path: &str) -> Option<Match<'_>> {
         let path = path.trim_start_matches('/');
-        if path.is_empty() {
-            return self.exact.find(method).or(here);
-        }
-        if self.literals.is_empty() && self.any.is_none() {
-            return here;
+        if path.is_empty() || self.literals.is_empty() && self.any.is_none() {
+            return self.match_here(request, path.is_empty());
         }
         let (segment, rest) = path.split_once('/').unwrap_or((path, ""));
         let literal = self.literals.get(&*Cow::from(percent_decode_str(segment)));
-        let below = literal.into_iter().chain(&self.any).filter_map(|table| table.find_path(method, rest));
-        let length = |route: &Route| route.config.path.segments.len();
-        below.reduce(|first, second| if length(second) > length(first) { second } else { first }).or(here)
+        let below = literal.into_iter().chain(&self.any).filter_map(|table| table.longest_match(request, rest));
+        let longest = below.reduce(|first, second| if second.segments > first.segments { second } else { first });
+        longest.or_else(|| self.match_here(request, false))
+    }
+
+    fn match_here(&self, request: &Request<'_>, is_whole_path: bool) -> Option<Match<'_>> {
+        let mut best: Option<&Arc<Route>> = None;
+        for route in &self.routes {
+            let config = &route.config;
+            if best.is_some_and(|best| rank(best) != rank(route)) {
+                break;
+            }
+            let has_method = config.methods.as_ref().is_none_or(|methods| methods.contains(request.method));
+            if !has_method || config.exact && !is_whole_path {
+                continue;
+            }
+            let segments = config.path.segments.len();
+            let Some(when) = &config.when else { return Some(Match { segments, route: Some(route) }) };
+            match when.matches(request.target, request.headers, config.read_only) {
+                WhenMatch::No => {}
+                WhenMatch::Yes if best.is_none() => best = Some(route),
+                WhenMatch::Yes | WhenMatch::Ambiguous => return Some(Match { segments, route: None }),
+            }
+        }
+        best.map(|route| Match { segments: route.config.path.segments.len(), route: Some(route) })
     }
 
     fn insert(&mut self, route: &Arc<Route>) {
@@ -53,27 +79,22 @@ impl Table {
             Segment::Literal(text) => table.literals.entry(text.clone()).or_default(),
             Segment::Any => table.any.get_or_insert_default(),
         });
-        if route.config.exact { &mut table.exact } else { &mut table.prefix }.insert(route);
+        let position = table.routes.partition_point(|other| rank(other) <= rank(route));
+        table.routes.insert(position, route.clone());
     }
 }
 
-impl ByMethod {
-    fn find(&self, method: &Method) -> Option<&Arc<Route>> {
-        self.named.iter().find(|(named, _)| named == method).map(|(_, route)| route).or(self.all.as_ref())
-    }
-
-    fn insert(&mut self, route: &Arc<Route>) {
-        match &route.config.methods {
-            Some(methods) => self.named.extend(methods.iter().map(|method| (method.clone(), route.clone()))),
-            None => self.all = Some(route.clone()),
-        }
-    }
+/// Orders the routes of one path, lowest first: `exact` decides, then `methods`, then `when`.
+fn rank(route: &Route) -> [bool; 3] {
+    [!route.config.exact, route.config.methods.is_none(), route.config.when.is_none()]
 }
 
 impl<'a> FromIterator<&'a Arc<Route>> for Table {
     fn from_iter<I: IntoIterator<Item = &'a Arc<Route>>>(routes: I) -> Self {
         let mut table = Self::default();
-        routes.into_iter().for_each(|route| table.insert(route));
+        for route in routes {
+            table.insert(route);
+        }
         table
     }
 }

@@ -5,6 +5,7 @@ mod fleet;
 mod holds;
 mod limits;
 mod no_secrets;
+mod payments;
 mod reference;
 mod state_dir;
 mod variables;

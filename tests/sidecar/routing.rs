@@ -124,3 +124,61 @@ fn a_route_overrides_the_defaults_key_by_key() {
     assert_eq!(["/patient"; 3].map(|target| sidecar.post(target).status()), [500, 500, 503]);
     assert!(sidecar.route("patient")["retry_in_ms"].as_u64().unwrap() > 3_000_000);
 }
+
+#[test]
+fn a_condition_breaks_ties_and_an_ambiguous_request_gets_no_route() {
+    let mut routes = [
+        "ws = { path = '/ws' }",
+        "query = { path = '/ws', read_only = true, when = { header = 'SOAPAction', contains = 'Query' } }",
+        "refund = { path = '/ws', when = { header = 'SOAPAction', equals = ['urn:Refund', 'urn:QueryAndRefund'] } }",
+        "put = { path = '/ws', methods = ['PUT'] }",
+        "deep = { path = '/ws/deep' }",
+        "void = { path = '/ws/v2', when = { query = 'op', equals = 'void it' } }",
+        "search = { read_only = true, when = { header = 'Action', equals = 'Search' } }",
+    ];
+    let cases: [(_, &[&str], _); 18] = [
+        ("POST /ws", &[], Some("ws")),
+        ("POST /ws", &["SOAPAction: \"urn:Query\""], Some("query")),
+        ("POST /ws", &["soapaction: Query", "SOAPAction: QueryAgain"], Some("query")),
+        ("POST /ws", &["SOAPAction: urn:query"], Some("ws")),
+        ("POST /ws", &["SOAPAction: urn:Refund"], Some("refund")),
+        ("POST /ws", &["SOAPAction: \"urn:Refund\""], Some("refund")),
+        ("POST /ws", &["SOAPAction: urn:Refunds"], Some("ws")),
+        ("PUT /ws", &["SOAPAction: Query"], Some("put")),
+        ("POST /ws/deep", &["SOAPAction: urn:QueryAndRefund"], Some("deep")),
+        ("POST /ws/v2?a=1&op=void+it", &["SOAPAction: Query"], Some("void")),
+        ("POST /ws/v2?op=sale", &["SOAPAction: Query"], Some("query")),
+        ("POST /other", &["Action: Search"], Some("search")),
+        ("POST /other", &["Action: Sale"], Some("gateway")),
+        ("POST /ws", &["SOAPAction: urn:QueryAndRefund"], None),
+        ("POST /ws", &["SOAPAction: Query", "SOAPAction: Sale"], None),
+        ("POST /ws", &["SOAPAction: Sale", "SOAPAction: Query"], None),
+        ("POST /ws", &["SOAPAction: Sale, Query"], None),
+        ("POST /ws/v2?op=void+it&op=sale", &[], None),
+    ];
+    for _ in 0..2 {
+        routes.reverse();
+        let gateway = Gateway::http();
+        let sidecar = Sidecar::start(&gateway.url(), &format!("[routes]\n{}", routes.join("\n")));
+        for (start, headers, route) in cases {
+            let before = route.map(|route| sidecar.counts(route)[0]);
+            let response = sidecar.call(request(start, headers, ""));
+            match route.zip(before) {
+                Some((route, before)) => assert_eq!(sidecar.counts(route)[0], before + 1, "{start} {headers:?}"),
+                None => _ = assert_error(&response, "no_route", None),
+            }
+        }
+        assert_eq!(gateway.requests().len(), cases.iter().filter(|(_, _, route)| route.is_some()).count());
+    }
+}
+
+#[test]
+fn a_reload_changes_a_condition() {
+    let gateway = Gateway::http();
+    let routes = |action| format!("[routes.query]\nwhen = {{ header = 'Action', equals = '{action}' }}");
+    let sidecar = Sidecar::start(&gateway.url(), &routes("Query"));
+    let search = || sidecar.call(request("POST /", &["Action: Search"], "")).status();
+    assert_eq!((search(), sidecar.counts("query")[0]), (200, 0));
+    assert!(sidecar.reload(&upstream(&gateway.url(), &routes("Search"))));
+    assert_eq!((search(), sidecar.counts("query")[0]), (200, 1));
+}

@@ -81,3 +81,65 @@ fn a_name_from_a_variable_is_not_printed() {
         }
     }
 }
+
+#[test]
+fn a_list_of_fields_is_printed_in_order_without_the_default_placeholders_that_a_route_lacks() {
+    let rest = "[defaults]\nreference = [{ path = 'id' }, { json = '/id' }]\n\
+                [routes.a]\npath = '/a/{id}'\ntenant = [{ query = 'shop' }]\n\
+                [routes.b]\npath = '/b/{key}'\nidempotency_key = [{ form = 'key' }, { path = 'key' }]";
+    let printed = accepted(upstream(URL, rest));
+    let table = |name| printed.split(&format!("[routes.{name}")).nth(1).unwrap();
+    assert_mentions(table("a"), &["reference = [{ path = \"id\" }, { json = \"/id\" }]", "tenant = { query = "]);
+    assert_mentions(table("b"), &["reference = { json = \"/id\" }", "key = [{ form = \"key\" }, { path = \"key\" }]"]);
+    assert_mentions(table("gateway"), &["reference = { json = \"/id\" }"]);
+}
+
+#[test]
+fn a_mistake_in_a_list_is_explained() {
+    let too_long = format!("[routes.a]\ntenant = [{}]", "{ query = 'a' },".repeat(9));
+    assert_explained(&[
+        ("[routes.a]\ntenant = []", 4, "routes.a.tenant", "1 to 8 fields"),
+        (&too_long, 4, "routes.a.tenant", "1 to 8 fields"),
+        ("[routes.a]\ntenant = [{ query = 'a' }, 'b']", 4, "routes.a.tenant", "one of header"),
+        ("[routes.a]\ntenant = [{ query = 'a' }, { path = 'id' }]", 4, "routes.a.tenant", "no such placeholder"),
+        ("[routes.a]\ntenant = [{ query = 'a' }, { header = 'Cookie' }]", 4, "routes.a.tenant", "credential"),
+        ("[routes.a]\nidempotency_key = [{ query = 'a' }, { header = 'Date' }]", 4, "key", "taken for repeats"),
+    ]);
+}
+
+#[test]
+fn a_name_from_a_variable_is_not_printed_in_a_list() {
+    for list in ["[{ form = '${T_SECRET}' }]", "[{ path = 'id' }, { query = 'a' }, { form = '${T_SECRET}' }]"] {
+        let config = upstream(URL, &format!("[defaults]\ntenant = {list}\n[routes.a]\npath = '/{{id}}'"));
+        let check = run(&config, &["check"], &[("T_SECRET", "hunter2")]);
+        assert!(check.stdout.contains("${T_SECRET}") && !check.stdout.contains("hunter2"), "{check:?}");
+        assert_eq!(run(&config, &["check", "--no-secrets"], &[]).code, Some(0));
+    }
+}
+
+#[test]
+fn a_header_is_judged_by_the_words_in_its_name() {
+    let as_field = |key, name| upstream(URL, &format!("[defaults]\n{key} = {{ header = '{name}' }}"));
+    let as_resend_key =
+        |name| upstream(URL, &format!("[routes.a]\nmethods = 'POST'\nretry.resend_writes_with_header = '{name}'"));
+    let payment_ids = "X-Mandate-Id Checkout-Session-Id X-Update-Id X-Conversion-Id X-Hosted-Page-Id X-Author-Id \
+                       X-Acceptance-Id X-Accounting-Ref X-Tokenization-Id Payment-Authorization-Id X-Preauth-Id \
+                       Host-Transaction-Id";
+    for name in payment_ids.split(' ') {
+        accepted(as_field("idempotency_key", name));
+        accepted(as_field("reference", name));
+        accepted(as_resend_key(name));
+    }
+    let credentials = "X-Session-Id JSESSIONID X-Auth-Token X-AuthToken X-Amz-Security-Token Proxy-Authorization \
+                       X-Authentication X-Password X-Passwd X-OAuth2 X-ApiKey X-Client-Secret Checkout-Session-Token \
+                       Payment-Authorization X-Hub-Signature-256 X-Credentials X-JWT-Assertion";
+    for name in credentials.split(' ') {
+        assert_mentions(&refused(as_field("reference", name)), &["credential"]);
+    }
+    let on_every_call = "Date X-Date X-Amz-Date X-RequestDate X-DateTime User-Agent X-UserAgent X-ApiVersion Host \
+                         X-Hostname Content-Type X-Amz-Content-Sha256 Accept-Encoding X-AccountId";
+    for name in on_every_call.split(' ') {
+        assert_mentions(&refused(as_field("idempotency_key", name)), &["taken for repeats"]);
+        assert_mentions(&refused(as_resend_key(name)), &["made twice"]);
+    }
+}
