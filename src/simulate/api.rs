@@ -1,5 +1,6 @@
-//! The simulator's URLs: the payment API, and the controls under `/_sim`.
+//! Routes the simulator's URLs, which are the payment API and the controls under `/_sim`.
 
+use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use axum::middleware::map_response;
 use axum::response::Response;
 use axum::routing::{any, get, post};
 use axum::{Json, Router};
+use http_body_util::LengthLimitError;
 
 use super::faults::Faults;
 use super::gateway::Gateway;
@@ -32,7 +34,7 @@ pub fn router() -> Router {
         .method_not_allowed_fallback(unknown_operation)
         .fallback(unknown_operation)
         .route("/_sim/faults", faults)
-        .route("/_sim/ledger", get(read_ledger).fallback(wrong_method))
+        .route("/_sim/ledger", get(async |State(gateway): Shared| gateway.statement()).fallback(wrong_method))
         .route("/_sim", any(unknown_control))
         .route("/_sim/", any(unknown_control))
         .route("/_sim/{*rest}", any(unknown_control))
@@ -46,32 +48,33 @@ async fn write(State(gateway): Shared, request: Request, parse: fn(&Params) -> R
     gateway.call(operation, key).await
 }
 
-/// The body, and any card number in it, is gone by the time this returns.
+/// Reads a write's operation and key. The body, with any card number in it, is dropped before this returns.
 async fn read_write(
     request: Request,
     parse: fn(&Params) -> Result<Operation, Refusal>,
 ) -> Result<(Operation, Option<Key>), Refusal> {
     let (head, body) = request.into_parts();
-    let params = Params::parse(read_body(body).await?).await?;
+    let params = Params::parse(&read_body(body).await?)?;
     let key = idempotency_key(&head.headers)?.map(|text| Key::new(text, (head.uri.path(), &params)));
     Ok((parse(&params)?, key))
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Refusal> {
     let Some(value) = headers.get("idempotency-key").filter(|value| !value.is_empty()) else { return Ok(None) };
-    let text = str::from_utf8(value.as_bytes()).ok().filter(|text| text.len() <= Key::LONGEST);
-    let refusal = || Refusal::invalid(format!("Idempotency-Key must be text of at most {} bytes.", Key::LONGEST));
+    let text = str::from_utf8(value.as_bytes()).ok().filter(|text| text.len() <= Key::MAX_BYTES);
+    let refusal = || Refusal::invalid(format!("Idempotency-Key must be text of at most {} bytes.", Key::MAX_BYTES));
     text.map(Some).ok_or_else(refusal)
 }
 
 async fn read_body(body: Body) -> Result<Bytes, Refusal> {
-    let Ok(read) = tokio::time::timeout(UPLOAD_TIMEOUT, axum::body::to_bytes(body, MAX_BODY)).await else {
-        return Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "upload_timeout", "The body took too long to arrive."));
-    };
-    read.map_err(|error| match error.into_inner().is::<http_body_util::LengthLimitError>() {
-        true => Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", "The body is larger than 64 KiB."),
-        false => Refusal::invalid("The body is cut short or wrongly framed."),
-    })
+    match tokio::time::timeout(UPLOAD_TIMEOUT, axum::body::to_bytes(body, MAX_BODY)).await {
+        Ok(Ok(bytes)) => Ok(bytes),
+        Ok(Err(error)) if error.source().is_some_and(|cause| cause.is::<LengthLimitError>()) => {
+            Err(Refusal::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", "The body is larger than 64 KiB."))
+        }
+        Ok(Err(_)) => Err(Refusal::invalid("The body is cut short or wrongly framed.")),
+        Err(_) => Err(Refusal::new(StatusCode::REQUEST_TIMEOUT, "upload_timeout", "The body took too long to arrive.")),
+    }
 }
 
 async fn look_up(State(gateway): Shared, Path(charge): Path<String>) -> Response {
@@ -96,10 +99,6 @@ async fn set_faults(State(gateway): Shared, body: Body) -> Result<Json<Faults>, 
 async fn clear_faults(State(gateway): Shared) -> Json<Faults> {
     gateway.set_faults(Faults::default());
     Json(gateway.faults())
-}
-
-async fn read_ledger(State(gateway): Shared) -> Response {
-    gateway.statement()
 }
 
 async fn unknown_control() -> Refusal {

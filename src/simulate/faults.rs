@@ -1,6 +1,5 @@
-//! What is wrong with the gateway at present.
+//! The faults that the simulator can be told to have, and their form in JSON.
 
-use std::fmt;
 use std::time::Duration;
 
 use axum::http::StatusCode;
@@ -46,7 +45,7 @@ impl Default for Faults {
 
 impl Faults {
     pub fn parse(json: &[u8]) -> Result<Self, String> {
-        // serde would also take an array, as the fields in order.
+        // serde would also accept an array, and read its items as the fields in order.
         if !json.trim_ascii_start().starts_with(b"{") {
             return Err(
                 r#"Faults are a JSON object, such as {"errors": 0.5}. An empty one clears them all."#.to_owned()
@@ -56,34 +55,34 @@ impl Faults {
             let cause = std::error::Error::source(&rejection).map_or(rejection.body_text(), ToString::to_string);
             format!("Bad faults: {cause}")
         })?;
-        // The allowance is for shares such as 0.1, 0.2 and 0.7, which floats don't hold exactly.
+        // The margin lets shares such as 0.1, 0.2 and 0.7 add up to 1, although floats don't hold them exactly.
         if faults.errors + faults.hang + faults.resets > 1.0 + 1e-9 {
             return Err("Bad faults: errors, hang and resets are shares of the same calls, and add up to over 1".into());
         }
         Ok(faults)
     }
 
-    /// The fault of a call that drew `lot`, a number from 0 up to 1.
-    pub fn strike(&self, lot: f64) -> Option<Strike> {
-        if lot < self.errors {
-            Some(Strike::Error(StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)))
-        } else if lot < self.errors + self.hang {
-            Some(Strike::Hang)
+    /// Returns the fault that a call suffers, if any. `roll` is a random number from 0 up to 1.
+    pub fn pick(&self, roll: f64) -> Option<Fault> {
+        if roll < self.errors {
+            Some(Fault::Error(StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)))
+        } else if roll < self.errors + self.hang {
+            Some(Fault::Hang)
         } else {
-            (lot < self.errors + self.hang + self.resets).then_some(Strike::Reset)
+            (roll < self.errors + self.hang + self.resets).then_some(Fault::Reset)
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Strike {
+pub enum Fault {
     Error(StatusCode),
     Hang,
     Reset,
 }
 
-impl Strike {
-    pub async fn answer(self) -> Response {
+impl Fault {
+    pub async fn response(self) -> Response {
         match self {
             Self::Error(status) => Refusal::gateway(status, "simulated_fault", "A simulated fault.").into_response(),
             // hyper drops this future when the client leaves.
@@ -93,17 +92,9 @@ impl Strike {
     }
 }
 
-/// Marks a response that is not to be sent: its connection is reset instead.
+/// This marks a response that must not be sent. Its connection is reset instead.
 #[derive(Clone, Copy, Debug)]
 pub struct Reset;
-
-impl fmt::Display for Reset {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("a simulated reset")
-    }
-}
-
-impl std::error::Error for Reset {}
 
 fn read_share<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     let share = Value::deserialize(input)?.as_f64().filter(|share| (0.0..=1.0).contains(share));
@@ -133,11 +124,11 @@ mod tests {
     #[test]
     fn each_fault_strikes_its_own_share_of_calls() {
         let faults = Faults::parse(br#"{"errors": 0.1, "hang": 0.2, "resets": 0.3, "status": 503}"#).unwrap();
-        let strikes: Vec<_> = (0..100).map(|lot| faults.strike((f64::from(lot) + 0.5) / 100.0)).collect();
-        let count = |strike| strikes.iter().filter(|&&other| other == strike).count();
-        assert_eq!(count(Some(Strike::Error(StatusCode::SERVICE_UNAVAILABLE))), 10);
-        assert_eq!([count(Some(Strike::Hang)), count(Some(Strike::Reset)), count(None)], [20, 30, 40]);
-        assert_eq!(Faults::default().strike(0.0), None);
+        let picked: Vec<_> = (0..100).map(|roll| faults.pick((f64::from(roll) + 0.5) / 100.0)).collect();
+        let count = |fault| picked.iter().filter(|&&other| other == fault).count();
+        assert_eq!(count(Some(Fault::Error(StatusCode::SERVICE_UNAVAILABLE))), 10);
+        assert_eq!([count(Some(Fault::Hang)), count(Some(Fault::Reset)), count(None)], [20, 30, 40]);
+        assert_eq!(Faults::default().pick(0.0), None);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Idempotency keys: which are being worked on, and what the others booked.
+//! Remembers idempotency keys: which ones belong to a running call, and what each finished one booked.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{BuildHasher, Hash, RandomState};
@@ -14,12 +14,12 @@ const CAPACITY: usize = 50_000;
 #[derive(Clone)]
 pub struct Key {
     pub text: Arc<str>,
-    /// Stands in for the request's parameters, which may hold a card number.
+    /// This hash is kept instead of the request's parameters, which may hold a card number.
     fingerprint: u64,
 }
 
 impl Key {
-    pub const LONGEST: usize = 255;
+    pub const MAX_BYTES: usize = 255;
 
     pub fn new(text: &str, request: impl Hash) -> Self {
         static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
@@ -30,18 +30,18 @@ impl Key {
 #[derive(Default)]
 pub struct Keys {
     uses: HashMap<Arc<str>, Use>,
-    /// Oldest first. Running keys are not here: the limit on calls bounds those.
+    /// These are the finished keys, oldest first. Running keys need no queue, because the limit on calls bounds them.
     finished: VecDeque<Arc<str>>,
 }
 
 struct Use {
     fingerprint: u64,
-    /// `None` while the call runs.
+    /// This is the entry that the key's call booked, or `None` while that call runs.
     booked: Option<Arc<Entry>>,
 }
 
 impl Keys {
-    /// What the key booked before. If nothing, the caller now holds the key and must [`Self::release`] it.
+    /// Returns the entry that the key booked before. If there is none, the caller holds the key and must release it.
     pub fn claim(&mut self, key: &Key) -> Result<Option<Arc<Entry>>, Refusal> {
         match self.uses.get(&key.text) {
             None => {
@@ -60,7 +60,7 @@ impl Keys {
         }
     }
 
-    /// A key that booked nothing is forgotten, so that the request can be sent again.
+    /// Records what a key's call booked. A key that booked nothing is forgotten, so that it can be sent again.
     pub fn release(&mut self, key: Key, booked: Option<Arc<Entry>>) {
         if booked.is_none() {
             self.uses.remove(&key.text);

@@ -1,4 +1,4 @@
-//! The record of every charge, decline and refund: the truth that a client's own account can be held against.
+//! Records every charge, decline and refund, so that a client's own records can be checked against what happened.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -26,7 +26,7 @@ struct Line {
     refunded: u64,
 }
 
-/// Since the start, evicted entries included. The sums are in cents, by currency.
+/// These totals cover everything since the start, evicted entries included. The sums are in cents, by currency.
 #[derive(Default, Serialize)]
 pub struct Totals {
     charges: u64,
@@ -45,7 +45,7 @@ pub struct Entry {
     status: Status,
     order_id: Option<Box<str>>,
     idempotency_key: Option<Arc<str>>,
-    /// The charge that a refund is of.
+    /// For a refund, this is the id of the charge that it refunds.
     #[serde(skip_serializing_if = "Option::is_none")]
     charge: Option<Box<str>>,
     created: i64,
@@ -64,7 +64,7 @@ enum Kind {
 #[serde(rename_all = "snake_case")]
 enum Status {
     Succeeded,
-    /// Declined.
+    /// The card was declined.
     Failed,
 }
 
@@ -125,7 +125,7 @@ impl Ledger {
         self.find_charge(charge).map(|line| line.entry.object(line.refunded))
     }
 
-    /// Oldest first.
+    /// Returns the entries that are still kept, oldest first.
     pub fn entries(&self) -> Vec<Arc<Entry>> {
         self.lines.iter().map(|line| Arc::clone(&line.entry)).collect()
     }
@@ -140,7 +140,7 @@ impl Ledger {
         entry
     }
 
-    /// An id ends in its entry's position, which spares an index. The random part tells runs apart.
+    /// Returns a new id. It ends in the entry's position, so look-ups need no index. A random part tells runs apart.
     fn next_id(&self, prefix: &str) -> Box<str> {
         format!("{prefix}_{:08x}_{}", fastrand::u32(..), self.evicted + self.lines.len() as u64).into()
     }
@@ -155,8 +155,8 @@ impl Ledger {
 }
 
 impl Entry {
-    /// The answer to the call that booked this entry: the same each time, so that it can be replayed.
-    pub fn answer(&self) -> Response {
+    /// Returns the response to the call that booked this entry. It is the same each time, so it can be replayed.
+    pub fn response(&self) -> Response {
         if self.status == Status::Succeeded {
             return self.object(0);
         }
@@ -167,6 +167,7 @@ impl Entry {
         (StatusCode::PAYMENT_REQUIRED, Json(json!({ "error": error }))).into_response()
     }
 
+    /// Returns the entry as Stripe's charge or refund object. `refunded` is how many cents of a charge were refunded.
     fn object(&self, refunded: u64) -> Response {
         let mut object = json!({
             "id": self.id, "object": self.kind, "amount": self.amount, "currency": self.currency,

@@ -8,9 +8,7 @@ mod ledger;
 mod operation;
 mod params;
 mod refusal;
-mod statement;
 
-use std::error::Error;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -27,12 +25,12 @@ use tokio::sync::Semaphore;
 
 use crate::net::{self, Listen};
 use faults::Reset;
+use gateway::MAX_CONNECTIONS;
 
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8490);
 
-const MAX_CONNECTIONS: usize = 4096;
 const MAX_HEAD: usize = 32 << 10;
-/// Longer than clients' pools keep a connection, so that no call fails unless a fault says so.
+/// This is longer than clients' pools keep an idle connection, so that no call fails unless a fault says so.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(300);
 
 pub struct Simulator {
@@ -52,8 +50,8 @@ impl Simulator {
 
     pub async fn serve(self) {
         let router = api::router();
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-        while let Ok(place) = Arc::clone(&places).acquire_owned().await {
+        let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        while let Ok(permit) = Arc::clone(&permits).acquire_owned().await {
             let (accepted, ..) = select_all(self.listeners.iter().map(|listener| Box::pin(listener.accept()))).await;
             let Ok((stream, _)) = accepted else {
                 tokio::time::sleep(net::PAUSE_AFTER_ERROR).await;
@@ -62,7 +60,7 @@ impl Simulator {
             let router = router.clone();
             tokio::spawn(async move {
                 serve_connection(stream, router).await;
-                drop(place);
+                drop(permit);
             });
         }
     }
@@ -71,23 +69,23 @@ impl Simulator {
 async fn serve_connection(mut stream: TcpStream, router: Router) {
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);
-    // A router can't fail, so it marks its response instead. A failed service makes hyper stop without writing.
+    // A router can't fail, so it marks a response with `Reset`. Failing here makes hyper stop without writing.
     let service = service_fn(move |request| {
-        let answer = router.call(request);
+        let response = router.call(request);
         async move {
-            let Ok(response) = answer.await;
-            if response.extensions().get::<Reset>().is_some() { Err(Reset) } else { Ok(response) }
+            let Ok(response) = response.await;
+            if response.extensions().get::<Reset>().is_some() { Err("a simulated reset") } else { Ok(response) }
         }
     });
-    let ending = http1::Builder::new()
+    let result = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_TIMEOUT)
         .max_buf_size(MAX_HEAD)
         .title_case_headers(true)
         .serve_connection(TokioIo::new(&mut stream), service)
         .await;
-    if ending.is_err_and(|error| error.source().is_some_and(|cause| cause.is::<Reset>())) {
-        // Closing then sends RST rather than FIN.
+    if result.is_err_and(|error| error.is_user()) {
+        // With no linger time, closing the socket sends RST rather than FIN.
         let _ = stream.set_zero_linger();
     }
 }

@@ -1,4 +1,4 @@
-//! What a call asks of the gateway, checked, and with no card number in it.
+//! Turns a request's parameters into a checked operation, which holds no card number.
 
 use super::params::Params;
 use super::refusal::Refusal;
@@ -8,7 +8,7 @@ const DECLINED_NUMBER: &str = "4000000000000002";
 
 pub enum Operation {
     Charge(Payment),
-    /// With no amount, all that is left of the charge.
+    /// A refund with no amount returns all that is left of the charge.
     Refund {
         charge: Box<str>,
         amount: Option<u64>,
@@ -16,7 +16,7 @@ pub enum Operation {
     LookUp {
         charge: String,
     },
-    /// A bad request waits its turn like a good one: a gateway that is down checks nothing.
+    /// A bad request suffers the faults as a good one does, because a gateway that is down checks nothing.
     Refuse(Refusal),
 }
 

@@ -1,34 +1,28 @@
-//! A request's parameters, the same whether they came as JSON or as a form.
+//! Reads a request's parameters into one shape, whether they came as JSON or as a form.
 
 use std::collections::BTreeMap;
 
-use axum::Form;
-use axum::body::Bytes;
-use axum::extract::{FromRequest, Request};
-use axum::http::header::CONTENT_TYPE;
 use serde_json::Value;
 
 use super::refusal::Refusal;
 
-const LONGEST_NAME: usize = 200;
-const LONGEST_TEXT: usize = 500;
-const LARGEST_AMOUNT: u64 = 99_999_999;
+const MAX_NAME_BYTES: usize = 200;
+const MAX_TEXT_BYTES: usize = 500;
+const MAX_AMOUNT: u64 = 99_999_999;
 
-/// Named as in a form: `{"card": {"number": 1}}` is `card[number]`. Not `Debug`, since it may hold a card number.
+/// Parameters are named as in a form, so `{"card": {"number": 1}}` becomes `card[number]`.
+///
+/// This type does not implement `Debug`, because it may hold a card number.
 #[derive(Default, Hash)]
 pub struct Params(BTreeMap<String, String>);
 
 impl Params {
-    /// Goes by the body and not by `Content-Type`, because `curl -d` calls everything a form.
-    pub async fn parse(body: Bytes) -> Result<Self, Refusal> {
+    /// Parses JSON or a form. `Content-Type` is ignored, because `curl -d` calls everything a form.
+    pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
         if !body.trim_ascii_start().starts_with(b"{") {
-            let form = Request::post("/").header(CONTENT_TYPE, "application/x-www-form-urlencoded").body(body.into());
-            let unreadable = || Refusal::invalid("The body is neither a JSON object nor a form.");
-            let Form(params) =
-                Form::from_request(form.map_err(|_| unreadable())?, &()).await.map_err(|_| unreadable())?;
-            return Ok(Self(params));
+            return Ok(Self(form_urlencoded::parse(body).into_owned().collect()));
         }
-        let json = serde_json::from_slice(&body).map_err(|cause| Refusal::invalid(format!("Bad JSON: {cause}.")))?;
+        let json = serde_json::from_slice(body).map_err(|cause| Refusal::invalid(format!("Bad JSON: {cause}.")))?;
         let mut params = Self::default();
         params.flatten(String::new(), json)?;
         Ok(params)
@@ -36,8 +30,8 @@ impl Params {
 
     fn flatten(&mut self, name: String, value: Value) -> Result<(), Refusal> {
         // Every member repeats its parent's name, so a long one would multiply the body's size.
-        if name.len() > LONGEST_NAME {
-            return Err(Refusal::invalid(format!("A parameter's name is longer than {LONGEST_NAME} bytes.")));
+        if name.len() > MAX_NAME_BYTES {
+            return Err(Refusal::invalid(format!("A parameter's name is longer than {MAX_NAME_BYTES} bytes.")));
         }
         let text = match value {
             Value::Null => return Ok(()),
@@ -56,11 +50,11 @@ impl Params {
         self.0.get(name).map(|value| value.trim())
     }
 
-    /// A value that is short enough to keep.
+    /// Returns a value that the ledger will keep, and refuses one that is too long for that.
     pub fn text(&self, name: &'static str) -> Result<Option<Box<str>>, Refusal> {
         match self.get(name) {
-            Some(text) if text.len() > LONGEST_TEXT => {
-                Err(Refusal::param(name, "parameter_invalid", &format!("must be at most {LONGEST_TEXT} bytes long")))
+            Some(text) if text.len() > MAX_TEXT_BYTES => {
+                Err(Refusal::param(name, "parameter_invalid", &format!("must be at most {MAX_TEXT_BYTES} bytes long")))
             }
             text => Ok(text.filter(|text| !text.is_empty()).map(Box::from)),
         }
@@ -69,9 +63,9 @@ impl Params {
     pub fn amount(&self) -> Result<Option<u64>, Refusal> {
         match self.get("amount").map(str::parse) {
             None => Ok(None),
-            Some(Ok(amount @ 1..=LARGEST_AMOUNT)) => Ok(Some(amount)),
+            Some(Ok(amount @ 1..=MAX_AMOUNT)) => Ok(Some(amount)),
             Some(_) => {
-                let rule = format!("must be a whole number of cents, from 1 to {LARGEST_AMOUNT}");
+                let rule = format!("must be a whole number of cents, from 1 to {MAX_AMOUNT}");
                 Err(Refusal::param("amount", "parameter_invalid_integer", &rule))
             }
         }

@@ -1,14 +1,10 @@
-//! Errors, in the shape that Stripe's SDKs read. None repeats a payment's parameters, which may hold a card number.
-
-use std::borrow::Cow;
+//! Builds errors in the shape that Stripe's SDKs read. No error repeats a parameter, which may hold a card number.
 
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
 use serde_json::json;
-
-type Message = Cow<'static, str>;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Refusal {
@@ -17,21 +13,21 @@ pub struct Refusal {
     #[serde(rename = "type")]
     kind: &'static str,
     code: &'static str,
-    message: Message,
+    message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     param: Option<&'static str>,
 }
 
 impl Refusal {
-    pub fn new(status: StatusCode, code: &'static str, message: impl Into<Message>) -> Self {
+    pub fn new(status: StatusCode, code: &'static str, message: impl Into<String>) -> Self {
         Self { status, kind: "invalid_request_error", code, message: message.into(), param: None }
     }
 
-    pub fn invalid(message: impl Into<Message>) -> Self {
+    pub fn invalid(message: impl Into<String>) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "invalid_request", message)
     }
 
-    /// `rule` continues a sentence that starts with the parameter's name.
+    /// Returns the error for one bad parameter. Its message is `name` followed by `rule`, as in "amount is required".
     pub fn param(name: &'static str, code: &'static str, rule: &str) -> Self {
         Self { param: Some(name), ..Self::new(StatusCode::BAD_REQUEST, code, format!("{name} {rule}.")) }
     }
