@@ -24,3 +24,6 @@ mod tls;
 mod tune;
 mod units;
 mod upstream;
+
+#[doc(hidden)]
+pub use http::fields::fuzz_fields;

@@ -1,50 +1,201 @@
-//! A gateway may make its request id from what the caller sent, so an id is checked before it is kept.
+//! Recognises values that must not be kept or logged.
+//!
+//! A reference or a tenant is whatever the named field holds, and a gateway may make its request id from what the
+//! caller sent. Any of them could therefore carry card data. Every check here takes time linear in the value's length.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+use serde::de::IgnoredAny;
 
 /// Why a value must not be kept or logged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sensitive {
-    /// It is an XML or JSON document, which may hold anything.
+    /// The value is an XML or JSON document, which may hold anything.
     Document,
     CardNumber,
 }
 
-/// Returns why this text must not be kept, if it mustn't.
+const MAX_CARD_DIGITS: usize = 19;
+const UUID_SHAPE: &[u8] = b"xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+
+/// These escapes of XML, JSON and forms can hide a document's punctuation or the spaces in a card number.
+const ESCAPES: [(&str, &[&str]); 4] = [
+    ("&", &["&amp;", "\\u0026"]),
+    ("<", &["&lt;", "&#60;", "&#x3c;", "\\u003c"]),
+    ("\"", &["&quot;", "&#34;", "&#x22;", "\\u0022", "\\\""]),
+    (" ", &["+", "\\n", "\\r", "\\t", "\\ufeff"]),
+];
+
+/// Returns why this text must not be kept, or `None` if it is safe to keep.
 pub fn find(text: &str) -> Option<Sensitive> {
-    let is_document = text.trim_start().starts_with(['<', '{', '[']);
-    if is_document { Some(Sensitive::Document) } else { is_in(text).then_some(Sensitive::CardNumber) }
+    let once = unescape(text);
+    let twice = unescape(&once);
+    if is_document(&twice) {
+        return Some(Sensitive::Document);
+    }
+    // Unescaping can also take digits away, as it would from "50%4242424242424242".
+    (holds_card_number(text) || twice != text && holds_card_number(&twice)).then_some(Sensitive::CardNumber)
 }
 
-/// Whether a run of digits in it, or the whole of it but for spaces and dashes, could be a card's number.
-fn is_in(text: &str) -> bool {
-    let bytes = text.as_bytes();
-    bytes.split(|byte| !byte.is_ascii_digit()).any(is_card_number) || is_card_number(bytes)
+/// Undoes one layer of percent-encoding and of `ESCAPES`. The result is only fit for the checks in this file.
+fn unescape(text: &str) -> Cow<'_, str> {
+    if !text.contains(['%', '&', '\\', '+']) {
+        return text.into();
+    }
+    let mut text = percent_decode_str(text).decode_utf8_lossy().to_ascii_lowercase();
+    for (plain, escapes) in ESCAPES {
+        for escape in escapes {
+            text = text.replace(escape, plain);
+        }
+    }
+    text.into()
 }
 
-/// By its length, its first digit and its check digit (ISO/IEC 7812).
-fn is_card_number(text: &[u8]) -> bool {
-    if text.len() < 13 || !matches!(text[0], b'2'..=b'6') {
-        return false;
+/// Returns whether the text starts as XML or JSON does. An id in brackets, such as `[1234]` or `{GUID}`, does not.
+fn is_document(text: &str) -> bool {
+    // This skips spaces, quotes and a byte-order mark, even one that was decoded in the wrong character set.
+    let text = text.trim_start_matches(|letter: char| !letter.is_ascii_alphanumeric() && !"<{[".contains(letter));
+    let Some((opening, rest)) = text.split_at_checked(1) else { return false };
+    match opening {
+        "<" => rest.contains(['<', '"', '\'']) || rest.contains("/>"),
+        "{" => rest.trim_start().starts_with(['"', '\'', '}']),
+        "[" if rest.trim_start().starts_with(['"', '{', '[']) => true,
+        "[" => rest.contains(',') && serde_json::from_str::<IgnoredAny>(text).is_ok(),
+        _ => false,
     }
-    let (mut count, mut sum) = (0, 0);
-    for byte in text.iter().rev().filter(|byte| !b" -".contains(byte)) {
-        let Some(digit) = char::from(*byte).to_digit(10) else { return false };
-        sum += if count % 2 == 0 { digit } else { digit * 2 % 10 + digit / 5 };
-        count += 1;
+}
+
+/// Returns whether a card number starts at any run of digits, or ends a run that is too long to be one itself.
+///
+/// The middle of a run is not searched, because most long ids have some stretch that passes for a card number.
+fn holds_card_number(text: &str) -> bool {
+    let mut rest = text.as_bytes();
+    while !rest.is_empty() {
+        let digits = &rest[..rest.iter().take_while(|byte| byte.is_ascii_digit()).count()];
+        let is_at_an_end =
+            |length| is_card_number(&digits[..length]) || is_card_number(&digits[digits.len() - length..]);
+        if starts_with_uuid(rest) {
+            rest = &rest[UUID_SHAPE.len()..];
+        } else if starts_with_card_number(rest) || digits.len() > MAX_CARD_DIGITS && (15..=16).any(is_at_an_end) {
+            return true;
+        } else {
+            rest = &rest[digits.len().max(1)..];
+        }
     }
-    (13..=19).contains(&count) && sum % 10 == 0
+    false
+}
+
+/// Recognises a UUID, whose groups would otherwise pass for a card number now and then.
+fn starts_with_uuid(text: &[u8]) -> bool {
+    let fits = |(byte, shape): (&u8, &u8)| if *shape == b'-' { *byte == b'-' } else { byte.is_ascii_hexdigit() };
+    text.len() >= UUID_SHAPE.len() && text.iter().zip(UUID_SHAPE).all(fits)
+}
+
+/// Returns whether the first few groups of digits, which spaces or dashes may separate, make up a card number.
+fn starts_with_card_number(text: &[u8]) -> bool {
+    let mut digits = [0; MAX_CARD_DIGITS];
+    let mut count = 0;
+    for (index, &byte) in text.iter().enumerate() {
+        if byte.is_ascii_digit() && count < MAX_CARD_DIGITS {
+            digits[count] = byte;
+            count += 1;
+            let ends_group = !text.get(index + 1).is_some_and(u8::is_ascii_digit);
+            if ends_group && is_card_number(&digits[..count]) {
+                return true;
+            }
+        } else if count == 0 || !matches!(byte, b' ' | b'-') {
+            break;
+        }
+    }
+    false
+}
+
+/// Returns whether these ASCII digits have an issuer's prefix and length, and a valid Luhn digit (ISO/IEC 7812).
+fn is_card_number(digits: &[u8]) -> bool {
+    let prefix = digits.iter().take(4).fold(0, |prefix, digit| prefix * 10 + u32::from(digit - b'0'));
+    let is_issued = match (prefix, digits.len()) {
+        (4000..=4999, 13 | 16 | 19) => true,                                      // Visa
+        (2221..=2720 | 5100..=5599, 16) => true,                                  // Mastercard
+        (3400..=3499 | 3700..=3799, 15) => true,                                  // American Express
+        (3000..=3059 | 3095 | 3600..=3699 | 3800..=3999, 14 | 16 | 19) => true,   // Diners Club, Hipercard
+        (5018 | 5020 | 5038 | 5893 | 6304 | 6759 | 6761..=6763, 13..=19) => true, // Maestro
+        (2200..=2205 | 3528..=3589 | 5000..=5099, 16..=19) => true,               // Mir, JCB, Elo, Verve
+        (5600..=6999 | 8100..=8171, 16..=19) => true,                             // Discover, UnionPay, RuPay
+        (8600 | 9704 | 9792 | 9860, 16) => true,                                  // Uzcard, Napas, Troy, Humo
+        _ => false,
+    };
+    let from_the_right = digits.iter().rev().map(|digit| u32::from(digit - b'0')).enumerate();
+    let terms = from_the_right.map(|(index, digit)| if index % 2 == 0 { digit } else { digit * 2 % 10 + digit / 5 });
+    is_issued && terms.sum::<u32>() % 10 == 0
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::{Duration, Instant};
+
     use super::*;
 
     #[test]
-    fn it_finds_cards_and_leaves_gateways_ids() {
-        for id in ["4242424242424242", "order-5555555555554444-2", "3782 822463 10005", "4000-0566-5566-5556"] {
-            assert!(is_in(id), "{id}");
+    fn a_document_is_found_however_it_is_escaped() {
+        let documents = [
+            "\u{feff} <?xml version='1.0'?>",
+            "ï»¿<a/>",
+            "&amp;lt;a&amp;gt;1&amp;lt;/a&amp;gt;",
+            "%253Ca%253E1%253C%252Fa%253E",
+            r"\u003Ca\u003E1\u003C/a\u003E",
+            "%7B+%22cvv%22%3A1%7D",
+            r#""{\n \"cvv\": 1}""#,
+            "{&quot;cvv&quot;:1}",
+            "\n[{\"cvv\": 1",
+            "[12, 123]",
+        ];
+        for document in documents {
+            assert_eq!(find(document), Some(Sensitive::Document), "{document}");
         }
-        for id in ["req_Xy12", "4242424242424241", "8815329842815468", "550e8400-e29b-41d4-a716-446655440000", ""] {
-            assert!(!is_in(id), "{id}");
+    }
+
+    #[test]
+    fn a_card_number_is_found_anywhere_and_in_any_grouping() {
+        let cards = ["4222222222222", "30569309025904", "3782 822463 10005", "2223-0031-2200-3222", "6200000000000005"];
+        for card in cards {
+            for (before, after) in [("", ""), ("order-17-", "-2"), ("pan", " 12 30"), ("%22", "%22"), ("50%", "")] {
+                let text = format!("{before}{card}{after}");
+                assert_eq!(find(&text), Some(Sensitive::CardNumber), "{text}");
+            }
+        }
+        for text in ["4242%204242+4242%204242", "42424242424242421230", "12345555555555554444"] {
+            assert_eq!(find(text), Some(Sensitive::CardNumber), "{text}");
+        }
+    }
+
+    #[test]
+    fn ordinary_ids_pass() {
+        let bracketed = ["[1234]", "[A,B] 7", "<17@shop.example>", "{550E8400-E29B-41D4-A716-446655440000}", ""];
+        let numbers =
+            ["4242424242424241", "8815329842815468", "424242424242424", "42424242-4242-4242-a716-446655440000"];
+        for id in bracketed.into_iter().chain(numbers) {
+            assert_eq!(find(id), None, "{id}");
+        }
+    }
+
+    #[test]
+    fn few_random_numbers_are_taken_for_cards() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for length in 13..=32 {
+            let ids = (0..5000).map(|_| (0..length).map(|_| random.digit(10)).collect::<String>());
+            let dropped = ids.filter(|id| find(id).is_some()).count();
+            assert!(dropped < if length <= MAX_CARD_DIGITS { 250 } else { 500 }, "{dropped} of {length} digits");
+        }
+    }
+
+    /// Quadratic time would take hours at this length.
+    #[test]
+    fn a_mebibyte_takes_linear_time() {
+        for unit in ["1", "1 ", " ", "%25", "[1,", "a-"] {
+            let started = Instant::now();
+            assert_eq!(find(&unit.repeat((1 << 20) / unit.len())), None, "{unit}");
+            assert!(started.elapsed() < Duration::from_secs(60), "{unit}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A body as it was meant: decompressed, and in a known character set.
+//! Prepares a body for the parsers: decompresses it, unwraps a multipart body, and finds its character set.
 
 use std::borrow::Cow;
 use std::io::Read;
@@ -9,22 +9,33 @@ use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE};
 
+use super::multipart::{Part, parameter};
 use super::xml;
 
-/// Both as sent and decompressed.
-pub const MOST_BYTES: usize = 1 << 20;
+/// No field is read from a body that is larger than this, whether as sent or once decompressed.
+pub const MAX_BYTES: usize = 1 << 20;
 
 pub struct Body<'a> {
-    /// With no byte-order mark, and never UTF-16.
+    /// These bytes have no byte-order mark. A body that came as UTF-16 has been converted to UTF-8.
     pub bytes: Cow<'a, [u8]>,
     pub charset: &'static Encoding,
+    /// This caches the text of a body whose bytes are not UTF-8.
     converted: OnceLock<String>,
 }
 
 impl<'a> Body<'a> {
+    /// Returns `None` if the body is too large, or is encoded in a way that can't be undone.
     pub fn read(headers: &HeaderMap, sent: &'a [u8]) -> Option<Self> {
-        let bytes = decompress(headers, Some(sent).filter(|sent| sent.len() <= MOST_BYTES)?)?;
-        // The first bytes beat a declaration, which is often wrong: .NET declares UTF-16 for what it sends as UTF-8.
+        let bytes = decompress(headers, Some(sent).filter(|sent| sent.len() <= MAX_BYTES)?)?;
+        let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        match Part::root(content_type, &bytes) {
+            Some(root) => Some(Self::new(root.decoded()?.into(), root.header("content-type"))),
+            None => Some(Self::new(bytes, content_type)),
+        }
+    }
+
+    fn new(bytes: Cow<'a, [u8]>, content_type: &str) -> Self {
+        // The first bytes outrank a declaration, which is often wrong: .NET declares UTF-16 for what it sends as UTF-8.
         let evident = Encoding::for_bom(&bytes).or(match *bytes {
             [0, 1..=255, ..] => Some((UTF_16BE, 0)),
             [1..=255, 0, ..] => Some((UTF_16LE, 0)),
@@ -33,11 +44,12 @@ impl<'a> Body<'a> {
         let (bytes, charset) = match evident {
             Some((charset, mark)) => (decode(&bytes[mark..], charset).into_bytes().into(), UTF_8),
             None => {
-                let declared = declared_charset(headers).or_else(|| xml::declared_charset(&bytes));
+                let label = parameter(content_type, "charset").unwrap_or_default();
+                let declared = Encoding::for_label(label.as_bytes()).or_else(|| xml::declared_charset(&bytes));
                 (bytes, declared.map_or(UTF_8, Encoding::output_encoding))
             }
         };
-        Some(Self { bytes, charset, converted: OnceLock::new() })
+        Self { bytes, charset, converted: OnceLock::new() }
     }
 
     pub fn text(&self) -> &str {
@@ -48,7 +60,9 @@ impl<'a> Body<'a> {
     }
 }
 
-/// A byte that doesn't fit UTF-8 is read as Latin-1. One replacement character for all would make two keys equal.
+/// Converts bytes to text.
+///
+/// A byte that is invalid in UTF-8 is read as Latin-1, because a replacement character could make two keys equal.
 pub fn decode(bytes: &[u8], charset: &'static Encoding) -> String {
     if charset != UTF_8 {
         return charset.decode_without_bom_handling(bytes).0.into_owned();
@@ -64,12 +78,12 @@ pub fn decode(bytes: &[u8], charset: &'static Encoding) -> String {
 fn decompress<'a>(headers: &HeaderMap, sent: &'a [u8]) -> Option<Cow<'a, [u8]>> {
     let codings = headers.get_all(CONTENT_ENCODING).iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
     let codings = codings.map(|coding| coding.trim_ascii().to_ascii_lowercase());
-    // Some clients put their character set here.
+    // Some clients wrongly put their character set in Content-Encoding.
     let mut codings = codings.filter(|coding| !matches!(&**coding, b"" | b"identity" | b"utf-8"));
     match (codings.next().as_deref(), codings.next()) {
         (None, _) => Some(sent.into()),
         (Some(b"gzip" | b"x-gzip"), None) => within_limit(MultiGzDecoder::new(sent)),
-        // RFC 9110 8.4.1.2: some leave out zlib's wrapper.
+        // Some senders leave out zlib's wrapper (RFC 9110, section 8.4.1.2).
         (Some(b"deflate"), None) => {
             within_limit(ZlibDecoder::new(sent)).or_else(|| within_limit(DeflateDecoder::new(sent)))
         }
@@ -77,15 +91,9 @@ fn decompress<'a>(headers: &HeaderMap, sent: &'a [u8]) -> Option<Cow<'a, [u8]>> 
     }
 }
 
+/// Returns what the decoder produces, or `None` if it fails or produces more than `MAX_BYTES`.
 fn within_limit(decoder: impl Read) -> Option<Cow<'static, [u8]>> {
     let mut bytes = Vec::new();
-    decoder.take(MOST_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
-    (bytes.len() <= MOST_BYTES).then(|| bytes.into())
-}
-
-fn declared_charset(headers: &HeaderMap) -> Option<&'static Encoding> {
-    let parameters = headers.get(CONTENT_TYPE)?.to_str().ok()?.split(';');
-    let mut parameters = parameters.filter_map(|parameter| parameter.split_once('='));
-    let (_, label) = parameters.find(|(name, _)| name.trim().eq_ignore_ascii_case("charset"))?;
-    Encoding::for_label(label.trim().trim_matches('"').as_bytes())
+    decoder.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
+    (bytes.len() <= MAX_BYTES).then(|| bytes.into())
 }

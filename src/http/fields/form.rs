@@ -1,10 +1,11 @@
-//! Forms and queries. A parser that gives only UTF-8 would lose the letters of other character sets.
+//! Reads URL-encoded forms and queries. The `form_urlencoded` crate assumes UTF-8, and would garble other text.
 
 use encoding_rs::Encoding;
 use percent_encoding::percent_decode;
 
 use super::body::{Body, decode};
 
+/// Returns every value that has this name in a list of `name=value` pairs.
 pub fn values<'a>(pairs: &'a [u8], charset: &'static Encoding, name: &'a str) -> impl Iterator<Item = String> + 'a {
     let unescape = move |escaped: &[u8]| {
         let spaced: Vec<_> = escaped.iter().map(|&byte| if byte == b'+' { b' ' } else { byte }).collect();
@@ -16,6 +17,7 @@ pub fn values<'a>(pairs: &'a [u8], charset: &'static Encoding, name: &'a str) ->
     })
 }
 
+/// Returns every value that has this name, or none if the body is evidently not a form.
 pub fn values_in_body<'a>(body: &'a Body<'_>, name: &'a str) -> impl Iterator<Item = String> + 'a {
     // An `&name=` inside JSON, XML or a multipart body would take all that follows for its value, a card's number too.
     let pairs = match body.bytes.trim_ascii() {

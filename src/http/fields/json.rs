@@ -1,4 +1,4 @@
-//! JSON pointers (RFC 6901), with `*` for any item.
+//! Reads values from JSON by pointers (RFC 6901), in which a `*` step matches any item or member.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,7 +7,8 @@ use std::str::FromStr;
 use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 
-use super::MOST_STEPS;
+/// Each step of a pointer costs a pass over the body, so the number of steps is limited.
+const MAX_STEPS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pointer(Vec<String>);
@@ -23,8 +24,8 @@ impl FromStr for Pointer {
         if steps.split('/').any(str::is_empty) {
             return Err("a step of the pointer is empty: remove the extra slash".to_owned());
         }
-        if steps.split('/').count() > MOST_STEPS {
-            return Err(format!("too long: a pointer has at most {MOST_STEPS} steps"));
+        if steps.split('/').count() > MAX_STEPS {
+            return Err(format!("too long: a pointer has at most {MAX_STEPS} steps"));
         }
         Ok(Self(steps.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect()))
     }
@@ -37,7 +38,10 @@ impl fmt::Display for Pointer {
 }
 
 impl Pointer {
-    /// Each step is one pass over what the last one found. serde_json skips a value without recursion.
+    /// Returns every string, number and boolean that the pointer matches.
+    ///
+    /// Each step is one pass over what the step before it found. Deep nesting needs no stack, because serde_json
+    /// skips a value without recursion.
     pub(super) fn values<'a>(&self, document: &'a str) -> impl Iterator<Item = String> + use<'a> {
         let found = self.0.iter().fold(vec![document], |parents, step| {
             let children = parents.into_iter().filter_map(|parent| children(parent, step));
@@ -47,6 +51,7 @@ impl Pointer {
     }
 }
 
+/// Returns the JSON text of each item or member that matches the step, or `None` for a scalar or for bad JSON.
 fn children<'a>(parent: &'a str, step: &str) -> Option<Vec<&'a str>> {
     if !parent.trim_start().starts_with(['{', '[']) {
         return None;
@@ -56,7 +61,7 @@ fn children<'a>(parent: &'a str, step: &str) -> Option<Vec<&'a str>> {
     parser.end().ok().map(|()| children)
 }
 
-/// A number keeps its text, since a long id would lose digits as a float.
+/// Returns the text of a string, a number or a boolean. A number is not parsed, since a long id would lose digits.
 fn scalar(json: &str) -> Option<Cow<'_, str>> {
     match json.as_bytes().first()? {
         b'{' | b'[' | b'n' => None,
@@ -66,6 +71,7 @@ fn scalar(json: &str) -> Option<Cow<'_, str>> {
     }
 }
 
+/// This visitor collects the children of an object or an array that match one step of a pointer.
 struct Step<'a>(&'a str);
 
 impl<'de> Visitor<'de> for Step<'_> {

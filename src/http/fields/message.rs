@@ -1,4 +1,4 @@
-//! Finds a field's values in a request or an answer.
+//! Finds a field's values in a request or a response.
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
@@ -10,6 +10,7 @@ use percent_encoding::percent_decode_str;
 use super::body::{Body, decode};
 use super::{Field, form};
 
+/// A request or a response from which fields are read. Its body is decoded once, and only if a field needs it.
 pub struct Message<'a> {
     headers: &'a HeaderMap,
     uri: Option<&'a Uri>,
@@ -21,11 +22,16 @@ pub struct Message<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Absent {
     Missing,
-    /// The field is in a body that is too large to read, or whose `Content-Encoding` breakerd can't undo.
+    /// The field is in a body that is too large to read, or whose encoding breakerd can't undo.
     BodyUnreadable,
 }
 
 impl<'a> Message<'a> {
+    /// Wraps a message. `uri` is the target as the caller sent it, before any rewrite, or `None` for a response.
+    pub fn new(headers: &'a HeaderMap, uri: Option<&'a Uri>, body: &'a [u8]) -> Self {
+        Self { headers, uri, sent: body, body: OnceLock::new() }
+    }
+
     /// Returns the value of the first of these fields that the message has.
     pub fn first_of(&self, fields: &[Field]) -> Result<String, Absent> {
         fields.iter().find_map(|field| self.first(field)).ok_or(match self.body.get() {
@@ -34,17 +40,12 @@ impl<'a> Message<'a> {
         })
     }
 
-    /// `uri` is the caller's own, before any rewrite. An answer has none.
-    pub fn new(headers: &'a HeaderMap, uri: Option<&'a Uri>, body: &'a [u8]) -> Self {
-        Self { headers, uri, sent: body, body: OnceLock::new() }
-    }
-
-    /// The first match that isn't empty. It may be as long as the body.
+    /// Returns the field's first value that isn't empty. The value may be as long as the body.
     pub fn first(&self, field: &Field) -> Option<String> {
         self.all(field).find(|value| !value.is_empty())
     }
 
-    /// Every match, in the message's order.
+    /// Returns all of the field's values, in the order in which the message has them.
     pub fn all<'b>(&'b self, field: &'b Field) -> Box<dyn Iterator<Item = String> + 'b> {
         let body = || self.body.get_or_init(|| Body::read(self.headers, self.sent)).iter();
         match field {

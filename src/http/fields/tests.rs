@@ -2,13 +2,13 @@ use std::io::Read;
 
 use flate2::Compression;
 use flate2::read::{DeflateEncoder, GzEncoder, ZlibEncoder};
-use hyper::header::HeaderValue;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{HeaderMap, Uri};
 use proptest::prelude::*;
 use serde_json::Value;
 
-use super::body::MOST_BYTES;
-use super::{Field, Message};
+use super::body::MAX_BYTES;
+use super::{Absent, Field, Message, fuzz_fields};
 
 const GZIP: &[(&str, &str)] = &[("content-encoding", "gzip")];
 const DEFLATE: &[(&str, &str)] = &[("content-encoding", "deflate")];
@@ -44,7 +44,7 @@ fn gzip(body: impl AsRef<[u8]>) -> Vec<u8> {
     read(GzEncoder::new(body.as_ref(), Compression::fast()))
 }
 
-/// The same value in each kind of body.
+/// Returns a body of each kind that holds the value, with the field that names the value there.
 fn bodies(value: &str) -> [(Field, String); 4] {
     let escaped = quick_xml::escape::escape(value);
     [
@@ -96,6 +96,7 @@ fn xml_is_read_by_local_names_and_expands_no_declared_entity() {
           <id n="&y;">&y;</id><id>a<card>4242</card>b</id><t:id n='3'/></s:e>"#;
     assert_eq!(all(&xml("e/id"), body), ["a <<&amp;>ç", ""]);
     assert_eq!(all(&xml("e/id/@n"), body), ["1&2", "3"]);
+    assert_eq!(all(&xml("*/*/id"), body), ["no"]);
     assert!(all(&xml("id"), body).is_empty() && all(&xml("e"), body).is_empty());
 }
 
@@ -134,8 +135,43 @@ fn a_declared_character_set_is_followed_and_stray_bytes_stay_distinct() {
 }
 
 #[test]
+fn only_the_root_part_of_a_multipart_body_is_read() {
+    let part = |head: &str, content: &str| format!("--b=1\r\n{head}\r\n{content}\r\n");
+    let attachment = part("Content-ID: <file>\r\n", "<a>attached</a>\r\n--b=12\r\n&a=1");
+    let latin = "Content-Type: text/xml;\r\n charset=latin1\r\nContent-Transfer-Encoding: quoted-printable\r\n";
+    let cases = [
+        ("", part("", "<a>€</a>") + &attachment),
+        ("start=\"<root>\"", attachment.clone() + &part("content-id:\r\n\t<root>\r\n", "<a>€</a>")),
+        ("START=root", attachment.clone() + &part("Content-Id: <root>\r\n", "<a>€</a>")),
+        ("start=\"<other>\"", part("Content-ID: <root>\r\n", "<a>€</a>").replace('\r', "")),
+        ("", part("Content-Transfer-Encoding: BASE64\r\n", "PGE+4oKs\r\nPC9hPg==")),
+        ("charset=utf-8", part(latin, "<a b=3D'%3C'>=80<=\r\n/a>")),
+    ];
+    for (parameter, parts) in cases {
+        let content_type = format!("Multipart/Related; type=text/xml; boundary=\"b=1\"; {parameter}");
+        let headers = [("content-type", &*content_type), GZIP[0]];
+        let body = format!("A preamble &a=1\r\n{parts}--b=1--");
+        assert_eq!(with(&headers[..1], &xml("a"), &body), ["€"], "{body}");
+        assert_eq!(with(&headers, &xml("a"), gzip(&body)), ["€"], "{body}");
+        assert!(with(&headers[..1], &form("a"), &body).is_empty(), "{body}");
+        for end in 0..body.len() {
+            fuzz_fields(&[format!("/a\n/?a\n{content_type}\n\n").as_bytes(), &body.as_bytes()[..end]].concat());
+        }
+    }
+}
+
+#[test]
+fn a_root_part_may_be_utf_16_and_an_unknown_transfer_encoding_is_unreadable() {
+    let headers = HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("multipart/related;boundary=b"))]);
+    let read = |body: &[u8]| Message::new(&headers, None, body).first_of(&[xml("a")]);
+    assert_eq!(read(b"--b\r\n\r\n<\0a\0>\0x\0<\0/\0a\0>\0\r\n--b--\r\n").unwrap(), "x");
+    assert_eq!(read(b"<a>mislabelled</a>").unwrap(), "mislabelled");
+    assert_eq!(read(b"--b\r\nContent-Transfer-Encoding: x\r\n\r\n<a>x</a>\r\n--b--"), Err(Absent::BodyUnreadable));
+}
+
+#[test]
 fn a_body_is_read_up_to_the_limit_whether_compressed_or_not() {
-    for (size, values) in [(MOST_BYTES, &["1"][..]), (MOST_BYTES + 1, &[])] {
+    for (size, values) in [(MAX_BYTES, &["1"][..]), (MAX_BYTES + 1, &[])] {
         let body = format!("id=1&{}", "a".repeat(size - 5));
         assert_eq!(all(&form("id"), &body), values);
         assert_eq!(with(GZIP, &form("id"), gzip(body)), values);
@@ -146,7 +182,7 @@ fn a_body_is_read_up_to_the_limit_whether_compressed_or_not() {
 fn a_gzip_bomb_is_not_expanded() {
     let mebibyte = read(GzEncoder::new(&vec![b' '; 1 << 20][..], Compression::best()));
     let bomb = [gzip("{\"id\": 1}"), mebibyte.repeat(900)].concat();
-    assert!(bomb.len() < MOST_BYTES);
+    assert!(bomb.len() < MAX_BYTES);
     assert!(with(GZIP, &json("/id"), bomb).is_empty());
 }
 
@@ -225,7 +261,7 @@ proptest! {
                 prop_assert!(all(&field, &sent).concat().len() <= 3 * sent.len());
                 prop_assert_eq!(with(GZIP, &field, gzip(&sent)), all(&field, &sent));
                 prop_assert!(with(GZIP, &field, &sent).is_empty());
-                prop_assert!(with(DEFLATE, &field, &sent).concat().len() <= 3 * MOST_BYTES);
+                prop_assert!(with(DEFLATE, &field, &sent).concat().len() <= 3 * MAX_BYTES);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Paths into XML, by local names from the root.
+//! Reads values from XML by paths of local names, which start at the root. A `*` step matches any element.
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,7 +9,7 @@ use quick_xml::events::{BytesStart, Event};
 use quick_xml::name::QName;
 use quick_xml::{Reader, XmlVersion};
 
-use super::MOST_STEPS;
+const MAX_STEPS: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct XmlPath {
@@ -25,9 +25,10 @@ impl FromStr for XmlPath {
             Some((elements, attribute)) => (elements.strip_suffix('/').unwrap_or(elements), Some(attribute)),
             None => (typed, None),
         };
-        let elements: Vec<_> = elements.strip_prefix('/').unwrap_or(elements).split('/').map(local_name).collect();
-        if elements.len() > MOST_STEPS {
-            return Err(format!("too long: a path has at most {MOST_STEPS} elements"));
+        let steps = elements.strip_prefix('/').unwrap_or(elements).split('/');
+        let elements: Vec<_> = steps.map(|step| if step == "*" { Ok(step.into()) } else { local_name(step) }).collect();
+        if elements.len() > MAX_STEPS {
+            return Err(format!("too long: a path has at most {MAX_STEPS} elements"));
         }
         Ok(Self {
             elements: elements.into_iter().collect::<Result<_, _>>()?,
@@ -36,7 +37,7 @@ impl FromStr for XmlPath {
     }
 }
 
-/// A prefix is dropped, since each sender chooses its own.
+/// Checks a name from the file and removes its namespace prefix, since each sender chooses its own prefixes.
 fn local_name(typed: &str) -> Result<String, &'static str> {
     let name = typed.split_once(':').map_or(typed, |(_, name)| name);
     let is_letter = |letter: char| !letter.is_ascii() || letter.is_ascii_alphanumeric() || "_-.".contains(letter);
@@ -54,21 +55,21 @@ impl fmt::Display for XmlPath {
 }
 
 impl XmlPath {
-    /// `None` if the document doesn't parse.
+    /// Returns every text or attribute value that the path matches, or `None` if the document doesn't parse.
     pub(super) fn values(&self, document: &str) -> Option<Vec<String>> {
         let mut reader = Reader::from_str(document);
         reader.config_mut().expand_empty_elements = true;
         reader.config_mut().allow_dangling_amp = true;
-        // How many elements are open, and how many of them, from the root, are on the path.
+        // `depth` counts the open elements, and `on_path` counts how many of them, from the root, match the path.
         let (mut depth, mut on_path) = (0, 0);
-        // That of the path's last element, until it turns out to hold an element or a declared entity.
+        // This collects a matching element's text. It is discarded if the element holds another or a declared entity.
         let mut text: Option<String> = None;
         let mut found = Vec::new();
         loop {
             match (reader.read_event().ok()?, &mut text) {
                 (Event::Start(element), _) => {
-                    let name = element.local_name();
-                    if on_path == depth && self.elements.get(depth).is_some_and(|wanted| wanted == name.as_ref()) {
+                    let is_wanted = |step: &String| step == "*" || step == element.local_name().as_ref();
+                    if on_path == depth && self.elements.get(depth).is_some_and(is_wanted) {
                         on_path += 1;
                     }
                     depth += 1;
@@ -107,6 +108,7 @@ fn attribute(element: &BytesStart<'_>, name: &str) -> Option<String> {
     Some(found.normalized_value(XmlVersion::Implicit1_0).ok()?.into_owned())
 }
 
+/// Returns the character set that the document's `<?xml ... ?>` declaration names.
 pub fn declared_charset(document: &[u8]) -> Option<&'static Encoding> {
     let document = Some(document.trim_ascii_start()).filter(|document| document.starts_with(b"<?xml"))?;
     let declaration = str::from_utf8(&document[..=memchr::memchr(b'>', document)?]).ok()?;

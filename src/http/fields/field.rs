@@ -1,0 +1,46 @@
+//! The kinds of field that a file can name.
+
+use std::fmt;
+
+use hyper::header::HeaderName;
+
+use super::json::Pointer;
+use super::xml::XmlPath;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Field {
+    Header(HeaderName),
+    Query(String),
+    /// The number is the index of a path segment. Empty segments are not counted.
+    Path(usize),
+    Json(Pointer),
+    Form(String),
+    Xml(XmlPath),
+}
+
+impl Field {
+    pub fn is_in_body(&self) -> bool {
+        matches!(self, Self::Json(_) | Self::Form(_) | Self::Xml(_))
+    }
+
+    /// Returns the field's kind and name as a file spells them, such as `("json", "/id")`.
+    ///
+    /// A path segment is given by its index, because only the route knows the segment's name.
+    pub fn parts(&self) -> (&'static str, String) {
+        match self {
+            Self::Header(name) => ("header", name.to_string()),
+            Self::Query(name) => ("query", name.clone()),
+            Self::Path(index) => ("path", index.to_string()),
+            Self::Json(pointer) => ("json", pointer.to_string()),
+            Self::Form(name) => ("form", name.clone()),
+            Self::Xml(path) => ("xml", path.to_string()),
+        }
+    }
+}
+
+impl fmt::Display for Field {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (kind, name) = self.parts();
+        write!(formatter, "{{ {kind} = {} }}", toml::Value::from(name))
+    }
+}
