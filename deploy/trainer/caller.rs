@@ -1,4 +1,4 @@
-//! The payment service's side.
+//! The callers, which play the payment service.
 
 use std::net::SocketAddr;
 
@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 use crate::Result;
 use crate::traffic::Call;
 
-/// On average, for an HTTP/1.1 caller.
+/// An HTTP/1.1 caller reconnects after this many calls, on average.
 const CALLS_A_CONNECTION: u32 = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub enum Caller {
 }
 
 impl Caller {
-    /// Those of HTTP/2 share a connection.
+    /// Connects `count` callers. HTTP/2 callers share one connection.
     pub async fn group(address: SocketAddr, version: Version, count: u64) -> Result<Vec<Self>> {
         if version == Version::Http2 {
             let handshake =
@@ -50,7 +50,7 @@ impl Caller {
         Ok(Self::Http1(address, sender))
     }
 
-    /// Gives how many ended as planned.
+    /// Makes `count` random calls, and returns how many of them got their planned status.
     pub async fn make_calls(mut self, count: u64, mut dice: Rng) -> Result<u64> {
         let version = if matches!(self, Self::Http1(..)) { Version::Http1 } else { Version::Http2 };
         let mut as_planned = 0;
@@ -67,7 +67,7 @@ impl Caller {
         Ok(as_planned)
     }
 
-    /// Gives the status once the whole answer has come, or 0 for an error in gRPC's form.
+    /// Makes a call and reads its whole response. Returns the status, or 0 for an error in gRPC's form.
     async fn call(&mut self, request: Request<()>, body: Bytes) -> Result<u16> {
         match self {
             Self::Http1(_, sender) => {
@@ -89,15 +89,7 @@ impl Caller {
     }
 }
 
-/// As Prometheus and a health check do.
-pub async fn scrape(admin: SocketAddr) -> Result<()> {
-    let mut caller = Caller::http1(admin).await?;
-    for path in ["/metrics", "/healthz"] {
-        caller.call(Request::get(path).header("host", admin.to_string()).body(())?, Bytes::new()).await?;
-    }
-    Ok(())
-}
-
+/// Reads a body to its end, and keeps none of it.
 pub async fn discard(mut body: h2::RecvStream) -> Result<()> {
     while let Some(piece) = body.data().await {
         body.flow_control().release_capacity(piece?.len())?;

@@ -1,4 +1,4 @@
-//! Gateways that give the answer that each request asks for.
+//! Gateways that send the response that each request asks for.
 
 use std::convert::Infallible;
 use std::io;
@@ -17,7 +17,8 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use rustls::ServerConfig;
+use test_kit::Authority;
+use test_kit::http2::offering;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
@@ -26,33 +27,29 @@ use crate::Result;
 use crate::caller::discard;
 use crate::traffic::{ANSWER, BREAK_OFF, GRPC, document};
 
-/// On average, over HTTP/1.1.
+/// A gateway closes an HTTP/1.1 connection after this many calls, on average.
 const CALLS_A_CONNECTION: u32 = 500;
 
 pub struct Gateways {
-    /// HTTP/1.1 or HTTP/2, by ALPN.
+    /// This gateway speaks HTTP/1.1 or HTTP/2, whichever ALPN chooses.
     pub https: SocketAddr,
     pub http: SocketAddr,
-    /// HTTP/2 with prior knowledge.
+    /// This gateway speaks HTTP/2 with prior knowledge.
     pub h2c: SocketAddr,
-    /// That of `https`, as PEM.
-    pub certificate: String,
+    /// This authority signed the certificate of the `https` gateway.
+    pub authority: Authority,
 }
 
 impl Gateways {
     pub async fn start() -> Result<Self> {
-        let own = rcgen::generate_simple_self_signed(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
-        let mut tls = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()))
-            .with_safe_default_protocol_versions()?
-            .with_no_client_auth()
-            .with_single_cert(vec![own.cert.der().clone()], own.signing_key.serialize_der().try_into()?)?;
-        tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+        let authority = Authority::generate();
+        let tls = offering(&["h2", "http/1.1"], authority.server("127.0.0.1"));
         let acceptor = TlsAcceptor::from(Arc::new(tls));
         Ok(Self {
             https: listen(move |stream| serve_tls(acceptor.clone(), stream)).await?,
             http: listen(serve_http1).await?,
             h2c: listen(serve_http2).await?,
-            certificate: own.cert.pem(),
+            authority,
         })
     }
 }
@@ -90,7 +87,7 @@ async fn serve_http1(stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> 
 async fn serve_request(request: Request<Incoming>) -> Result<Response<BoxBody<Bytes, Infallible>>> {
     let (head, body) = request.into_parts();
     body.collect().await?;
-    let (mut response, pieces) = answer(&head.headers).await?;
+    let (mut response, pieces) = planned_response(&head.headers).await?;
     if fastrand::u32(..CALLS_A_CONNECTION) == 0 {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
@@ -112,13 +109,15 @@ async fn serve_http2(stream: impl AsyncRead + AsyncWrite + Unpin) -> Result<()> 
 async fn serve_stream(request: Request<h2::RecvStream>, mut respond: SendResponse<Bytes>) -> Result<()> {
     let (head, body) = request.into_parts();
     discard(body).await?;
-    let (response, pieces) = answer(&head.headers).await?;
-    let (mut body, count, is_grpc) = (respond.send_response(response, false)?, pieces.len(), is_grpc(&head.headers));
+    let (response, pieces) = planned_response(&head.headers).await?;
+    let mut body = respond.send_response(response, false)?;
+    let count = pieces.len();
+    let is_grpc = is_grpc(&head.headers);
     for (index, piece) in pieces.into_iter().enumerate() {
         body.send_data(piece, !is_grpc && index + 1 == count)?;
     }
     if is_grpc {
-        // Now and then FAILED_PRECONDITION, which is how a decline looks.
+        // One call in twenty gets FAILED_PRECONDITION, which is how a decline looks in gRPC.
         let status = HeaderValue::from(if fastrand::u8(..20) == 0 { 9 } else { 0 });
         body.send_trailers(HeaderMap::from_iter([("grpc-status".try_into()?, status)]))?;
     }
@@ -129,8 +128,9 @@ fn is_grpc(request: &HeaderMap) -> bool {
     request.get(CONTENT_TYPE).is_some_and(|value| value == GRPC)
 }
 
-/// An error has the connection, or the stream, broken off.
-async fn answer(request: &HeaderMap) -> Result<(Response<()>, Vec<Bytes>)> {
+/// Returns the head and the pieces of the response that a request asks for. An error makes the gateway break off the
+/// connection or the stream.
+async fn planned_response(request: &HeaderMap) -> Result<(Response<()>, Vec<Bytes>)> {
     // An export of spans asks for nothing.
     let Some(asked) = request.get(ANSWER) else { return Ok((Response::new(()), Vec::new())) };
     let words: Vec<_> = asked.to_str()?.split(' ').collect();
@@ -139,11 +139,12 @@ async fn answer(request: &HeaderMap) -> Result<(Response<()>, Vec<Bytes>)> {
     if status == BREAK_OFF {
         return Err("asked to break off".into());
     }
-    // So that answers don't come in the order of their calls.
+    // Some responses are delayed, so that they don't all come in the order of their calls.
     if fastrand::u8(..16) == 0 {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
-    let (is_grpc, mut response) = (is_grpc(request), Response::builder().status(status));
+    let is_grpc = is_grpc(request);
+    let mut response = Response::builder().status(status);
     let piece = document(size / count, is_grpc);
     if !is_grpc {
         if count == 1 {

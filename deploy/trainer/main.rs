@@ -1,4 +1,7 @@
 //! Puts a payment service's traffic through an instrumented breakerd, on loopback, for `deploy/build-tuned`.
+//!
+//! The test kit launches breakerd. The callers and gateways here use hyper and h2 instead of the kit's, because the
+//! profile must come from the bytes that real libraries send, and the kit's HTTP/2 peer compresses no headers.
 
 mod caller;
 mod gateway;
@@ -13,12 +16,12 @@ use tokio::task::JoinSet;
 
 use caller::{Caller, Version};
 use gateway::Gateways;
-use sidecar::{Setup, Sidecar};
+use sidecar::Setup;
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// The version, the callers at once, and the percentage of calls. A lone caller wakes breakerd for every step of a
-/// call, while many share its turns and its commits, so the two take different paths.
+/// Each phase has an HTTP version, a number of concurrent callers, and a percentage of the calls. A lone caller wakes
+/// breakerd for every step of a call, while many callers share wake-ups and commits, so the two run different code.
 const PHASES: [(Version, u64, u64); 5] = [
     (Version::Http1, 1, 15),
     (Version::Http1, 6, 15),
@@ -26,16 +29,17 @@ const PHASES: [(Version, u64, u64); 5] = [
     (Version::Http2, 1, 7),
     (Version::Http2, 32, 18),
 ];
-/// Each with its percentage of calls.
+/// Each setup is listed with its percentage of the calls.
 const SETUPS: [(Setup, u64); 2] = [(Setup::Plain, 75), (Setup::Observed, 25)];
-/// Fewer as planned would train the wrong paths. It isn't all, as a run of planned failures may open a circuit.
+/// The training fails if fewer calls than this get their planned status, because it would profile the wrong code. The
+/// share is below 100% because a run of planned failures may open a circuit.
 const LEAST_PERCENT_AS_PLANNED: u64 = 90;
 
 #[derive(Parser)]
 struct Args {
     /// An instrumented breakerd
     binary: PathBuf,
-    /// An empty folder, for the profiles and breakerd's files
+    /// The folder that the profiles are written to
     folder: PathBuf,
     #[arg(long, default_value_t = 60_000)]
     calls: u64,
@@ -56,11 +60,11 @@ async fn train(args: &Args) -> Result<()> {
     let gateways = Gateways::start().await?;
     let mut seeds = fastrand::Rng::with_seed(1);
     for (setup, setup_percent) in SETUPS {
-        let sidecar = Sidecar::start(&args.binary, &args.folder, setup, &gateways)?;
+        let sidecar = sidecar::start(&args.binary, &args.folder, setup, &gateways)?;
         for (version, callers, percent) in PHASES {
             let each = (args.calls * setup_percent * percent).div_ceil(100 * 100 * callers);
             let mut running = JoinSet::new();
-            for caller in Caller::group(sidecar.listen, version, callers).await? {
+            for caller in Caller::group(sidecar.address, version, callers).await? {
                 running.spawn(caller.make_calls(each, seeds.fork()));
             }
             let as_planned = running.join_all().await.into_iter().sum::<Result<u64>>()?;
@@ -69,9 +73,9 @@ async fn train(args: &Args) -> Result<()> {
             if as_planned * 100 < calls * LEAST_PERCENT_AS_PLANNED {
                 return Err("too few calls ended as planned".into());
             }
-            caller::scrape(sidecar.admin).await?;
+            sidecar::scrape(&sidecar);
         }
-        sidecar.stop().await?;
+        sidecar::stop(sidecar).await?;
     }
     Ok(())
 }

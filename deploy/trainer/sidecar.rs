@@ -1,14 +1,9 @@
-//! The breakerd that is being trained.
+//! Starts and stops the breakerd that is being trained.
 
-use std::io::{self, BufRead, BufReader};
-use std::net::SocketAddr;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::time::Duration;
-use std::{fs, thread};
+use std::process::Command;
 
-use rustix::process::{Pid, Signal, kill_process};
-use serde::Deserialize;
+use test_kit::{ANY_PORTS, Folder, Sidecar};
 
 use crate::Result;
 use crate::gateway::Gateways;
@@ -16,65 +11,37 @@ use crate::gateway::Gateways;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setup {
     Plain,
-    /// With an access log, traces, and a reference read from a body.
+    /// This setup adds an access log, traces, and a reference that is read from a body.
     Observed,
 }
 
-pub struct Sidecar {
-    process: Child,
-    pub listen: SocketAddr,
-    pub admin: SocketAddr,
+/// Starts `binary`, which will write its profile into the folder `profiles`.
+pub fn start(binary: &Path, profiles: &Path, setup: Setup, gateways: &Gateways) -> Result<Sidecar> {
+    let folder = Folder::with_config(configuration(setup, gateways)).with("ca.pem", gateways.authority.pem());
+    let mut command = Command::new(binary.canonicalize()?);
+    command.args(ANY_PORTS).current_dir(folder.path());
+    // The builder's own variables could name a proxy, a collector or other settings.
+    command.env_clear().env("LLVM_PROFILE_FILE", profiles.canonicalize()?.join(format!("{setup:?}.profraw")));
+    if setup == Setup::Observed {
+        command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", gateways.http));
+    }
+    Ok(Sidecar::spawn(&mut command, folder))
 }
 
-/// The log's line for the start.
-#[derive(Deserialize)]
-struct Started {
-    listen: SocketAddr,
-    admin_listen: SocketAddr,
+/// Asks for the pages that Prometheus and a health check ask for.
+pub fn scrape(sidecar: &Sidecar) {
+    sidecar.admin("/metrics");
+    sidecar.admin("/healthz");
 }
 
-impl Sidecar {
-    pub fn start(binary: &Path, folder: &Path, setup: Setup, gateways: &Gateways) -> Result<Self> {
-        fs::write(folder.join("gateway.pem"), &gateways.certificate)?;
-        fs::write(folder.join("proxy.toml"), configuration(setup, gateways))?;
-        let mut command = Command::new(binary.canonicalize()?);
-        command.arg("run").current_dir(folder).stderr(Stdio::piped());
-        // The builder's own variables could name a proxy, a collector or other settings.
-        command.env_clear().env("LLVM_PROFILE_FILE", format!("{setup:?}.profraw"));
-        if setup == Setup::Observed {
-            command.env("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", gateways.http));
-        }
-        let mut process = command.spawn()?;
-        let (mut log, mut said) = (BufReader::new(process.stderr.take().ok_or("no log")?), String::new());
-        while log.read_line(&mut said)? > 0 {
-            if let Some(Started { listen, admin_listen }) =
-                said.lines().find_map(|line| serde_json::from_str(line).ok())
-            {
-                thread::spawn(move || io::copy(&mut log, &mut io::sink()));
-                return Ok(Self { process, listen, admin: admin_listen });
-            }
-        }
-        Err(format!("breakerd did not start ({}):\n{said}", process.wait()?).into())
+/// Stops the sidecar with a signal, because only a normal exit writes the profile.
+pub async fn stop(sidecar: Sidecar) -> Result<()> {
+    // The wait is on another thread, so that the gateways go on serving meanwhile.
+    let finished = tokio::task::spawn_blocking(|| sidecar.stop()).await?;
+    if finished.code != Some(0) {
+        return Err(format!("breakerd did not stop normally (exit status {:?})", finished.code).into());
     }
-
-    /// Only a normal exit writes the profile. The gateways go on serving meanwhile.
-    pub async fn stop(mut self) -> Result<()> {
-        kill_process(Pid::from_child(&self.process), Signal::INT)?;
-        loop {
-            match self.process.try_wait()? {
-                Some(status) if status.success() => return Ok(()),
-                Some(status) => return Err(format!("breakerd did not stop normally ({status})").into()),
-                None => tokio::time::sleep(Duration::from_millis(10)).await,
-            }
-        }
-    }
-}
-
-impl Drop for Sidecar {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
-    }
+    Ok(())
 }
 
 fn configuration(setup: Setup, Gateways { https, http, h2c, .. }: &Gateways) -> String {
@@ -84,9 +51,7 @@ fn configuration(setup: Setup, Gateways { https, http, h2c, .. }: &Gateways) -> 
     };
     format!(
         r#"
-        listen = "127.0.0.1:0"
-        admin.listen = "127.0.0.1:0"
-        state_dir = "state-{setup:?}"
+        state_dir = "state"
         access_log = "{access_log}"
 
         [defaults]
@@ -95,8 +60,8 @@ fn configuration(setup: Setup, Gateways { https, http, h2c, .. }: &Gateways) -> 
         breaker = {{ slow_call = "20s" }}
 
         [upstreams]
-        cards = {{ url = "https://{https}", ca_file = "gateway.pem" }}
-        risk = {{ url = "https://{https}", ca_file = "gateway.pem" }}
+        cards = {{ url = "https://{https}", ca_file = "ca.pem" }}
+        risk = {{ url = "https://{https}", ca_file = "ca.pem" }}
         bank = {{ url = "http://{http}" }}
         ledger = {{ url = "http://{h2c}" }}
 

@@ -1,15 +1,16 @@
 //! What a payment service sends, and how often.
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use fastrand::Rng;
 use hyper::{Method, Request};
+use test_kit::grpc;
 
 use crate::Result;
 use crate::caller::Version;
 
-/// Tells the gateway its answer: the status, the size, and the number of pieces.
+/// This header tells the gateway what to respond with: the status, the size, and the number of pieces.
 pub const ANSWER: &str = "x-answer";
-/// In place of a status: the gateway breaks off.
+/// This value in place of a status tells the gateway to break off without a response.
 pub const BREAK_OFF: u16 = 0;
 pub const GRPC: &str = "application/grpc";
 
@@ -17,7 +18,7 @@ const JSON: &str = "application/json";
 const FORM: &str = "application/x-www-form-urlencoded";
 const OUT_OF_SERVICE: &str = "/v1/payouts";
 
-/// The weight, the method, the path and the content type. A POST has a key, and `{id}` is new each time.
+/// A kind of call has a weight, a method, a path and a content type. Most POSTs get a key, and `{id}` is new each time.
 type Kind = (u32, Method, &'static str, &'static str);
 
 const REST: &[Kind] = &[
@@ -38,13 +39,13 @@ const RPC: &[Kind] = &[
 ];
 const STATUSES: &[(u32, u16)] =
     &[(800, 200), (110, 201), (60, 402), (15, 400), (5, 404), (4, 500), (4, 503), (2, BREAK_OFF)];
-/// The most bytes of a body.
+/// Each entry is a weight and the largest size of a body, in bytes.
 const SIZES: &[(u32, usize)] = &[(500, 700), (400, 2_500), (90, 9_000), (8, 50_000), (2, 200_000)];
 
 pub struct Call {
     pub request: Request<()>,
     pub body: Bytes,
-    /// What the caller should get.
+    /// The caller should get this status.
     pub status: u16,
 }
 
@@ -90,17 +91,11 @@ impl Call {
     }
 }
 
-/// JSON of about this size, or with `is_grpc`, a message that holds it.
+/// Returns a JSON document of about `size` bytes. With `is_grpc`, the document is framed as a gRPC message.
 pub fn document(size: usize, is_grpc: bool) -> Bytes {
     let item = r#"{"sku":"A-1001","quantity":2,"amount":1250},"#;
     let json = format!(r#"{{"items":[{}null],"reference":"order-{size}"}}"#, item.repeat(size / item.len()));
-    let mut bytes = Vec::new();
-    if is_grpc {
-        bytes.put_u8(0);
-        bytes.put_u32(json.len() as u32);
-    }
-    bytes.extend(json.as_bytes());
-    bytes.into()
+    if is_grpc { grpc::framed(json).into() } else { json.into() }
 }
 
 fn size(dice: &mut Rng) -> usize {
@@ -109,7 +104,8 @@ fn size(dice: &mut Rng) -> usize {
 }
 
 fn pick<'a, T>(dice: &mut Rng, choices: &'a [T], weight: impl Fn(&T) -> u32) -> &'a T {
-    let (drawn, mut sum) = (dice.u32(..choices.iter().map(&weight).sum::<u32>()), 0);
+    let drawn = dice.u32(..choices.iter().map(&weight).sum::<u32>());
+    let mut sum = 0;
     let passed = choices.iter().take_while(|choice| {
         sum += weight(choice);
         sum <= drawn

@@ -47,10 +47,11 @@ mod simulate;
 mod status;
 mod stopping;
 mod streaming;
-mod support;
 mod tls;
 mod traces;
 mod tune;
 mod usage;
 mod waiting;
 mod workers;
+
+use test_kit as support;

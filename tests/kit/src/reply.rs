@@ -9,7 +9,7 @@ use socket2::SockRef;
 
 use super::wire;
 
-/// Holds back the replies that wait for it, until it is opened or dropped.
+/// A gate holds back the replies that wait for it, until a test opens or drops it.
 #[derive(Default)]
 pub struct Gate(Arc<OnceLock<()>>);
 
@@ -25,7 +25,7 @@ impl Drop for Gate {
     }
 }
 
-/// The default does nothing, and leaves the connection open.
+/// The steps that a gateway takes on a connection. The default reply does nothing, and leaves the connection open.
 #[derive(Clone, Default)]
 pub struct Reply(Vec<Step>);
 
@@ -39,7 +39,7 @@ enum Step {
 }
 
 impl Reply {
-    /// A whole answer, with `Content-Length` and the given headers and no others.
+    /// Returns a reply that sends a whole response, whose only headers are `headers` and `Content-Length`.
     pub fn new(status: u16, headers: &[&str], body: impl AsRef<[u8]>) -> Self {
         let length = format!("Content-Length: {}", body.as_ref().len());
         let head = wire::head(&format!("HTTP/1.1 {status} Scripted"), &[headers, &[&length]].concat());
@@ -50,7 +50,7 @@ impl Reply {
         Self::new(status, &[], "from the gateway")
     }
 
-    /// The head of an answer, with no framing but what `headers` gives.
+    /// Returns a reply that sends the head of a response, with no framing except what `headers` has.
     pub fn head(status: u16, headers: &[&str]) -> Self {
         Self::raw(wire::head(&format!("HTTP/1.1 {status} Scripted"), headers))
     }
@@ -63,7 +63,7 @@ impl Reply {
         self.step(Step::Send(bytes.as_ref().into()))
     }
 
-    /// Does nothing until the gate opens, and then all of this.
+    /// Makes the whole reply wait until the gate opens.
     pub fn after(self, gate: &Gate) -> Self {
         Self([Self::default().wait(gate).0, self.0].concat())
     }
@@ -72,7 +72,7 @@ impl Reply {
         self.step(Step::Wait(gate.0.clone()))
     }
 
-    /// For a gateway whose slowness is the point. To order events, use a [`Gate`].
+    /// Adds a pause, for a test of a slow gateway. To put events in order, use a [`Gate`] instead.
     pub fn pause(self, duration: Duration) -> Self {
         self.step(Step::Pause(duration))
     }
@@ -92,7 +92,7 @@ impl Reply {
         self
     }
 
-    /// `None` once the connection is over.
+    /// Takes each step in turn. Returns `None` if the connection is over.
     pub(super) fn play(&self, stream: &mut impl Write, socket: &TcpStream) -> Option<()> {
         for step in &self.0 {
             match step {

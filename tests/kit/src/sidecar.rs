@@ -10,18 +10,18 @@ use super::{
     Authority, Client, Finished, Folder, Message, Port, Process, Signal, charge, get, request, wait_for, wait_until,
 };
 
-/// The arguments that run a sidecar on ports of the system's choosing.
+/// These arguments run a sidecar on ports that the system chooses.
 pub const ANY_PORTS: [&str; 5] = ["run", "--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0"];
 
-/// Breakers for tests of something else.
+/// These settings keep every circuit closed, for tests that aren't about the breaker.
 pub const NEVER_OPENS: &str = "[defaults.breaker]\nconsecutive_failures = 1000000\nfailure_rate = 'off'\n";
 pub const OPENS_AT_ONCE: &str = "[defaults.breaker]\nconsecutive_failures = 1\ncooldown = '10m'\n";
 
-/// For an upstream whose connections are counted: a starved machine can take seconds over a first handshake.
+/// This setting suits a test that counts connections, because a busy machine can take seconds over a first handshake.
 pub const PATIENT: &str = "connect_timeout = '20s'\n";
 
-/// A configuration with one upstream, `gateway`, which is also the name of its implied route.
-/// `rest` follows the `url` line: more keys for the upstream, then other tables.
+/// Returns a configuration with one upstream, `gateway`, which is also the name of its implied route.
+/// `rest` follows the `url` line, so it may have more keys for the upstream and then other tables.
 pub fn upstream(url: &str, rest: &str) -> String {
     format!("[upstreams.gateway]\nurl = \"{url}\"\n{rest}\n")
 }
@@ -34,12 +34,12 @@ pub struct Sidecar {
 }
 
 impl Sidecar {
-    /// Runs the configuration that [`upstream`] gives.
+    /// Starts a sidecar with the configuration that [`upstream`] returns.
     pub fn start(url: &str, rest: &str) -> Self {
         Self::start_in(Folder::with_config(upstream(url, rest)))
     }
 
-    /// Like [`Self::start`], with the authority as the upstream's `ca_file`.
+    /// Starts a sidecar as [`Self::start`] does, with the authority as the upstream's `ca_file`.
     pub fn trusting(authority: &Authority, url: &str, rest: &str) -> Self {
         let config = upstream(url, &format!("ca_file = 'ca.pem'\n{rest}"));
         Self::start_in(Folder::with_config(config).with("ca.pem", authority.pem()))
@@ -49,7 +49,7 @@ impl Sidecar {
         Self::spawn(&mut folder.command(&ANY_PORTS), folder)
     }
 
-    /// At `debug` or `trace`. A level that hides the addresses needs [`Self::start_quiet`].
+    /// Starts a sidecar that logs at `debug` or `trace`. A level that hides the addresses needs [`Self::start_quiet`].
     pub fn start_verbose(level: &str, config: &str) -> Self {
         let folder = Folder::with_config(config);
         Self::spawn(folder.command(&ANY_PORTS).args(["--log-level", level]), folder)
@@ -78,14 +78,14 @@ impl Sidecar {
         Client::connect(self.address)
     }
 
-    /// Sends bytes on a new connection, and leaves the answer to be read.
+    /// Sends bytes on a new connection, and leaves the response to be read.
     pub fn begin(&self, request: impl AsRef<[u8]>) -> Client {
         let mut client = self.connect();
         client.send(request);
         client
     }
 
-    /// One call on a new connection. The answer must be whole.
+    /// Makes one call on a new connection. Panics if the response is cut off.
     #[track_caller]
     pub fn call(&self, request: impl AsRef<[u8]>) -> Message {
         self.connect().call(request)
@@ -101,7 +101,7 @@ impl Sidecar {
         Client::connect(self.admin_address).call(get(target))
     }
 
-    /// Uses a control. `rest` is as in `"gateway/force-open?for=1m"`.
+    /// Posts to one of a route's controls. `rest` is the end of the target, as in `"gateway/force-open?for=1m"`.
     #[track_caller]
     pub fn control(&self, rest: &str, headers: &[&str]) -> Message {
         Client::connect(self.admin_address).call(request(
@@ -111,7 +111,7 @@ impl Sidecar {
         ))
     }
 
-    /// One of the commands that talk to a running sidecar, aimed at this one and run in its folder.
+    /// Returns a command, such as `breakerd status`, that talks to this sidecar and runs in its folder.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = self.folder.command(arguments);
         command.args(["--admin-url", &self.admin_address.to_string()]);
@@ -123,7 +123,7 @@ impl Sidecar {
         Process::spawn(&mut self.command(arguments)).finish()
     }
 
-    /// A route's JSON.
+    /// Returns a route's JSON from the admin port.
     #[track_caller]
     pub fn route(&self, name: &str) -> Value {
         let reply = self.admin(&format!("/internal/circuit-breaker/{}", utf8_percent_encode(name, NON_ALPHANUMERIC)));
@@ -131,14 +131,14 @@ impl Sidecar {
         reply.json()
     }
 
-    /// A route's calls so far: success, failure, ignored and blocked.
+    /// Returns a route's counts of calls so far, in the order success, failure, ignored and blocked.
     #[track_caller]
     pub fn counts(&self, route: &str) -> [u64; 4] {
         let counts = &self.route(route)["counts"];
         ["success", "failure", "ignored", "blocked"].map(|outcome| counts[outcome].as_u64().unwrap())
     }
 
-    /// The value of one series, written as /metrics writes it.
+    /// Returns the value of one series. `series` must be spelled as /metrics spells it.
     #[track_caller]
     pub fn metric(&self, series: &str) -> f64 {
         let page = self.admin("/metrics");
@@ -151,7 +151,7 @@ impl Sidecar {
         wait_until(&format!("{series} to be {value}"), || self.metric(series) == value as f64);
     }
 
-    /// Replaces the file, sends SIGHUP, and says whether the file was put in force.
+    /// Replaces proxy.toml, sends SIGHUP, and returns whether the sidecar accepted the new file.
     #[track_caller]
     pub fn reload(&self, config: &str) -> bool {
         let count = |result| self.metric(&format!("breakerd_reloads_total{{result=\"{result}\"}}"));
@@ -163,14 +163,14 @@ impl Sidecar {
         self.metric("breakerd_reload_failed") == 0.0
     }
 
-    /// Stops it with SIGINT, for all that it ever printed.
+    /// Stops the sidecar with SIGINT, and returns its exit status and all that it printed.
     #[track_caller]
     pub fn stop(self) -> Finished {
         self.process.signal(Signal::INT);
         self.process.finish()
     }
 
-    /// The first line of the log that has `part` in it.
+    /// Waits for a line of the log that contains `part`, and returns the first such line.
     #[track_caller]
     pub fn wait_for_log(&self, part: &str) -> Value {
         wait_for(&format!("{part:?} in the log"), || {
@@ -178,12 +178,12 @@ impl Sidecar {
         })
     }
 
-    /// The log so far. It is written in the background, so wait for a line before counting on it.
+    /// Returns the log so far. The log is written in the background, so wait for a line before relying on it.
     pub fn logs(&self) -> Vec<Value> {
         json_lines(&self.process.stderr()).collect()
     }
 
-    /// A route's logged changes of state, once there are at least `count`. Waiting doesn't touch the sidecar.
+    /// Returns a route's logged changes of state, once there are at least `count`. It sends the sidecar no request.
     #[track_caller]
     pub fn wait_for_changes(&self, route: &str, count: usize) -> Vec<Value> {
         wait_for("changes of state in the log", || {

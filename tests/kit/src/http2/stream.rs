@@ -1,4 +1,4 @@
-//! One end of a stream. The peer gets credit only as a test reads, so one that is left unread pushes back.
+//! One end of a stream. The peer gets credit only as a test reads, so a stream that is left unread holds the peer back.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -8,9 +8,9 @@ use parking_lot::Condvar;
 use super::connection::State;
 use super::frame::{self, Reason};
 use super::{Connection, FIRST_WINDOW};
-use crate::support::{Message, PATIENCE};
+use crate::{Message, PATIENCE};
 
-/// Dropping it sends nothing.
+/// A handle to one stream. Dropping the handle sends nothing to the peer.
 pub struct Stream {
     pub connection: Connection,
     pub id: u32,
@@ -18,14 +18,14 @@ pub struct Stream {
 
 #[derive(Default)]
 pub(super) struct StreamState {
-    /// Its body is what has come and has not been taken.
+    /// This is the peer's message. Its body holds the bytes that have come and that the test has not read yet.
     pub message: Message,
     pub interim: Vec<u16>,
     pub ended_with_head: bool,
     pub reset: Option<Reason>,
-    /// What the peer has added to the stream's window, less what was sent.
+    /// This is what the peer has added to the stream's window, less the bytes that were sent to the peer.
     pub credit: i64,
-    /// What was taken and has yet to be credited to the peer.
+    /// The test has read this many bytes for which the peer has not been given credit yet.
     owed: usize,
     pub changed: Arc<Condvar>,
 }
@@ -35,12 +35,12 @@ impl Stream {
         Self { connection, id }
     }
 
-    /// Sends an answer's head alone.
+    /// Sends only the head of a response.
     pub fn respond(&self, status: u16, headers: &[&str]) {
         self.send_headers(&[&[&*format!(":status: {status}")], headers].concat(), false);
     }
 
-    /// Sends a whole answer, with the given headers and no others. With no body, that is one frame.
+    /// Sends a whole response with these headers and no others. A response with no body is one frame.
     pub fn answer(&self, status: u16, headers: &[&str], body: impl AsRef<[u8]>) {
         let is_empty = body.as_ref().is_empty();
         self.send_headers(&[&[&*format!(":status: {status}")], headers].concat(), is_empty);
@@ -57,13 +57,13 @@ impl Stream {
         self.connection.write(&frame::headers(self.id, lines, ends));
     }
 
-    /// Waits for credit as it must, and says whether it all went before the stream was over.
+    /// Sends data, waiting for credit when it must. Returns whether all the data went before the stream was over.
     #[track_caller]
     pub fn send(&self, data: impl AsRef<[u8]>) -> bool {
         self.send_data(data.as_ref(), false)
     }
 
-    /// Like [`Self::send`], and ends this side.
+    /// Sends data as [`Self::send`] does, and ends this side of the stream.
     #[track_caller]
     pub fn finish(&self, data: impl AsRef<[u8]>) -> bool {
         self.send_data(data.as_ref(), true)
@@ -88,13 +88,13 @@ impl Stream {
         }
     }
 
-    /// One frame, even if the stream is over.
+    /// Sends one DATA frame, even if the stream is over.
     pub fn send_regardless(&self, data: &str) {
         self.connection.0.state.lock().credit -= data.len() as i64;
         self.connection.write(&frame::encode(frame::DATA, 0, self.id, data.as_bytes()));
     }
 
-    /// How much can be sent without waiting.
+    /// Returns how many bytes can be sent without waiting for credit.
     pub fn window(&self) -> usize {
         self.connection.0.state.lock().window(self.id)
     }
@@ -103,7 +103,8 @@ impl Stream {
         self.connection.write(&frame::encode(frame::RST_STREAM, 0, self.id, &u32::from(reason).to_be_bytes()));
     }
 
-    /// The peer's head, which is `whole` if its frame ended the stream. `None` if the stream is over first.
+    /// Waits for the peer's head, which is `whole` if its frame ended the stream. Returns `None` if the stream is over
+    /// before a head comes.
     #[track_caller]
     pub fn try_head(&self) -> Option<Message> {
         self.wait("a head", |state| {
@@ -119,7 +120,7 @@ impl Stream {
         head
     }
 
-    /// The first 1xx status.
+    /// Waits for the first 1xx status. Returns `None` if the stream is over first.
     #[track_caller]
     pub fn interim(&self) -> Option<u16> {
         self.wait("an interim answer", |state| self.of(state).interim.first().copied())
@@ -148,14 +149,14 @@ impl Stream {
         taken
     }
 
-    /// The peer's message, whole or not, with the part of its body that has not been taken.
+    /// Reads to the end of the peer's message, which may be cut off. The body leaves out what was read earlier.
     #[track_caller]
     pub fn rest(&self) -> Message {
         let body = self.read(usize::MAX);
         Message { body, ..self.of(&mut self.connection.0.state.lock()).message.clone() }
     }
 
-    /// Like [`Self::rest`], and it must be whole.
+    /// Reads as [`Self::rest`] does, and panics if the message is cut off.
     #[track_caller]
     pub fn whole(&self) -> Message {
         let message = self.rest();
@@ -163,7 +164,8 @@ impl Stream {
         message
     }
 
-    /// The reason of the peer's RST_STREAM. `None` if the connection ends, or a GOAWAY leaves this stream out.
+    /// Waits for the peer's RST_STREAM, and returns its reason. Returns `None` if the connection ends, or if a GOAWAY
+    /// leaves this stream out.
     #[track_caller]
     pub fn wait_for_reset(&self) -> Option<Reason> {
         self.wait("a reset", |state| self.of(state).reset)
@@ -173,7 +175,7 @@ impl Stream {
         self.of(&mut self.connection.0.state.lock()).reset.is_some()
     }
 
-    /// Whether the peer has said, by REFUSED_STREAM or GOAWAY, that it did not process this stream.
+    /// Returns whether the peer has said, by REFUSED_STREAM or GOAWAY, that it did not process this stream.
     pub fn was_refused(&self) -> bool {
         let state = &mut self.connection.0.state.lock();
         self.of(state).reset == Some(Reason::REFUSED_STREAM) || self.is_left_out(state)
@@ -191,7 +193,7 @@ impl Stream {
         state.streams.get_mut(&self.id).unwrap()
     }
 
-    /// `None` if the stream is over first.
+    /// Waits until `look` returns a value. Returns `None` if the stream is over first.
     #[track_caller]
     fn wait<T>(&self, what: &str, mut look: impl FnMut(&mut State) -> Option<T>) -> Option<T> {
         let (mut state, deadline) = (self.connection.0.state.lock(), Instant::now() + PATIENCE);

@@ -11,9 +11,9 @@ use parking_lot::{Condvar, Mutex, RwLock, RwLockWriteGuard};
 use super::frame::{self, Reason, Setting};
 use super::stream::{Stream, StreamState};
 use super::{FIRST_WINDOW, Transport, receive};
-use crate::support::{Message, PATIENCE};
+use crate::{Message, PATIENCE};
 
-/// So large that only the streams' own windows ever hold the peer back.
+/// The connection's window is so large that only the streams' own windows ever hold the peer back.
 const CONNECTION_WINDOW: usize = 1 << 30;
 
 #[derive(Clone)]
@@ -23,10 +23,11 @@ pub(super) struct Shared {
     pub transport: Transport,
     pub is_gateway: bool,
     pub state: Mutex<State>,
-    /// For all that isn't one stream's.
+    /// This is notified of changes to the whole connection. Each stream has its own condition variable.
     pub changed: Condvar,
+    /// [`Connection::freeze`] holds this lock to stop all reading and writing.
     pub running: RwLock<()>,
-    /// Keeps frames whole, and new streams in the order of their ids.
+    /// This lock keeps frames whole, and keeps new streams in the order of their ids.
     writing: Mutex<Writing>,
 }
 
@@ -41,9 +42,10 @@ pub(super) struct State {
     pub streams: HashMap<u32, StreamState>,
     pub unaccepted: VecDeque<u32>,
     pub settings: Option<HashMap<u8, u32>>,
-    /// What the peer has added to the connection's window, less what was sent.
+    /// This is what the peer has added to the connection's window, less the bytes that were sent to the peer.
     pub credit: i64,
     pub goaway: Option<(u32, Reason)>,
+    pub pings_sent: usize,
     pub pongs: usize,
     pub pings: usize,
     pub is_closed: bool,
@@ -61,7 +63,7 @@ impl State {
 }
 
 impl Connection {
-    /// A caller's end, with prior knowledge. Returns once the peer's SETTINGS have come.
+    /// Connects as a caller, with prior knowledge of HTTP/2. Returns once the peer's SETTINGS have come.
     #[track_caller]
     pub fn to(address: SocketAddr) -> Self {
         let connection = Self::start(Transport::new(TcpStream::connect(address).unwrap(), None), false, &[]);
@@ -69,7 +71,7 @@ impl Connection {
         connection
     }
 
-    /// A gateway's end.
+    /// Starts a gateway's end of a connection, and announces these settings.
     pub fn accept(transport: Transport, settings: &[(Setting, u32)]) -> Self {
         Self::start(transport, true, settings)
     }
@@ -89,7 +91,7 @@ impl Connection {
         self.send_head(start, headers, false)
     }
 
-    /// Sends a whole request with its length, and leaves the answer to be read.
+    /// Sends a whole request with its length, and leaves the response to be read.
     pub fn begin(&self, start: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Stream {
         let body = body.as_ref();
         if body.is_empty() {
@@ -100,12 +102,12 @@ impl Connection {
         stream
     }
 
-    /// Begins a small write.
+    /// Sends a POST request with a small body, and leaves the response to be read.
     pub fn charge(&self, target: &str, headers: &[&str]) -> Stream {
         self.begin(&format!("POST {target}"), headers, "amount=100")
     }
 
-    /// Sends a request and reads its answer, which must be whole.
+    /// Sends a request and reads its response. Panics if the response is cut off.
     #[track_caller]
     pub fn call(&self, start: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Message {
         self.begin(start, headers, body).whole()
@@ -128,7 +130,7 @@ impl Connection {
         Stream::new(self.clone(), id)
     }
 
-    /// The next stream that the peer has opened, however long that takes. `None` once the connection is over.
+    /// Waits with no deadline for the peer to open a stream. Returns `None` once the connection is over.
     pub fn next_stream(&self) -> Option<Stream> {
         let mut state = self.0.state.lock();
         self.0.changed.wait_while(&mut state, |state| state.unaccepted.is_empty() && !state.is_closed);
@@ -147,7 +149,7 @@ impl Connection {
         self.write(&frame::encode(frame::GOAWAY, 0, 0, &[last_stream, reason.into()].map(u32::to_be_bytes).concat()));
     }
 
-    /// The peer's latest GOAWAY.
+    /// Returns the last stream and the reason of the peer's latest GOAWAY.
     pub fn goaway(&self) -> Option<(u32, Reason)> {
         self.0.state.lock().goaway
     }
@@ -155,16 +157,21 @@ impl Connection {
     /// Returns once the peer has read every frame so far, or has closed the connection.
     #[track_caller]
     pub fn ping(&self) {
-        let before = self.0.state.lock().pongs;
+        // Other threads may ping too, so this waits for as many acknowledgements as there have been pings.
+        let sent = {
+            let mut state = self.0.state.lock();
+            state.pings_sent += 1;
+            state.pings_sent
+        };
         self.write(&frame::encode(frame::PING, 0, 0, &[0; 8]));
-        self.wait("a PING's answer", |state| (state.pongs > before).then_some(()));
+        self.wait("a PING's answer", |state| (state.pongs >= sent).then_some(()));
     }
 
     pub fn pings_received(&self) -> usize {
         self.0.state.lock().pings
     }
 
-    /// Until the guard is dropped, no frame is read or written.
+    /// Stops reading and writing frames until the returned guard is dropped.
     pub fn freeze(&self) -> RwLockWriteGuard<'_, ()> {
         self.0.running.write()
     }
@@ -183,7 +190,7 @@ impl Connection {
         self.0.state.lock().is_closed
     }
 
-    /// Any bytes at all. A failure shows as the connection's end, when the reader gets there.
+    /// Writes any bytes at all. If the write fails, the reading thread will find the connection closed.
     pub fn write(&self, bytes: &[u8]) {
         drop(self.0.running.read());
         match &mut self.0.writing.lock().corked {
@@ -192,7 +199,7 @@ impl Connection {
         }
     }
 
-    /// Sends in one piece all that `steps` writes.
+    /// Collects all that `steps` writes, and sends it in one write.
     pub fn corked(&self, steps: impl FnOnce()) {
         self.0.writing.lock().corked = Some(Vec::new());
         steps();
@@ -200,7 +207,7 @@ impl Connection {
         self.0.transport.send(&writing.corked.take().unwrap()).ok();
     }
 
-    /// `None` if the connection ends first.
+    /// Waits until `look` returns a value. Returns `None` if the connection ends first.
     #[track_caller]
     fn wait<T>(&self, what: &str, look: impl Fn(&State) -> Option<T>) -> Option<T> {
         let (mut state, deadline) = (self.0.state.lock(), Instant::now() + PATIENCE);

@@ -14,7 +14,7 @@ pub use gateway::{Http2Gateway, offering};
 pub use stream::Stream;
 pub use transport::Transport;
 
-/// The last stream of the GOAWAY that starts a graceful stop, which refuses none.
+/// A GOAWAY with this as its last stream starts a graceful stop, and refuses no stream.
 pub const ANY_STREAM: u32 = (1 << 31) - 1;
-/// What a stream may send before it is given credit.
+/// A stream may send this many bytes before its peer gives it credit.
 pub const FIRST_WINDOW: usize = 65_535;

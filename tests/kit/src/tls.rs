@@ -26,7 +26,7 @@ impl Authority {
         Self(CertifiedIssuer::signed_by(as_authority(name, params), KeyPair::generate().unwrap(), &self.0).unwrap())
     }
 
-    /// The TLS of a gateway that presents this very certificate, and signs with the key of `signer`.
+    /// Returns TLS settings for a gateway that presents the authority's own certificate, and signs with `signer`'s key.
     pub fn as_server(&self, signer: &Self, version: &'static SupportedProtocolVersion) -> ServerConfig {
         let key = provider().key_provider.load_private_key(signer.0.key().serialize_der().try_into().unwrap());
         let certified = CertifiedKey::new(vec![self.0.der().clone()], key.unwrap());
@@ -41,7 +41,7 @@ impl Authority {
         self.0.pem()
     }
 
-    /// A gateway's TLS, with a good certificate for a host name or an IP address.
+    /// Returns TLS settings for a gateway with a valid certificate for `host`, which is a name or an IP address.
     pub fn server(&self, host: &str) -> ServerConfig {
         self.server_with(CertificateParams::new([host.to_owned()]).unwrap(), rustls::ALL_VERSIONS)
     }
@@ -54,7 +54,7 @@ impl Authority {
         self.serve(params, versions, WebPkiClientVerifier::no_client_auth())
     }
 
-    /// The TLS of a gateway at `localhost` that takes only clients with a certificate from this authority.
+    /// Returns TLS settings for a gateway at `localhost` that requires a client certificate from this authority.
     pub fn mutual_server(&self, version: &'static SupportedProtocolVersion) -> ServerConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.0.der().clone()).unwrap();
@@ -62,7 +62,7 @@ impl Authority {
         self.serve(CertificateParams::new(["localhost".to_owned()]).unwrap(), &[version], clients)
     }
 
-    /// A client's certificate and its key, as PEM.
+    /// Returns a new client certificate and its key, as PEM.
     pub fn client(&self) -> (String, String) {
         let key = KeyPair::generate().unwrap();
         (self.sign(&CertificateParams::default(), &key), key.serialize_pem())

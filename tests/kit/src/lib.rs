@@ -1,4 +1,10 @@
-//! The harness: plain threads and blocking sockets, so that a test decides every byte on the wire.
+//! The test kit. It uses plain threads and blocking sockets, so that a test decides every byte on the wire.
+//!
+//! - [`Sidecar`] launches breakerd in a temporary [`Folder`].
+//! - [`Client`] is an HTTP/1.1 caller, and [`Gateway`] is an HTTP/1.1 gateway that follows a test's script.
+//! - [`http2`] is an HTTP/2 peer that works frame by frame, as a caller or as a gateway.
+//!
+//! The kit reports a problem by panicking.
 
 mod client;
 mod errors;
@@ -7,6 +13,7 @@ pub mod grpc;
 pub mod http2;
 mod process;
 mod reply;
+mod server;
 mod sidecar;
 mod tls;
 mod tunnel;
@@ -16,19 +23,20 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, charge, get, request};
 pub use errors::assert_error;
-pub use gateway::{Gateway, Port};
+pub use gateway::Gateway;
 pub use process::{Finished, Folder, Process, Unread};
 pub use reply::{Gate, Reply};
 pub use rustix::process::Signal;
+pub use server::Port;
 pub use sidecar::{ANY_PORTS, NEVER_OPENS, OPENS_AT_ONCE, PATIENT, Sidecar, json_lines, upstream};
 pub use tls::Authority;
 pub use tunnel::Tunnel;
 pub use wire::{Message, chunk};
 
-/// How long a test waits for what should happen at once. Only a failing test waits this long.
+/// A test waits this long for something that should happen at once, so only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(20);
 
-/// Asks until there is a value.
+/// Calls `look` until it returns a value. Panics, naming `what`, if [`PATIENCE`] runs out first.
 #[track_caller]
 pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let deadline = Instant::now() + PATIENCE;
@@ -53,14 +61,14 @@ pub fn assert_mentions(text: &str, parts: &[&str]) {
     }
 }
 
-/// Bytes of every value, in an order that shows a lost, repeated or misplaced piece.
+/// Returns random bytes, in which a lost, repeated or misplaced piece shows. The same length gives the same bytes.
 pub fn noise(length: usize) -> Vec<u8> {
     let mut bytes = vec![0; length];
     fastrand::Rng::with_seed(length as u64).fill(&mut bytes);
     bytes
 }
 
-/// For a test with hundreds of connections.
+/// Raises this process's limit on open files as far as it goes, for a test with hundreds of connections.
 pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use std::thread;
 
 use parking_lot::Mutex;
-use rustls::{ServerConfig, ServerConnection};
+use rustls::ServerConfig;
 
 use super::{Connection, Setting, Stream, Transport};
-use crate::support::{Message, Port, wait_for};
+use crate::server::{Acceptor, Port, handshake};
+use crate::{Message, wait_for};
 
-/// Streams wait for [`Self::next`], unless there is a script.
+/// An HTTP/2 gateway. Each stream waits for the test to call [`Self::next`], unless the test has set a script.
 pub struct Http2Gateway {
+    _acceptor: Acceptor,
     pub port: Port,
-    tls: bool,
+    has_tls: bool,
     state: Arc<Mutex<State>>,
 }
 
@@ -27,7 +29,6 @@ struct State {
     waiting: VecDeque<Stream>,
     heads: Vec<Message>,
     connections: Vec<Connection>,
-    stopped: bool,
 }
 
 impl State {
@@ -39,37 +40,37 @@ impl State {
     }
 }
 
-/// The same TLS, with these protocols for ALPN.
+/// Returns the same TLS settings, offering these protocols by ALPN.
 pub fn offering(protocols: &[&str], mut tls: ServerConfig) -> ServerConfig {
     tls.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
     tls
 }
 
 impl Http2Gateway {
-    /// With prior knowledge.
+    /// Starts a gateway without TLS, for callers with prior knowledge of HTTP/2.
     pub fn http() -> Self {
         Self::listen(None)
     }
 
-    /// It offers both versions by ALPN, and drops a connection that doesn't choose HTTP/2.
+    /// Starts a gateway that offers both versions by ALPN, and drops a connection that doesn't choose HTTP/2.
     pub fn https(tls: ServerConfig) -> Self {
         Self::listen(Some(Arc::new(offering(&["h2", "http/1.1"], tls))))
     }
 
     fn listen(tls: Option<Arc<ServerConfig>>) -> Self {
-        let gateway = Self { port: Port::reserve(), tls: tls.is_some(), state: Arc::default() };
-        let (listener, state) = (gateway.port.listen(), gateway.state.clone());
-        thread::spawn(move || {
-            for socket in listener.incoming().flatten().take_while(|_| !state.lock().stopped) {
-                let (tls, state) = (tls.clone(), state.clone());
-                thread::spawn(move || serve(socket, tls, &state));
-            }
+        let port = Port::reserve();
+        let has_tls = tls.is_some();
+        let state = Arc::<Mutex<State>>::default();
+        let shared = state.clone();
+        let acceptor = Acceptor::start(port.listen(), move |socket| {
+            let (tls, state) = (tls.clone(), shared.clone());
+            thread::spawn(move || serve(socket, tls, &state));
         });
-        gateway
+        Self { _acceptor: acceptor, port, has_tls, state }
     }
 
     pub fn url(&self) -> String {
-        if self.tls { format!("https://localhost:{}", self.port.address.port()) } else { self.port.url() }
+        if self.has_tls { format!("https://localhost:{}", self.port.address.port()) } else { self.port.url() }
     }
 
     /// Adds to the SETTINGS of connections that are yet to come.
@@ -81,10 +82,12 @@ impl Http2Gateway {
     pub fn on_stream(&self, script: impl Fn(Stream) + Send + Sync + 'static) {
         let mut state = self.state.lock();
         state.script = Some(Arc::new(script));
-        std::mem::take(&mut state.waiting).into_iter().for_each(|stream| state.hand_over(stream));
+        for stream in std::mem::take(&mut state.waiting) {
+            state.hand_over(stream);
+        }
     }
 
-    /// Answers each whole request with its own body.
+    /// Makes the gateway respond to each whole request with that request's body.
     pub fn echo(&self) {
         self.on_stream(|stream| {
             let request = stream.rest();
@@ -99,13 +102,13 @@ impl Http2Gateway {
         self.state.lock().script = None;
     }
 
-    /// The next stream, as soon as its head has come.
+    /// Returns the next stream as soon as its head has come.
     #[track_caller]
     pub fn next(&self) -> Stream {
         wait_for("a stream at the gateway", || self.state.lock().waiting.pop_front())
     }
 
-    /// The next stream, with its request read to the end.
+    /// Returns the next stream once its request has been read to the end.
     #[track_caller]
     pub fn next_whole(&self) -> Stream {
         let stream = self.next();
@@ -113,7 +116,7 @@ impl Http2Gateway {
         stream
     }
 
-    /// The head of every stream that was opened.
+    /// Returns the head of every stream that was opened.
     pub fn heads(&self) -> Vec<Message> {
         self.state.lock().heads.clone()
     }
@@ -122,26 +125,15 @@ impl Http2Gateway {
         self.state.lock().heads.iter().map(|head| head.target().to_owned()).collect()
     }
 
-    /// Every connection that finished its handshake, open or not.
+    /// Returns every connection that finished its handshake, including those that have closed.
     pub fn connections(&self) -> Vec<Connection> {
         self.state.lock().connections.clone()
     }
 }
 
-impl Drop for Http2Gateway {
-    fn drop(&mut self) {
-        self.state.lock().stopped = true;
-        // Wakes the thread that is blocked in accept.
-        TcpStream::connect(self.port.address).ok();
-    }
-}
-
-fn serve(mut socket: TcpStream, tls: Option<Arc<ServerConfig>>, state: &Mutex<State>) -> Option<()> {
-    let mut session = tls.map(|tls| ServerConnection::new(tls).unwrap());
-    if let Some(session) = &mut session {
-        while session.is_handshaking() {
-            session.complete_io(&mut socket).ok()?;
-        }
+fn serve(socket: TcpStream, tls: Option<Arc<ServerConfig>>, state: &Mutex<State>) -> Option<()> {
+    let session = handshake(&socket, tls).ok()?;
+    if let Some(session) = &session {
         session.alpn_protocol().filter(|&chosen| chosen == b"h2")?;
     }
     let connection = {

@@ -12,7 +12,7 @@ pub struct Transport {
 }
 
 impl Transport {
-    /// A `session` must have finished its handshake.
+    /// Wraps a socket. If there is a TLS `session`, it must have finished its handshake.
     pub fn new(socket: TcpStream, session: Option<ServerConnection>) -> Self {
         socket.set_nodelay(true).ok();
         Self { socket, tls: session.map(Mutex::new) }
@@ -44,7 +44,7 @@ impl Read for &Transport {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
                 read => return read,
             }
-            // Waits without the lock, which the writers need.
+            // This waits without holding the lock, because the writers need the lock.
             self.socket.peek(&mut [0])?;
             let mut session = session.lock();
             session.read_tls(&mut &self.socket)?;

@@ -12,10 +12,11 @@ use tempfile::TempDir;
 
 use super::wait_for;
 
-/// `BREAKERD_BINARY` names another build to test.
-static BINARY: LazyLock<String> = LazyLock::new(|| match std::env::var("BREAKERD_BINARY") {
-    Ok(other) => std::fs::canonicalize(other).unwrap().to_str().unwrap().to_owned(),
-    Err(_) => env!("CARGO_BIN_EXE_breakerd").to_owned(),
+/// The path of the binary under test. It is the one that Cargo built, unless `BREAKERD_BINARY` names another.
+static BINARY: LazyLock<String> = LazyLock::new(|| {
+    let path = std::env::var("BREAKERD_BINARY").or_else(|_| std::env::var("CARGO_BIN_EXE_breakerd"));
+    let path = path.expect("run this through `cargo test`, or name a breakerd in BREAKERD_BINARY");
+    std::fs::canonicalize(path).unwrap().to_str().unwrap().to_owned()
 });
 
 /// A temporary working directory.
@@ -26,7 +27,7 @@ impl Folder {
         Self(TempDir::new().unwrap())
     }
 
-    /// A folder with this as its proxy.toml.
+    /// Returns a folder whose proxy.toml has these contents.
     pub fn with_config(contents: impl AsRef<[u8]>) -> Self {
         Self::empty().with("proxy.toml", contents)
     }
@@ -44,7 +45,7 @@ impl Folder {
         std::fs::rename(draft, path).unwrap();
     }
 
-    /// Empty if there is no such file.
+    /// Returns a file's text, or an empty string if there is no such file.
     pub fn read(&self, name: &str) -> String {
         std::fs::read_to_string(self.path().join(name)).unwrap_or_default()
     }
@@ -53,12 +54,12 @@ impl Folder {
         self.0.path()
     }
 
-    /// The binary, to be run here with none of the developer's own settings.
+    /// Returns a command that runs breakerd in this folder, with none of the developer's own settings.
     pub fn command(&self, arguments: &[&str]) -> Command {
         self.launch(Command::new(&*BINARY), arguments)
     }
 
-    /// Like [`Self::command`], after a line of shell such as `ulimit -n 128`.
+    /// Returns a command like [`Self::command`] that first runs a line of shell, such as `ulimit -n 128`.
     pub fn command_after(&self, shell: &str, arguments: &[&str]) -> Command {
         let script = format!("{shell} && exec \"$0\" \"$@\"");
         self.launch(Command::new("sh"), &[&["-c", &script, &BINARY], arguments].concat())
@@ -81,14 +82,14 @@ impl Folder {
 
 #[derive(Debug, PartialEq)]
 pub struct Finished {
-    /// `None` if a signal ended it.
+    /// The exit status is `None` if a signal ended the program.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
 }
 
 impl Finished {
-    /// Waits with no deadline, so it is for a command that can't hang, on a machine however busy.
+    /// Runs a command to its end with no deadline. Use it for a command that can't hang but is slow on a busy machine.
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
@@ -110,7 +111,7 @@ impl Process {
         Self { child, stdout, stderr }
     }
 
-    /// Sends all its output to a pipe that stays open and unread for as long as the reader is kept.
+    /// Starts a program whose output goes to a pipe. The pipe stays open and unread for as long as its reader is kept.
     pub fn spawn_stalled(command: &mut Command) -> (Self, PipeReader) {
         let (reader, writer) = io::pipe().unwrap();
         (Self::spawn_into(command, writer), reader)
@@ -129,13 +130,13 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Returns once it has stopped. SIGCONT wakes it.
+    /// Suspends the program, and returns once it has stopped. SIGCONT wakes it.
     pub fn freeze(&self) {
         self.signal(Signal::STOP);
         waitpid(Some(Pid::from_child(&self.child)), WaitOptions::UNTRACED).unwrap();
     }
 
-    /// The whole lines printed so far.
+    /// Returns the whole lines that the program has printed to its standard output so far.
     pub fn stdout(&self) -> String {
         self.stdout.text.lock().clone()
     }
@@ -144,12 +145,12 @@ impl Process {
         self.stderr.text.lock().clone()
     }
 
-    /// It has ended, and all its output has been read.
+    /// Returns whether the program has ended and all its output has been read.
     pub fn has_ended(&self) -> bool {
         self.stdout.reader.is_finished() && self.stderr.reader.is_finished()
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the program to end by itself.
     #[track_caller]
     pub fn finish(mut self) -> Finished {
         let status = wait_for("the program to end", || self.child.try_wait().unwrap().filter(|_| self.has_ended()));
@@ -171,7 +172,7 @@ impl Drop for Process {
 pub struct Unread(Child);
 
 impl Unread {
-    /// Reads up to the first line with `part` in it, and returns that too.
+    /// Starts breakerd, and closes its output after the first line that contains `part`. Returns that line too.
     pub fn after(arguments: &[&str], part: &str) -> (Self, String) {
         let spawned = Folder::empty().command(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
         let mut running = Self(spawned.unwrap());
@@ -179,7 +180,7 @@ impl Unread {
         (running, lines.find(|line| line.contains(part)).unwrap())
     }
 
-    /// Returns the exit status.
+    /// Sends the signal, waits for the program to end, and returns its exit status.
     pub fn stop(mut self, signal: Signal) -> Option<i32> {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
         wait_for("the program to end", || self.0.try_wait().unwrap()).code()
@@ -202,10 +203,12 @@ impl Pipe {
     fn drain(pipe: impl Read + Send + 'static) -> Self {
         let text = Arc::<Mutex<String>>::default();
         let sink = text.clone();
-        let lines = BufReader::new(pipe).lines();
-        Self {
-            text,
-            reader: thread::spawn(move || lines.for_each(|line| sink.lock().push_str(&(line.unwrap() + "\n")))),
-        }
+        let reader = thread::spawn(move || {
+            for line in BufReader::new(pipe).lines() {
+                let line = line.unwrap() + "\n";
+                sink.lock().push_str(&line);
+            }
+        });
+        Self { text, reader }
     }
 }

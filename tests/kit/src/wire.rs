@@ -3,14 +3,14 @@
 use std::fmt;
 use std::io::{self, BufRead, ErrorKind, Read};
 
-/// A request or an answer as it arrived. Text is read as Latin-1, so that each byte is one character.
+/// A request or a response as it arrived. Text is read as Latin-1, so that each byte is one character.
 #[derive(Clone, Default)]
 pub struct Message {
     pub line: String,
     pub headers: Vec<(String, String)>,
     pub body: Vec<u8>,
     pub trailers: Vec<(String, String)>,
-    /// The body reached the end that its framing promised.
+    /// This is true if the body reached the end that its framing promised.
     pub whole: bool,
 }
 
@@ -27,7 +27,7 @@ impl Message {
         self.headers.iter().filter(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| &**value).collect()
     }
 
-    /// The value of a header that must not be repeated.
+    /// Returns the value of a header. Panics if the header is repeated.
     #[track_caller]
     pub fn header(&self, name: &str) -> Option<&str> {
         let values = self.values(name);
@@ -39,7 +39,7 @@ impl Message {
         self.trailers.iter().find(|(other, _)| other.eq_ignore_ascii_case(name)).map(|(_, value)| &**value)
     }
 
-    /// The headers' names, in lower case and sorted.
+    /// Returns the headers' names, in lower case and sorted.
     pub fn names(&self) -> Vec<String> {
         let mut names: Vec<_> = self.headers.iter().map(|(name, _)| name.to_lowercase()).collect();
         names.sort();
@@ -57,7 +57,7 @@ impl Message {
         serde_json::from_str(self.text()).unwrap_or_else(|cause| panic!("{cause}: {self:?}"))
     }
 
-    /// `None` if the connection ends before the head does.
+    /// Reads a message's head. Returns `None` if the connection ends before the head does.
     pub(super) fn read_head(source: &mut impl BufRead) -> Option<Self> {
         let line = unless_cut(read_line(source))?;
         assert!(line.starts_with("HTTP/1.") || line.contains(" HTTP/1."), "not the start of a message: {line:?}");
@@ -108,7 +108,7 @@ impl fmt::Debug for Message {
     }
 }
 
-/// One chunk of a chunked body. An empty one ends the body.
+/// Returns one chunk of a chunked body. An empty chunk ends the body.
 pub fn chunk(data: impl AsRef<[u8]>) -> Vec<u8> {
     [format!("{:x}\r\n", data.as_ref().len()).as_bytes(), data.as_ref(), b"\r\n"].concat()
 }
@@ -117,7 +117,8 @@ pub(super) fn head(line: &str, headers: &[&str]) -> Vec<u8> {
     [&[line], headers, &["", ""]].concat().join("\r\n").into_bytes()
 }
 
-/// A peer that has gone silent is not one that hung up: a test must never take the one for the other.
+/// Returns `None` if a read failed because the peer hung up. Panics if the read timed out, because a test must never
+/// mistake a silent peer for one that hung up.
 pub(super) fn unless_cut<T>(result: io::Result<T>) -> Option<T> {
     let silent =
         result.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut));

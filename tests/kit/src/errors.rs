@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::Message;
 
-/// Checks an error's status, headers and body, and returns its sentence.
+/// Checks an error's status, headers and body, and returns the sentence in its `detail`.
 #[track_caller]
 pub fn assert_error(error: &Message, code: &str, route: Option<&str>) -> String {
     let (status, title, delivery) = match code {

@@ -1,4 +1,4 @@
-//! The service's side: one connection, on which a test writes whatever bytes it likes.
+//! An HTTP/1.1 caller with one connection, on which a test writes whatever bytes it likes.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -6,7 +6,7 @@ use std::net::{Shutdown, SocketAddr, TcpStream};
 use super::PATIENCE;
 use super::wire::{self, Message};
 
-/// A well-formed request. `start` is the method and the target, as in `"POST /v1/charges"`.
+/// Returns a well-formed request. `start` is the method and the target, as in `"POST /v1/charges"`.
 pub fn request(start: &str, headers: &[&str], body: impl AsRef<[u8]>) -> Vec<u8> {
     let body = body.as_ref();
     let length = format!("Content-Length: {}", body.len());
@@ -18,7 +18,7 @@ pub fn get(target: &str) -> Vec<u8> {
     request(&format!("GET {target}"), &[], "")
 }
 
-/// A small write.
+/// Returns a POST request with a small body.
 pub fn charge(target: &str, headers: &[&str]) -> Vec<u8> {
     request(&format!("POST {target}"), headers, "amount=100")
 }
@@ -39,7 +39,7 @@ impl Client {
         self.0.get_mut().write_all(bytes.as_ref()).expect("the request could not be written");
     }
 
-    /// Sends a request and reads its answer, which must be whole.
+    /// Sends a request and reads its response. Panics if the response is cut off.
     #[track_caller]
     pub fn call(&mut self, request: impl AsRef<[u8]>) -> Message {
         self.send(request);
@@ -48,7 +48,7 @@ impl Client {
         answer
     }
 
-    /// The next answer, whole or not.
+    /// Reads the next response, which may be cut off.
     #[track_caller]
     pub fn answer(&mut self) -> Message {
         let mut answer = self.head();
@@ -60,7 +60,7 @@ impl Client {
         answer
     }
 
-    /// The next answer's head alone: for HEAD, or to follow a body as it streams.
+    /// Reads only the head of the next response. Use it after a HEAD request, or to follow a body as it streams.
     #[track_caller]
     pub fn head(&mut self) -> Message {
         Message::read_head(&mut self.0).expect("the connection ended with no answer")
@@ -71,14 +71,14 @@ impl Client {
         answer.read_body(&mut self.0, enough);
     }
 
-    /// Waits for the next byte or the end of the connection, and says whether it was the end.
+    /// Waits for the next byte or the end of the connection, and returns whether the end came first.
     pub fn is_closed(&mut self) -> bool {
         wire::unless_cut(self.0.fill_buf()).is_none_or(<[u8]>::is_empty)
     }
 
     /// Sends a FIN, which is all that the other side sees of a caller that hangs up.
     pub fn stop_writing(&mut self) {
-        // It fails only if the connection is over already.
+        // The shutdown fails only if the connection is over already.
         self.0.get_ref().shutdown(Shutdown::Write).ok();
     }
 

@@ -9,7 +9,7 @@ use super::connection::State;
 use super::frame::{self, Frame, number};
 use super::stream::StreamState;
 
-/// The connection's window is topped up in steps of this much.
+/// The connection's window is topped up each time that this many bytes have come.
 const CREDIT_STEP: usize = 1 << 24;
 
 pub fn run(connection: &Connection) {

@@ -1,4 +1,4 @@
-//! The bytes of RFC 9113.
+//! Encodes and decodes the frames of RFC 9113.
 
 use std::io::{self, Read};
 
@@ -67,7 +67,8 @@ pub fn credit(stream: u32, amount: usize) -> Vec<u8> {
     encode(WINDOW_UPDATE, 0, stream, &(amount as u32).to_be_bytes())
 }
 
-/// A block of lines such as `"Name: value"` and `":status: 200"`, as literals that need no table (RFC 7541, 6.2.2).
+/// Encodes lines such as `"Name: value"` and `":status: 200"` as a header block. Each line is a literal, which needs no
+/// table (RFC 7541, 6.2.2).
 pub fn headers(stream: u32, lines: &[&str], ends: bool) -> Vec<u8> {
     let mut block = Vec::new();
     for line in lines {
