@@ -53,9 +53,7 @@ def expand(tree: str) -> Iterator[tuple[str, Name]]:
 
 
 MODULES = read_modules()
-USES = {
-    module: dict(item for tree in USE.findall(code) for item in expand(tree)) for module, code in MODULES.items()
-}
+USES = {module: dict(item for tree in USE.findall(code) for item in expand(tree)) for module, code in MODULES.items()}
 
 
 def defining_file(module: Name, path: Name) -> Name | None:
@@ -76,7 +74,9 @@ def defining_file(module: Name, path: Name) -> Name | None:
 def imports_of(module: Name) -> set[Name]:
     inline = re.findall(r"(?<![\w:])\w+(?:::\w+)+", USE.sub("", MODULES[module]))
     # A module that is only named, as in `use crate::config`, counts for the items that are used from it.
-    used = [path for name, path in USES[module].items() if not re.search(rf"(?<!:)\b{re.escape(name)}::", " ".join(inline))]
+    used = [
+        path for name, path in USES[module].items() if not re.search(rf"(?<!:)\b{re.escape(name)}::", " ".join(inline))
+    ]
     paths = used + [tuple(path.split("::")) for path in inline]
     return {file for path in paths if (file := defining_file(module, path)) and file != module}
 

@@ -7,29 +7,30 @@ The difference leaves out starting and stopping. Needs valgrind, nginx and opens
 import argparse
 import itertools
 import re
-import signal
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 
+from harness.process import program
+from harness.sidecar import Sidecar
 from rig.call import CHARGE, connect, exchange, expect
-from rig.gateway import gateway
 from rig.options import Options, positive
 from rig.peers import Job
-from rig.process import Server, program
 from rig.refusal import CIRCUIT_OPEN, open_circuit
 from rig.report import table
-from rig.targets import NO_FOLDER, proxy
+from rig.targets import NO_FOLDER, sidecar
+from rig.upstream import fast_gateway
 
 
 @dataclass
 class Budget:
     title: str
-    start: Callable[..., AbstractContextManager[Server]]
+    start: Callable[..., AbstractContextManager[Sidecar]]
     response: bytes
     instructions: int
     system_calls: float
+    has_folder: bool = True
 
 
 # About 10% above the counts on x86-64, to leave room for another compiler or C library. Lower them as the counts fall.
@@ -37,8 +38,8 @@ class Budget:
 # of the journal, three to five system calls as its threads happen to meet, which a busy sidecar shares among many.
 RELAYED = b"HTTP/1.1 200 "
 BUDGETS = [
-    Budget("a call relayed over HTTP", proxy, RELAYED, instructions=64_500, system_calls=12.5),
-    Budget("the same, with no folder", partial(proxy, settings=NO_FOLDER), RELAYED, 57_000, system_calls=6.9),
+    Budget("a call relayed over HTTP", sidecar, RELAYED, instructions=64_500, system_calls=12.5),
+    Budget("the same, with no folder", partial(sidecar, settings=NO_FOLDER), RELAYED, 57_000, 6.9, has_folder=False),
     Budget("a refusal while open", open_circuit, CIRCUIT_OPEN, instructions=32_000, system_calls=3.5),
 ]
 
@@ -46,15 +47,16 @@ BUDGETS = [
 def totals(budget: Budget, path: str, job: Job, calls: int) -> tuple[int, int]:
     """The instructions and system calls of a whole run."""
     callgrind = [program("valgrind"), "--tool=callgrind", "--trace-syscalls=yes", "--callgrind-out-file=counts"]
-    with budget.start(path, job, under=[*callgrind, "--vgdb=no"]) as server:
+    with budget.start(path, job, under=[*callgrind, "--vgdb=no", "--log-file=trace"]) as server:
+        if server.journal()["on_disk"] != budget.has_folder:
+            raise SystemExit(f"{path}: the journal was not in the state that is being measured")
         with connect(server.port) as connection:
             for _ in range(calls):
                 expect(exchange(connection, CHARGE.fresh()), budget.response)
         # callgrind writes its counts as the program exits.
-        server.process.send_signal(signal.SIGINT)
-        server.process.wait(60)
-        [instructions] = re.findall(r"(?m)^totals: (\d+)", (server.folder / "counts").read_text())
-        names = re.findall(r"SYSCALL\[[\d,]+\]\( *\d+\) (\w+)", server.log())
+        server.process.stop()
+        [instructions] = re.findall(r"(?m)^totals: (\d+)", (server.process.folder / "counts").read_text())
+        names = re.findall(r"SYSCALL\[[\d,]+\]\( *\d+\) (\w+)", (server.process.folder / "trace").read_text())
         if not names:
             raise SystemExit("valgrind traced no system calls")
         # Reading the clock is a system call only under valgrind.
@@ -67,7 +69,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: Options) -> bool:
     lines, calls = [], options.calls or (200 if options.quick else 500)
-    with gateway(cpu=None) as upstream:
+    with fast_gateway(cpu=None) as upstream:
         for budget, (binary, label) in itertools.product(BUDGETS, options.binaries.items()):
             short, long = (totals(budget, binary, upstream.http, calls * n) for n in (1, 2))
             instructions, system_calls = ((more - less) / calls for less, more in zip(short, long, strict=True))

@@ -17,12 +17,12 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
+from harness.gateway import listen, serving
 from rig.incident import TIMEOUT, Incident, PlannedCall, Play, schedule
 from rig.options import Options, add_peers, positive
 from rig.peers import PEERS, Job
 from rig.report import machine, table
-from rig.targets import DEFAULTS, proxy
-from rig.valkey import valkey
+from rig.targets import DEFAULTS, fleet, proxy
 
 BOUNDED_RATE = 100
 LONGEST_STALL = 0.15
@@ -62,19 +62,18 @@ def costs_of(play: Play) -> Costs:
     )
 
 
-def start_replicas(stack: contextlib.ExitStack, target: str, job: Job, replicas: int) -> list[int]:
-    settings = stack.enter_context(valkey())[1] if replicas > 1 and target not in PEERS else DEFAULTS
+def start_replicas(stack: contextlib.AsyncExitStack, target: str, job: Job, replicas: int) -> list[int]:
+    settings = stack.enter_context(fleet())[1] if replicas > 1 and target not in PEERS else DEFAULTS
     return [stack.enter_context(proxy(target, job, settings)).port for _ in range(replicas)]
 
 
 async def play_all(targets: list[str], incident: Incident, calls: list[PlannedCall]) -> dict[str, Costs]:
     """Through all targets at once, each with a gateway of its own."""
     plays, ports = {target: Play(incident, calls) for target in targets}, {}
-    with contextlib.ExitStack() as stack:
+    async with contextlib.AsyncExitStack() as stack:
         for target, play in plays.items():
-            gateway = await asyncio.start_server(play.act_as_gateway, "127.0.0.1", 0, backlog=4096)
-            stack.callback(gateway.close)
-            job = Job(gateway.sockets[0].getsockname()[1], timeout=TIMEOUT, room=len(calls), breaker=True)
+            port = await stack.enter_async_context(serving(play.respond, listen()))
+            job = Job(port, timeout=TIMEOUT, room=len(calls), breaker=True)
             # In a thread, because this loop's gateway must answer the call that shows the proxy is ready.
             ports[target] = await asyncio.to_thread(start_replicas, stack, target, job, incident.replicas)
         await asyncio.sleep(1)

@@ -2,6 +2,7 @@
 
 The calls and the set-up are speed's, with an HTTPS gateway: 64 busy connections, unless a row gives a rate. Valkey and
 the collector share the CPU of the load and the gateway. Needs what speed does, and valkey-server for `fleet`.
+With several builds, a last table compares each with the first, in the same round.
 """
 
 import argparse
@@ -14,63 +15,65 @@ from functools import partial
 
 from rig import LOAD_CPU, PROXY_CPU
 from rig.call import CHARGE
-from rig.gateway import Gateway, gateway
 from rig.load import Figures, flood, paced, warm_flood, warm_up
 from rig.options import Options, add_rows, add_timing
 from rig.report import preamble, spread, table
 from rig.rounds import column, interleave, ratios
-from rig.targets import DEFAULTS, NO_FOLDER, Settings, proxy
-from rig.valkey import valkey
+from rig.targets import DEFAULTS, NO_FOLDER, Settings, fleet, sidecar
+from rig.upstream import FastGateway, fast_gateway
 
 RATE = 500
 LEAST_RESUMED = 0.9
-Trial = Callable[[str, Gateway, int], Figures]
+Trial = Callable[[str, FastGateway, int], Figures]
 
 
-def flooded(settings: Settings, binary: str, upstream: Gateway, seconds: int) -> Figures:
-    with proxy(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
+def flooded(settings: Settings, binary: str, upstream: FastGateway, seconds: int) -> Figures:
+    with sidecar(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
         return warm_flood(server, seconds)
 
 
-def at_rate(settings: Settings, binary: str, upstream: Gateway, seconds: int) -> Figures:
-    with proxy(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
+def at_rate(settings: Settings, binary: str, upstream: FastGateway, seconds: int) -> Figures:
+    with sidecar(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
         warm_up(server, connections=16)
         return paced(server, seconds, RATE)
 
 
-def in_fleet(is_frozen: bool, binary: str, upstream: Gateway, seconds: int) -> Figures:
-    with valkey(LOAD_CPU) as (process, settings), proxy(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
+def in_fleet(is_frozen: bool, binary: str, upstream: FastGateway, seconds: int) -> Figures:
+    with fleet(LOAD_CPU) as (valkey, settings), sidecar(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
         warm_up(server, connections=16)
         if is_frozen:
-            process.send_signal(signal.SIGSTOP)
+            valkey.process.child.send_signal(signal.SIGSTOP)
         paced(server, 1, RATE)
         figures = paced(server, seconds, RATE)
-        if server.metric("fleet_connected") == is_frozen:
+        if server.metric("breakerd_fleet_connected") == is_frozen:
             raise SystemExit(f"{binary}: the fleet was not in the state that is being measured")
         return figures
 
 
 def exporting_to(port: int) -> Settings:
-    return Settings(variables={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"})
+    return Settings(env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}"})
 
 
-def traced(binary: str, upstream: Gateway, seconds: int) -> Figures:
+def traced(binary: str, upstream: FastGateway, seconds: int) -> Figures:
     figures = flooded(exporting_to(upstream.http.upstream_port), binary, upstream, seconds)
     if not upstream.take_exports():
         raise SystemExit(f"{binary} exported no spans")
     return figures
 
 
-def with_dead_collector(binary: str, upstream: Gateway, seconds: int) -> Figures:
+def with_dead_collector(binary: str, upstream: FastGateway, seconds: int) -> Figures:
     """It lets breakerd connect, and never reads or answers."""
     with socket.create_server(("127.0.0.1", 0)) as collector:
         return flooded(exporting_to(collector.getsockname()[1]), binary, upstream, seconds)
 
 
-def logging(binary: str, upstream: Gateway, seconds: int) -> Figures:
-    with proxy(binary, upstream.https, Settings(top='access_log = "access.log"'), cpu=PROXY_CPU) as server:
+def logging(binary: str, upstream: FastGateway, seconds: int) -> Figures:
+    with sidecar(binary, upstream.https, Settings(top='access_log = "access.log"'), cpu=PROXY_CPU) as server:
         figures = warm_flood(server, seconds)
-        if server.metric("log_lines_dropped_total") or not (server.folder / "access.log").stat().st_size:
+        if (
+            server.metric("breakerd_log_lines_dropped_total")
+            or not (server.process.folder / "access.log").stat().st_size
+        ):
             raise SystemExit(f"{binary} did not log every call")
         return figures
 
@@ -82,15 +85,15 @@ def with_routes(count: int) -> Trial:
     return partial(flooded, Settings(tables=tables))
 
 
-def crowded(connections: int, binary: str, upstream: Gateway, seconds: int) -> Figures:
+def crowded(connections: int, binary: str, upstream: FastGateway, seconds: int) -> Figures:
     """Over HTTP: thousands of handshakes at once would measure the gateway, which has part of one CPU."""
     settings = Settings("max_connections = 4096", "max_in_flight = 4096")
-    with proxy(binary, replace(upstream.http, timeout=30), settings, cpu=PROXY_CPU) as server:
+    with sidecar(binary, replace(upstream.http, timeout=30), settings, cpu=PROXY_CPU) as server:
         return warm_flood(server, seconds, connections)
 
 
-def reconnecting(binary: str, upstream: Gateway, seconds: int) -> Figures:
-    with proxy(binary, upstream.closing, cpu=PROXY_CPU) as server:
+def reconnecting(binary: str, upstream: FastGateway, seconds: int) -> Figures:
+    with sidecar(binary, upstream.closing, cpu=PROXY_CPU) as server:
         warm_up(server, connections=8)
         upstream.take_resumed_share()
         figures = flood(server, seconds, connections=8)
@@ -145,6 +148,21 @@ def cells(row: Row, before: list[float], after: list[float]) -> list[str]:
     return [spread(before, unit), spread(after, unit), spread(change, change_unit), bound]
 
 
+def compare_builds(rows: list[Row], results: dict[tuple[Trial, str], list[Figures]], labels: dict[str, str]) -> None:
+    """Prints each build's figures as a multiple of the first build's in the same round."""
+    first, *others = labels
+
+    def ratio(trial: Trial, binary: str, figure: str) -> str:
+        return spread(ratios(column(results[trial, binary], figure), column(results[trial, first], figure)), "x")
+
+    for binary in others:
+        lines = [
+            [row.title, FIGURES[row.figure], *(ratio(trial, binary, row.figure) for trial in (row.before, row.after))]
+            for row in rows
+        ]
+        table([f"{labels[binary]} beside {labels[first]}", "", "without", "with"], lines)
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
     add_rows(parser, ROWS)
     add_timing(parser, full=(7, 2), quick=(3, 1))
@@ -152,7 +170,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: Options) -> bool:
     rows, (rounds, seconds) = [row for name in options.rows for row in ROWS[name]], options.rounds_and_seconds()
-    with gateway() as upstream:
+    with fast_gateway() as upstream:
         trials = {
             (trial, binary): partial(trial, binary, upstream, seconds)
             for row in rows
@@ -169,4 +187,6 @@ def run(options: Options) -> bool:
             lines.append([row.title, FIGURES[row.figure], *cells(row, before, after)])
         table([label, "", "without", "with", "change in the same round", "bound"], lines)
         holds &= not any("missed" in line[-1] for line in lines)
+    if len(options.binaries) > 1:
+        compare_builds(rows, results, options.binaries)
     return holds

@@ -9,12 +9,12 @@ from functools import partial
 
 from rig import PROXY_CPU
 from rig.compare import Bound, Row, report
-from rig.gateway import Gateway, gateway
 from rig.load import Figures, flood_http2
 from rig.options import Options, add_peers, add_rows, add_timing
 from rig.report import preamble
 from rig.rounds import interleave
 from rig.targets import Settings, proxy
+from rig.upstream import FastGateway, fast_gateway
 
 LOADS = {"http2": "HTTP/2", "grpc": "gRPC"}
 WARM_UP_CALLS = 2000
@@ -30,7 +30,7 @@ ROWS = [
 BOUNDS = [*(Bound(row, ("Envoy",), 0.5) for row in CPU), *(Bound(row, ("HAProxy",)) for row in CPU)]
 
 
-def trial(load: str, target: str, upstream: Gateway, calls: int) -> Figures:
+def trial(load: str, target: str, upstream: FastGateway, calls: int) -> Figures:
     with proxy(target, upstream.http2, KEYED, cpu=PROXY_CPU) as server:
         flood_http2(server, WARM_UP_CALLS, load == "grpc")
         return flood_http2(server, calls, load == "grpc")
@@ -44,7 +44,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: Options) -> bool:
     titles, (rounds, seconds) = options.titles(), options.rounds_and_seconds()
-    with gateway() as upstream:
+    with fast_gateway() as upstream:
         trials = {
             (load, title): partial(trial, load, target, upstream, seconds * CALLS_A_SECOND)
             for load in options.rows

@@ -13,17 +13,19 @@ import http.client
 import sys
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
-from rig import MIB
-from rig.caller import PATIENCE, Caller, Request, channels, play, until
-from rig.channel import BROKEN
+from harness import MIB, TIMEOUT
+from harness.channel import BROKEN
+from harness.process import wait_for_async
+from harness.sidecar import Sidecar
+from rig.caller import Caller, Request, channels, play
 from rig.confine import Confinement, confinement, data_limit
 from rig.options import Options, positive
-from rig.process import Server
 from rig.pushes import PATHS, PUSHES, Crowd, Push
 from rig.report import table
 from rig.scripted import Scripted, behind
-from rig.targets import Settings
+from rig.targets import Settings, sidecar
 
 ORDINARY_CALLS = 900
 ANSWER_BYTES = 3000
@@ -61,7 +63,7 @@ class Failed(Exception):
 class Trial:
     """One row, on a sidecar that is already running."""
 
-    server: Server
+    server: Sidecar
     gateway: Scripted
     version: Version
     offered: int = 0
@@ -69,16 +71,16 @@ class Trial:
     peaks: dict[str, float] = field(default_factory=lambda: dict.fromkeys(("calls", "counted", "resident"), 0))
 
     def check_alive(self) -> None:
-        if self.server.process.poll() is not None:
+        if self.server.process.child.poll() is not None:
             raise Failed("killed")
 
     def raise_peak(self, name: str, level: float) -> None:
         self.peaks[name] = max(self.peaks[name], level)
 
     async def sample(self) -> None:
-        self.raise_peak("resident", self.server.resident_mib())
-        self.raise_peak("calls", await asyncio.to_thread(self.server.metric, "calls_in_flight"))
-        self.raise_peak("counted", await asyncio.to_thread(self.server.metric, "memory_used_bytes") / MIB)
+        self.raise_peak("resident", self.server.process.resident_mib())
+        self.raise_peak("calls", await asyncio.to_thread(self.server.metric, "breakerd_calls_in_flight"))
+        self.raise_peak("counted", await asyncio.to_thread(self.server.metric, "breakerd_memory_used_bytes") / MIB)
 
     async def watch(self) -> None:
         while True:
@@ -87,7 +89,7 @@ class Trial:
             await asyncio.sleep(0.25)
 
     def overloaded(self) -> int:
-        return self.server.metric("errors_total", 'code="overloaded"')
+        return int(self.server.metric("breakerd_errors_total", code="overloaded"))
 
     async def start(self, action: str, count: int, stack: contextlib.ExitStack) -> "list[asyncio.Task[bool]]":
         """Ordinary calls. Returns once each is at the gateway or has failed."""
@@ -98,9 +100,9 @@ class Trial:
         for n, channel in enumerate(opened):
             calls.append(asyncio.create_task(Request(action, ANSWER_BYTES, path=PATHS[n % 4]).is_served(channel)))
             if len(calls) % 50 == 0 or len(calls) == count:
-                await until(
-                    "calls to reach the gateway",
+                await wait_for_async(
                     lambda: self.gateway.requests[action] + sum(call.done() for call in calls) >= len(calls),
+                    "calls to reach the gateway",
                 )
         return calls
 
@@ -110,14 +112,14 @@ class Trial:
             await self.sample()
             self.gateway.cue("wait")
             self.offered = len(calls)
-            self.refused = (await asyncio.wait_for(asyncio.gather(*calls), PATIENCE)).count(False)
+            self.refused = (await asyncio.wait_for(asyncio.gather(*calls), TIMEOUT)).count(False)
         if self.refused:
             raise Failed("not all served")
 
     async def settle(self) -> None:
         """Returns once the gateway gets no more requests, and the memory has stopped growing."""
         before = None
-        while before != (before := (self.gateway.requests.total(), int(self.server.peak_mib()))):
+        while before != (before := (self.gateway.requests.total(), int(self.server.process.peak_mib()))):
             await asyncio.sleep(0.3)
         await self.sample()
 
@@ -148,14 +150,14 @@ class Trial:
                 self.offered = crowd.offered
                 await crowd.dismiss()
                 self.gateway.cue("over", "witness", "held", "head", "endless")
-            if not all(await asyncio.wait_for(asyncio.gather(*witnesses), PATIENCE)):
+            if not all(await asyncio.wait_for(asyncio.gather(*witnesses), TIMEOUT)):
                 raise Failed("lost a call in flight")
         if not self.refused and any(push.must_refuse for push, _ in pushes):
             raise Failed("refused nothing")
 
     async def recover(self) -> None:
-        await until("its calls to end", lambda: self.server.metric("calls_in_flight") == 0)
-        deadline = time.monotonic() + PATIENCE
+        await wait_for_async(lambda: self.server.metric("breakerd_calls_in_flight") == 0, "its calls to end")
+        deadline = time.monotonic() + TIMEOUT
         while True:
             with contextlib.ExitStack() as stack:
                 self.gateway.rewind()
@@ -179,7 +181,7 @@ class Trial:
 
     async def run(self, row: str, times: int) -> str:
         """Returns the verdict."""
-        watching, peak, verdict = asyncio.create_task(self.watch()), self.server.peak_mib(), "ok"
+        watching, peak, verdict = asyncio.create_task(self.watch()), self.server.process.peak_mib(), "ok"
         try:
             if row == "ordinary":
                 await self.ordinary()
@@ -192,12 +194,16 @@ class Trial:
             # Its sockets close a moment before it can be seen to have ended.
             await asyncio.sleep(1)
         watching.cancel()
-        if (status := self.server.process.poll()) is not None:
+        if (status := self.server.process.child.poll()) is not None:
             # A failed allocation or a panic says so; the rest of the log is JSON.
-            print(*(line for line in self.server.log().splitlines() if line[:1] != "{"), sep="\n", file=sys.stderr)
+            print(
+                *(line for line in self.server.process.stderr().splitlines() if line[:1] != "{"),
+                sep="\n",
+                file=sys.stderr,
+            )
             return f"**killed** (status {status})"
-        if self.server.peak_mib() > peak:
-            self.raise_peak("resident", self.server.peak_mib())
+        if self.server.process.peak_mib() > peak:
+            self.raise_peak("resident", self.server.process.peak_mib())
         return verdict
 
 
@@ -205,9 +211,10 @@ async def measure(binary: str, version: Version, within: Confinement, options: O
     size = options.mib * MIB
     settings = Settings("" if within.is_cgroup else f'max_memory = "{options.mib}MiB"', tables=ROUTES)
     rows, lines = list(options.rows or (QUICK_ROWS if options.quick else ROWS)), []
+    start = partial(sidecar, binary, settings=settings, under=within.under)
     while rows:
-        async with behind(binary, settings, http2=version.http2_gateway, under=within.under) as (server, gateway):
-            if (found := server.metric("memory_limit_bytes")) > size:
+        async with behind(start, http2=version.http2_gateway) as (server, gateway):
+            if (found := server.metric("breakerd_memory_limit_bytes")) > size:
                 raise SystemExit(f"{binary} takes its limit to be {found / MIB:.0f} MiB, and it is {options.mib}")
             verdict = "ok"
             # After a failure, the next row gets a new process.

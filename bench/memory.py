@@ -2,7 +2,8 @@
 
 An HTTPS gateway holds its 3,000-byte answers until 500 calls of 1,000 bytes have come. The second such wave is
 measured, against one call in flight, so that connections and buffers have been used before. The stream is 200 MB, and
-its reader stops for a while and then takes it slowly. Needs nginx, HAProxy and openssl.
+its reader stops for a while and then takes it slowly. A build labelled `before` has no bounds, and the others are
+compared with it. Needs nginx, HAProxy and openssl.
 """
 
 import argparse
@@ -11,7 +12,8 @@ import contextlib
 from collections.abc import Callable, Coroutine
 from functools import partial
 
-from rig.caller import Caller, Request, play, until
+from harness.process import wait_for_async
+from rig.caller import Caller, Request, play
 from rig.compare import Bound, Row, report
 from rig.load import Figures
 from rig.options import Options, add_peers, add_rows, positive
@@ -19,6 +21,7 @@ from rig.peers import PEERS
 from rig.report import preamble
 from rig.rounds import interleave
 from rig.scripted import behind
+from rig.targets import proxy, sidecar
 
 CALLS = 500
 AT_ONCE = 25
@@ -34,7 +37,7 @@ async def expect_served(caller: Caller, request: Request) -> None:
 
 
 async def in_flight(http2: bool, target: str) -> Figures:
-    async with behind(target, http2=http2) as (server, gateway):
+    async with behind(partial(proxy, target), http2=http2) as (server, gateway):
         callers = [await Caller.connect(server.port, http2)]
         each = callers[0].most_calls()
         callers += [await Caller.connect(server.port, http2) for _ in range((CALLS - 1) // each)]
@@ -45,9 +48,9 @@ async def in_flight(http2: bool, target: str) -> Figures:
                 for n in range(1, count + 1):
                     calls.create_task(expect_served(callers[(n - 1) // each], Request("wait", ANSWER_BYTES)))
                     if n % AT_ONCE == 0 or n == count:
-                        await until("calls to reach the gateway", partial(has_arrived, n))
+                        await wait_for_async(partial(has_arrived, n), "calls to reach the gateway")
                 await asyncio.sleep(0.5)
-                resident = server.resident_mib()
+                resident = server.process.resident_mib()
                 gateway.cue("wait")
             return resident
 
@@ -61,24 +64,24 @@ async def in_flight(http2: bool, target: str) -> Figures:
 
 
 async def idle(binary: str) -> Figures:
-    async with behind(binary, http2=False) as (server, _):
+    async with behind(partial(sidecar, binary), http2=False) as (server, _):
         with contextlib.ExitStack() as stack:
-            before = server.resident_mib()
+            before = server.process.resident_mib()
             for _n in range(IDLE_CONNECTIONS):
                 caller = stack.enter_context(contextlib.closing(await Caller.connect(server.port)))
                 await expect_served(caller, Request("bytes", ANSWER_BYTES))
             # A connection lets go of its buffers within half a second.
             await asyncio.sleep(1)
-            if server.metric("connections") < IDLE_CONNECTIONS:
+            if server.metric("breakerd_connections") < IDLE_CONNECTIONS:
                 raise SystemExit(f"{binary} closed some connections")
-            return {"each_kib": (server.resident_mib() - before) * 1024 / IDLE_CONNECTIONS}
+            return {"each_kib": (server.process.resident_mib() - before) * 1024 / IDLE_CONNECTIONS}
 
 
 async def stream(http2: bool, binary: str) -> Figures:
-    async with behind(binary, http2=http2) as (server, _):
+    async with behind(partial(sidecar, binary), http2=http2) as (server, _):
         with contextlib.closing(await Caller.connect(server.port, http2)) as caller:
             await expect_served(caller, Request("bytes", ANSWER_BYTES))
-            before, received, channel = server.resident_mib(), 0, caller.channel()
+            before, received, channel = server.process.resident_mib(), 0, caller.channel()
             await Request("bytes", STREAM_BYTES).send(channel)
             await channel.receive_head()
             await asyncio.sleep(2)
@@ -89,7 +92,7 @@ async def stream(http2: bool, binary: str) -> Figures:
                 await asyncio.sleep(began + received / READ_BYTES_A_SECOND - now())
         if received != STREAM_BYTES:
             raise SystemExit(f"only {received} bytes came through {binary}")
-        return {"added_mib": server.peak_mib() - before}
+        return {"added_mib": server.process.peak_mib() - before}
 
 
 LOADS: dict[str, Callable[[str], Coroutine[object, object, Figures]]] = {
@@ -100,9 +103,9 @@ LOADS: dict[str, Callable[[str], Coroutine[object, object, Figures]]] = {
     "stream-http2": partial(stream, True),
 }
 ROWS = [
-    Row("with one call in flight", "calls", "one_mib", "MiB"),
+    ONE := Row("with one call in flight", "calls", "one_mib", "MiB"),
     EACH := Row("each further call in flight", "calls", "each_kib", "KiB"),
-    Row("each further call in flight, HTTP/2", "calls-http2", "each_kib", "KiB"),
+    EACH_HTTP2 := Row("each further call in flight, HTTP/2", "calls-http2", "each_kib", "KiB"),
     IDLE := Row("each of 2,000 idle connections", "idle", "each_kib", "KiB"),
     STREAM := Row("200 MB to a slow reader adds", "stream", "added_mib", "MiB"),
     STREAM_HTTP2 := Row("200 MB to a slow reader adds, HTTP/2", "stream-http2", "added_mib", "MiB"),
@@ -112,6 +115,7 @@ BOUNDS = [
     Bound(IDLE, (), 20),
     Bound(STREAM, (), 3),
     Bound(STREAM_HTTP2, (), 3),
+    *(Bound(row, ("before",)) for row in (ONE, EACH, EACH_HTTP2, IDLE)),
 ]
 
 
@@ -131,7 +135,7 @@ def run(options: Options) -> bool:
         (load, title): partial(trial, load, target)
         for load in options.rows
         for target, title in options.titles().items()
-        if load == "calls" or (target not in PEERS and title != "before")
+        if load == "calls" or target not in PEERS
     }
     results = interleave(trials, rounds)
     preamble(f"{rounds} rounds")

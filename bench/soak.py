@@ -11,14 +11,15 @@ import random
 import signal
 import statistics
 import time
+from functools import partial
 
-from rig import KIB
+from harness import KIB
+from harness.channel import BROKEN
 from rig.caller import Caller, Request, play
-from rig.channel import BROKEN
 from rig.options import Options, positive
 from rig.report import table
 from rig.scripted import behind
-from rig.targets import Settings
+from rig.targets import Settings, sidecar
 
 CALLERS = 20
 PAUSE = 0.08
@@ -66,21 +67,21 @@ async def keep_calling(port: int, seed: int, began: float, seconds: int) -> None
 
 async def soak(binary: str, seconds: int) -> tuple[int, list[float]]:
     """Returns the number of calls, and the median of resident memory in each fifth."""
-    async with behind(binary, SETTINGS) as (server, _):
+    async with behind(partial(sidecar, binary, settings=SETTINGS)) as (server, _):
         began, samples = time.monotonic(), []
         async with asyncio.TaskGroup() as callers:
             for seed in range(CALLERS):
                 callers.create_task(keep_calling(server.port, seed, began, seconds))
             for second in range(seconds):
                 await asyncio.sleep(began + second + 1 - time.monotonic())
-                samples.append(server.resident_mib())
+                samples.append(server.process.resident_mib())
                 if second % PERIOD == 0:
-                    server.process.send_signal(signal.SIGHUP)
+                    server.process.child.send_signal(signal.SIGHUP)
         for code in ("circuit_open", "timeout", "connection_lost"):
-            if not server.metric("errors_total", f'code="{code}"'):
+            if not server.metric("breakerd_errors_total", code=code):
                 raise SystemExit(f"the soak of {binary} met no {code}")
         fifths = [statistics.median(samples[n * seconds // 5 : (n + 1) * seconds // 5]) for n in range(5)]
-        return server.metric("calls_total"), fifths
+        return int(server.metric("breakerd_calls_total")), fifths
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

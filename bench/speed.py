@@ -7,12 +7,13 @@ Each round starts every proxy anew and warms it up. A build labelled `tuned` has
 """
 
 import argparse
+import re
 from collections.abc import Callable
 from functools import partial
 
+from harness.sidecar import Sidecar
 from rig import PROXY_CPU
 from rig.compare import Bound, Row, report
-from rig.gateway import Gateway, gateway
 from rig.load import Figures, flood, paced, warm_flood, warm_up
 from rig.options import Options, add_peers, add_rows, add_timing
 from rig.peers import PEERS
@@ -20,40 +21,42 @@ from rig.refusal import nginx_refusing, open_circuit
 from rig.report import preamble
 from rig.rounds import interleave
 from rig.targets import proxy
+from rig.upstream import FastGateway, fast_gateway
 
 FIXED_RATE = 1000
 
 
-def over_https(target: str, upstream: Gateway, seconds: int) -> Figures:
+def over_https(target: str, upstream: FastGateway, seconds: int) -> Figures:
     with proxy(target, upstream.https, cpu=PROXY_CPU) as server:
         return warm_flood(server, seconds)
 
 
-def over_http(target: str, upstream: Gateway, seconds: int) -> Figures:
+def over_http(target: str, upstream: FastGateway, seconds: int) -> Figures:
     with proxy(target, upstream.http, cpu=PROXY_CPU) as server:
         return warm_flood(server, seconds)
 
 
-def at_fixed_rate(target: str, upstream: Gateway, seconds: int) -> Figures:
+def at_fixed_rate(target: str, upstream: FastGateway, seconds: int) -> Figures:
     with proxy(target, upstream.https, cpu=PROXY_CPU) as server:
         # The warm-up fills the pool, so that two calls that happen to overlap don't wait for a handshake.
         warm_up(server, connections=16)
         return paced(server, seconds, FIXED_RATE)
 
 
-def refusing(target: str, upstream: Gateway, seconds: int) -> Figures:
+def refusing(target: str, upstream: FastGateway, seconds: int) -> Figures:
     is_peer = target in PEERS
     with nginx_refusing(PROXY_CPU) if is_peer else open_circuit(target, upstream.https, cpu=PROXY_CPU) as server:
         warm_up(server)
         figures = flood(server, seconds, refused=True)
-        if not is_peer:
-            counted = server.metric("errors_total", 'code="circuit_open"')
-            if counted < figures["calls"] or server.metric("errors_total", 'code="(?!circuit_open")'):
+        if isinstance(server, Sidecar):
+            others = re.search(r'(?m)^breakerd_errors_total\S*code="(?!circuit_open")\S* [1-9]', server.metrics())
+            counted = server.metric("breakerd_errors_total", code="circuit_open")
+            if counted < figures["calls"] or others:
                 raise SystemExit(f"{target}: some refusals were not circuit_open")
         return figures
 
 
-LOADS: dict[str, Callable[[str, Gateway, int], Figures]] = {
+LOADS: dict[str, Callable[[str, FastGateway, int], Figures]] = {
     "https": over_https,
     "http": over_http,
     "paced": at_fixed_rate,
@@ -91,7 +94,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def run(options: Options) -> bool:
     titles, (rounds, seconds) = options.titles(), options.rounds_and_seconds()
-    with gateway() as upstream:
+    with fast_gateway() as upstream:
         trials = {
             (load, title): partial(LOADS[load], target, upstream, seconds)
             for load in options.rows

@@ -3,6 +3,3 @@
 # The proxy has one CPU to itself. The load and the gateway share the other.
 LOAD_CPU = 0
 PROXY_CPU = 1
-
-KIB = 1 << 10
-MIB = 1 << 20

@@ -3,21 +3,19 @@
 import asyncio
 import socket
 import struct
-import time
 import uuid
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from . import KIB
-from .channel import BROKEN, Channel, discard_body, padding
-from .http1 import Http1
-from .http2 import INITIAL_WINDOW_SIZE, MAX_CONCURRENT_STREAMS, PREFACE, WIDE_WINDOW, Http2
+from harness import KIB
+from harness.channel import BROKEN, Channel, discard_body, padding
+from harness.http1 import Http1
+from harness.http2 import INITIAL_WINDOW_SIZE, MAX_CONCURRENT_STREAMS, PREFACE, WIDE_WINDOW, Http2
 
 GRPC = {"content-type": "application/grpc"}
 # Just under the largest head that breakerd accepts.
 LARGEST_HEAD = 31 * KIB
-PATIENCE = 60
 Result = TypeVar("Result")
 
 
@@ -132,14 +130,6 @@ async def channels(port: int, http2: bool, count: int) -> tuple[list[Caller], li
         callers.append(caller := await Caller.connect(port, http2))
         opened += [caller.channel() for _ in range(min(caller.most_calls(), count - len(opened)))]
     return callers, opened
-
-
-async def until(what: str, holds: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not holds():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"gave up waiting for {what}")
-        await asyncio.sleep(0.01)
 
 
 def play(scene: Coroutine[object, object, Result]) -> Result:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from .process import program
+from harness.process import program
 
 
 @dataclass(frozen=True)

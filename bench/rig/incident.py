@@ -1,14 +1,13 @@
 """An incident played over real sockets: the calls, a gateway that goes through it, and the caller."""
 
 import asyncio
-import contextlib
 import random
 import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from .channel import BROKEN, discard_body
-from .http1 import Http1
+from harness.channel import BROKEN, discard_body
+from harness.http1 import Http1
 
 HEALTHY_BEFORE = 4
 HEALTHY_AFTER = 8
@@ -57,7 +56,7 @@ async def read_message(connection: Http1) -> bytes:
     """Returns its head, in lower case."""
     await connection.receive_head()
     await discard_body(connection)
-    return connection.head
+    return connection.head.lower()
 
 
 @dataclass
@@ -81,21 +80,20 @@ class Play:
     def would_fail(self, number: int, arrival: float) -> bool:
         return self.fate(self.calls[number], arrival) in ("fail", "hang")
 
-    async def act_as_gateway(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connection = Http1(reader, writer)
-        with contextlib.suppress(*BROKEN, asyncio.CancelledError), contextlib.closing(writer):
-            while True:
-                fate: Fate = "good"
-                if number := re.search(rb"\nx-call: (\d+)", await read_message(connection)):
-                    call, arrival = self.calls[int(number[1])], self.now()
-                    self.arrivals[int(number[1])] = arrival
-                    if (fate := self.fate(call, arrival)) == "hang":
-                        await reader.read()
-                        return
-                    median = {"fail": FAILS_AFTER, "slow": SLOWDOWN * self.incident.latency}
-                    paused = HEALTHY_BEFORE + self.incident.seconds - arrival if fate == "pause" else 0
-                    await asyncio.sleep(paused + call.slowness * median.get(fate, self.incident.latency))
-                connection.send_head({":status": "500" if fate == "fail" else "200", "content-length": "0"})
+    async def respond(self, connection: Http1) -> None:
+        """Acts as the gateway's script for one request."""
+        fate: Fate = "good"
+        if number := re.search(rb"\nx-call: (\d+)", await read_message(connection)):
+            call, arrival = self.calls[int(number[1])], self.now()
+            self.arrivals[int(number[1])] = arrival
+            if (fate := self.fate(call, arrival)) == "hang":
+                await connection.reader.read()
+                connection.abort()
+                return
+            median = {"fail": FAILS_AFTER, "slow": SLOWDOWN * self.incident.latency}
+            paused = HEALTHY_BEFORE + self.incident.seconds - arrival if fate == "pause" else 0
+            await asyncio.sleep(paused + call.slowness * median.get(fate, self.incident.latency))
+        connection.send_head({":status": "500" if fate == "fail" else "200", "content-length": "0"})
 
     async def send_all(self, ports: list[int]) -> None:
         """Starts each call on time, whether or not earlier ones have ended."""

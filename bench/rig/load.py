@@ -8,15 +8,15 @@ import re
 import select
 import socket
 import statistics
-import subprocess
 import time
 import uuid
 from collections.abc import Iterator
 
+from harness.process import Server, pinned, program, run
+
 from . import LOAD_CPU
 from .call import AUTHORIZATION, CHARGE, Call, connect, expect, is_whole, receive
-from .gateway import ANSWER_BYTES, GRPC_PATH, grpc_message
-from .process import Server, pinned, program, write
+from .upstream import ANSWER_BYTES, GRPC_PATH, grpc_message
 
 Figures = dict[str, float]
 MOST_IN_FLIGHT = 256
@@ -51,34 +51,36 @@ end
 def wrk(server: Server, seconds: int, connections: int, call: Call, ending: str) -> str:
     # The script ends each key with a count, in place of a UUID's last twelve digits.
     head = call.head_up_to_key() + str(uuid.uuid4())[:-12]
-    script = write(server.folder / "call.lua", SEND % (json.dumps(head), call.body_bytes) + ending)
+    script = server.process.folder / "call.lua"
+    script.write_text(SEND % (json.dumps(head), call.body_bytes) + ending)
     options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=30s", f"--script={script}"]
-    command = pinned(LOAD_CPU, [program("wrk"), *options, f"http://127.0.0.1:{server.port}"])
-    return subprocess.check_output(command, text=True)
+    return run(*pinned(LOAD_CPU, [program("wrk"), *options, server.url]))
 
 
 def warm_up(server: Server, connections: int = 64, call: Call = CHARGE) -> None:
     """Takes the first handshakes, and the first touch of memory, out of what follows."""
     calls = min(connections * 30, 10_000)
     if "WARM" not in wrk(server, 60, connections, call, WARM_UP % (calls, connections)):
-        raise SystemExit(f"{server.process.args!r} did not answer every call of the warm-up")
+        raise SystemExit(f"{server.process.child.args!r} did not answer every call of the warm-up")
 
 
 def flood(server: Server, seconds: int, connections: int = 64, call: Call = CHARGE, refused: bool = False) -> Figures:
     """Every call must succeed, or with `refused`, every call must get an error status."""
-    before = server.cpu_seconds()
+    before = server.process.cpu_seconds()
     output = wrk(server, seconds, connections, call, MEASURE)
-    cpu = server.cpu_seconds() - before
+    cpu = server.process.cpu_seconds() - before
     calls, took_us, p50, p99, error_statuses, broken = map(int, output.rpartition("RESULT")[2].split())
     if not calls or broken or error_statuses != (calls if refused else 0):
-        raise SystemExit(f"{server.process.args!r}: {calls} calls, {error_statuses} error statuses, {broken} broken")
+        raise SystemExit(
+            f"{server.process.child.args!r}: {calls} calls, {error_statuses} error statuses, {broken} broken"
+        )
     return {
         "calls": calls,
         "cpu_us": cpu / calls * 1e6,
         "per_second": calls / took_us * 1e6,
         "p50_us": p50,
         "p99_us": p99,
-        "peak_mib": server.peak_mib(),
+        "peak_mib": server.process.peak_mib(),
     }
 
 
@@ -90,19 +92,22 @@ def warm_flood(server: Server, seconds: int, connections: int = 64, call: Call =
 def flood_http2(server: Server, calls: int, is_grpc: bool) -> Figures:
     """64 streams on one connection. h2load can vary only a call's address, so the key is in the query."""
     path, start = GRPC_PATH if is_grpc else CHARGE.path, str(uuid.uuid4())[:-12]
-    addresses = "".join(f"http://127.0.0.1:{server.port}{path}?key={start}{n:012x}\n" for n in range(calls))
-    (server.folder / "body").write_bytes(grpc_message(CHARGE.body_bytes))
+    addresses = "".join(f"{server.url}{path}?key={start}{n:012x}\n" for n in range(calls))
+    (server.process.folder / "addresses").write_text(addresses)
+    (server.process.folder / "body").write_bytes(grpc_message(CHARGE.body_bytes))
     headers = ["content-type: application/grpc", "te: trailers"] if is_grpc else ["content-type: application/json"]
-    options = ["-c1", "-m64", f"-n{calls}", "-N30", "-d", "body", "-i", write(server.folder / "addresses", addresses)]
+    options = ["-c1", "-m64", f"-n{calls}", "-N30", "-d", "body", "-i", "addresses"]
     command = [program("h2load"), *options, *(f"-H{header}" for header in [*headers, AUTHORIZATION])]
-    before = server.cpu_seconds()
-    output = subprocess.check_output(pinned(LOAD_CPU, command), cwd=server.folder, text=True)
-    cpu = server.cpu_seconds() - before
+    before = server.process.cpu_seconds()
+    output = run(*pinned(LOAD_CPU, command), cwd=server.process.folder)
+    cpu = server.process.cpu_seconds() - before
     # A gRPC error is a 200 too, but has no body.
     if f" {calls} 2xx" not in output or f"({calls * ANSWER_BYTES}) data" not in output:
-        raise SystemExit(f"{server.process.args!r} did not answer every call:\n{output}{server.log()[-1000:]}")
+        raise SystemExit(
+            f"{server.process.child.args!r} did not answer every call:\n{output}{server.process.stderr()[-1000:]}"
+        )
     [per_second] = re.findall(r"finished in .*, ([\d.]+) req/s", output)
-    return {"cpu_us": cpu / calls * 1e6, "per_second": float(per_second), "peak_mib": server.peak_mib()}
+    return {"cpu_us": cpu / calls * 1e6, "per_second": float(per_second), "peak_mib": server.process.peak_mib()}
 
 
 def paced(server: Server, seconds: int, rate: int) -> Figures:
@@ -112,7 +117,7 @@ def paced(server: Server, seconds: int, rate: int) -> Figures:
         waiting: dict[socket.socket, tuple[float, bytes]] = {}
         requests = [CHARGE.fresh() for _ in range(seconds * rate)]
         latencies: list[float] = []
-        before, began, sent = server.cpu_seconds(), time.perf_counter(), 0
+        before, began, sent = server.process.cpu_seconds(), time.perf_counter(), 0
         held_back = False
         while len(latencies) < len(requests):
             due, full = began + sent / rate, len(waiting) >= MOST_IN_FLIGHT
@@ -129,14 +134,14 @@ def paced(server: Server, seconds: int, rate: int) -> Figures:
                 else:
                     waiting[connection] = since, response
             if time.perf_counter() > began + seconds + 30:
-                raise SystemExit(f"{server.process.args!r} left {len(waiting)} calls unanswered")
+                raise SystemExit(f"{server.process.child.args!r} left {len(waiting)} calls unanswered")
             if until_next <= 0:
                 connection = idle.pop() if idle else stack.enter_context(connect(server.port))
                 # The timer's own lateness is no part of the latency, but a wait for a free place is.
                 waiting[connection] = due if held_back else time.perf_counter(), b""
                 connection.sendall(requests[sent])
                 sent += 1
-        return {"cpu_us": (server.cpu_seconds() - before) / sent * 1e6, **percentiles(latencies)}
+        return {"cpu_us": (server.process.cpu_seconds() - before) / sent * 1e6, **percentiles(latencies)}
 
 
 def percentiles(latencies_us: list[float]) -> Figures:

@@ -5,8 +5,9 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from harness.process import installed, program
+
 from .peers import PEERS
-from .process import installed, program
 
 DEFAULT_BINARY = os.path.relpath(Path(__file__).parents[2] / "target/release/breakerd")
 PEER_TITLES = {"nginx": "nginx", "haproxy": "HAProxy"}

@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from .process import program, write
+from harness.process import Process, Sandbox, program
+from harness.servers import Nginx
 
 Json = dict[str, object]
 
@@ -27,21 +28,7 @@ class Job:
         return "https" if self.ca_file else "http"
 
 
-def nginx_with(folder: Path, http: str, connections: int = 1024) -> list[str]:
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    conf = f"""
-        daemon off; master_process off; pid {folder}/pid; error_log stderr;
-        events {{ worker_connections {connections}; }}
-        http {{
-            access_log off; keepalive_requests 100000000;
-            proxy_http_version 1.1;
-            {"".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)}
-            {http}
-        }}"""
-    return [program("nginx"), "-e", "stderr", "-c", write(folder / "nginx.conf", conf)]
-
-
-def nginx(folder: Path, port: int, job: Job) -> list[str]:
+def nginx(sandbox: Sandbox, port: int, job: Job) -> Process:
     """nginx has no breaker for a lone server: it ignores max_fails."""
     tls = f"""proxy_ssl_verify on; proxy_ssl_trusted_certificate {job.ca_file}; proxy_ssl_name localhost;
         proxy_ssl_server_name on; proxy_ssl_protocols TLSv1.2 TLSv1.3;"""
@@ -54,10 +41,10 @@ def nginx(folder: Path, port: int, job: Job) -> list[str]:
                 {tls if job.ca_file else ""}
             }}
         }}"""
-    return nginx_with(folder, http, 5 * job.room)
+    return Nginx(sandbox, port, http, connections=5 * job.room).process
 
 
-def haproxy(folder: Path, port: int, job: Job) -> list[str]:
+def haproxy(sandbox: Sandbox, port: int, job: Job) -> Process:
     # No `sni`: before version 3, it costs HAProxy a hash and a look-up on each reuse of a connection.
     tls = f"ssl verify required ca-file {job.ca_file} verifyhost localhost" if job.ca_file else ""
     breaker = "check inter 2s rise 1 observe layer7 error-limit 5 on-error mark-down" if job.breaker else ""
@@ -74,10 +61,10 @@ def haproxy(folder: Path, port: int, job: Job) -> list[str]:
         listen gateway
             bind 127.0.0.1:{port}
             server one 127.0.0.1:{job.upstream_port} {tls} {"alpn h2" * job.http2} {breaker}\n"""
-    return [program("haproxy"), "-db", "-f", write(folder / "haproxy.cfg", conf)]
+    return sandbox.spawn(program("haproxy"), "-db", "-f", sandbox.write("haproxy.cfg", conf))
 
 
-def envoy(folder: Path, port: int, job: Job) -> list[str]:
+def envoy(sandbox: Sandbox, port: int, job: Job) -> Process:
     def address(number: int) -> Json:
         return {"socket_address": {"address": "127.0.0.1", "port_value": number}}
 
@@ -120,11 +107,11 @@ def envoy(folder: Path, port: int, job: Job) -> list[str]:
     )
     listener = {"address": address(port), "filter_chains": [{"filters": [manager]}]}
     resources = {"clusters": [cluster], "listeners": [listener]}
-    conf = write(folder / "envoy.json", json.dumps({"static_resources": resources}))
-    return [program("envoy"), "--concurrency", "1", "--disable-hot-restart", "-l", "error", "-c", conf]
+    conf = sandbox.write("envoy.json", json.dumps({"static_resources": resources}))
+    return sandbox.spawn(program("envoy"), "--concurrency", "1", "--disable-hot-restart", "-l", "error", "-c", conf)
 
 
-def traefik(folder: Path, port: int, job: Job) -> list[str]:
+def traefik(sandbox: Sandbox, port: int, job: Job) -> Process:
     """Traefik has no rule for failures in a row; this one opens at half of the last ten seconds' calls."""
     pool: Json = {"maxIdleConnsPerHost": job.room, "forwardingTimeouts": {"responseHeaderTimeout": f"{job.timeout}s"}}
     if job.ca_file:
@@ -139,16 +126,16 @@ def traefik(folder: Path, port: int, job: Job) -> list[str]:
         "serversTransports": {"pool": pool},
         "services": {"gateway": {"loadBalancer": {"serversTransport": "pool", "servers": servers}}},
     }
-    return [
+    return sandbox.spawn(
         program("traefik"),
         "--global.checknewversion=false",
         "--global.sendanonymoususage=false",
         f"--entrypoints.in.address=127.0.0.1:{port}",
-        f"--providers.file.filename={write(folder / 'routes.yaml', json.dumps({'http': http}))}",
-    ]
+        f"--providers.file.filename={sandbox.write('routes.yaml', json.dumps({'http': http}))}",
+    )
 
 
-def caddy(folder: Path, port: int, job: Job) -> list[str]:
+def caddy(sandbox: Sandbox, port: int, job: Job) -> Process:
     breaker = "fail_duration 2s\n max_fails 5\n unhealthy_status 5xx" if job.breaker else ""
     tls = f"tls_trust_pool file {job.ca_file}\n tls_server_name localhost" if job.ca_file else ""
     conf = f"""{{
@@ -170,7 +157,7 @@ def caddy(folder: Path, port: int, job: Job) -> list[str]:
                 }}
             }}
         }}\n"""
-    return [program("caddy"), "run", "--config", write(folder / "Caddyfile", conf)]
+    return sandbox.spawn(program("caddy"), "run", "--config", sandbox.write("Caddyfile", conf))
 
 
 PEERS = {peer.__name__: peer for peer in (nginx, haproxy, envoy, traefik, caddy)}

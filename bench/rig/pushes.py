@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from . import KIB, MIB
+from harness import KIB, MIB
+from harness.channel import BROKEN, Channel
+
 from .caller import Caller, Request
-from .channel import BROKEN, Channel
 
 # breakerd's defaults. It takes four routes to reach the one through the other.
 MAX_CONNECTIONS, MAX_IN_FLIGHT = 2048, 512

@@ -3,24 +3,24 @@
 import asyncio
 import contextlib
 import re
-import socket
-import ssl
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
-from . import KIB
+from harness import KIB
+from harness.channel import BROKEN, Channel, Fields, discard_body, padding
+from harness.gateway import listen, serving
+from harness.http2 import Stream
+from harness.process import Server
+
 from .caller import GRPC, narrow
-from .channel import BROKEN, Channel, Fields, discard_body, padding
-from .gateway import make_certificates
-from .http1 import Http1
-from .http2 import MAX_CONCURRENT_STREAMS, PREFACE, Http2, Stream
 from .peers import Job
-from .process import Server, scratch
-from .targets import DEFAULTS, Settings, proxy
+from .targets import scratch
+from .upstream import make_chain
 
+Proxy = TypeVar("Proxy", bound=Server)
 INSTRUCTION = re.compile(rb"@(\w+) (\d+)( grpc)?;")
 LONGEST_INSTRUCTION = 40
-STREAMS_A_CONNECTION = 100
 # Just under what breakerd holds back of an answer, and just under the largest head that it accepts.
 HELD = LARGEST_HEAD = 63 * KIB
 # These wait for `Scripted.cue` with their name.
@@ -32,7 +32,6 @@ class Scripted:
         self.requests: Counter[str] = Counter()
         self.cues: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self.failed_once: set[int] = set()
-        self.tasks: set[asyncio.Task[object]] = set()
 
     def cue(self, *names: str) -> None:
         """Lets the calls with these actions go on, now and until `rewind`. "over" breaks off those that hang."""
@@ -43,22 +42,7 @@ class Scripted:
         self.cues.clear()
         self.requests.clear()
 
-    async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(*BROKEN, asyncio.CancelledError):
-            if writer.get_extra_info("ssl_object").selected_alpn_protocol() == "h2":
-                await reader.readexactly(len(PREFACE))
-                await Http2(reader, writer, {MAX_CONCURRENT_STREAMS: STREAMS_A_CONNECTION}, self.accept).read_frames()
-            else:
-                while not writer.is_closing():
-                    await self.answer(Http1(reader, writer))
-        writer.transport.abort()
-
-    def accept(self, stream: Stream) -> None:
-        task = asyncio.create_task(self.answer(stream))
-        self.tasks.add(task)
-        task.add_done_callback(self.tasks.discard)
-
-    async def answer(self, channel: Channel) -> None:
+    async def respond(self, channel: Channel) -> None:
         try:
             await channel.receive_head()
             start = piece = await channel.receive()
@@ -129,22 +113,14 @@ class Scripted:
 
 @contextlib.asynccontextmanager
 async def behind(
-    target: str,
-    settings: Settings = DEFAULTS,
-    *,
-    http2: bool = True,
-    timeout: int = 600,
-    under: tuple[str, ...] = (),
-) -> AsyncIterator[tuple[Server, Scripted]]:
-    """A proxy, and the gateway behind it. Without `http2`, the gateway offers only HTTP/1.1."""
-    with contextlib.ExitStack() as stack:
-        folder, gateway = stack.enter_context(scratch()), Scripted()
-        make_certificates(folder)
-        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        tls.load_cert_chain(folder / "leaf.pem", folder / "leaf.key")
-        tls.set_alpn_protocols(["h2"] * http2 + ["http/1.1"])
-        listener = narrow(socket.create_server(("127.0.0.1", 0)))
-        stack.callback((await asyncio.start_server(gateway.serve, sock=listener, ssl=tls, backlog=4096)).close)
-        job = Job(listener.getsockname()[1], folder / "ca.pem", timeout)
-        # In a thread, because this loop must answer the call that shows that the proxy is ready.
-        yield await asyncio.to_thread(stack.enter_context, proxy(target, job, settings, under=under)), gateway
+    start: Callable[[Job], contextlib.AbstractContextManager[Proxy]], *, http2: bool = True
+) -> AsyncIterator[tuple[Proxy, Scripted]]:
+    """Yields the proxy that `start` runs, and the script of its HTTPS gateway, which offers HTTP/2 if `http2`."""
+    with scratch() as sandbox:
+        script = Scripted()
+        ca_file, leaf = make_chain(sandbox.folder)
+        async with serving(script.respond, narrow(listen()), leaf, script.respond if http2 else None) as port:
+            with contextlib.ExitStack() as stack:
+                proxy = start(Job(port, ca_file, timeout=600))
+                # The proxy starts in a thread, because this loop must respond to the call that shows it is ready.
+                yield await asyncio.to_thread(lambda: stack.enter_context(proxy)), script

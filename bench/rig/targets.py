@@ -1,11 +1,21 @@
 """What gets measured: a target is a peer's name, or the path of a breakerd binary."""
 
 import contextlib
+import os
+import signal
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from pathlib import Path
+
+from harness.process import Sandbox, Server
+from harness.servers import Valkey
+from harness.sidecar import Sidecar, fetch
 
 from .peers import PEERS, Job
-from .process import Server, free_port, pinned, scratch, serving, write
+
+RESPONSE_TIMEOUT = 10
 
 
 @dataclass(frozen=True)
@@ -15,8 +25,7 @@ class Settings:
     top: str = ""
     defaults: str = ""
     tables: str = ""
-    # Its environment.
-    variables: Mapping[str, str] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
 
 
 DEFAULTS = Settings()
@@ -24,28 +33,34 @@ NO_FOLDER = Settings(top='state_dir = "off"')
 
 
 @contextlib.contextmanager
-def proxy(
-    target: str, job: Job, settings: Settings = DEFAULTS, *, cpu: int | None = None, under: Sequence[str] = ()
-) -> Iterator[Server]:
-    """`under` is a command that runs the proxy, such as valgrind."""
-    with scratch() as folder:
-        port, admin_port = free_port(), free_port()
-        if target in PEERS:
-            command = PEERS[target](folder, port, job)
-        else:
-            conf = write(folder / "proxy.toml", breakerd_file(port, admin_port, job, settings))
-            command = [target, "run", "--config", conf]
-        with serving(pinned(cpu, [*under, *command]), port, folder, variables=settings.variables) as server:
-            server.admin_port = admin_port
-            yield server
+def scratch(cpu: int | None = None) -> Iterator[Sandbox]:
+    """Yields a sandbox in a temporary folder. It inherits only PATH, since a variable could change what is measured."""
+    with tempfile.TemporaryDirectory(prefix="breakerd-bench-") as folder:
+        env = {"PATH": os.environ["PATH"], "HOME": folder}
+        with Sandbox(Path(folder), cpu=cpu, env=env, stop_signal=signal.SIGKILL) as sandbox:
+            yield sandbox
 
 
-def breakerd_file(port: int, admin_port: int, job: Job, settings: Settings) -> str:
-    return f"""
-        listen = "127.0.0.1:{port}"
+def wait_until_serving(server: Server, status: int = 200) -> None:
+    """Waits until `GET /` gets the given status, since some proxies listen before they have their routes."""
+
+    def responds() -> bool:
+        try:
+            fetch(f"{server.url}/", status=status, timeout=RESPONSE_TIMEOUT)
+        except (OSError, HTTPException):
+            return False
+        return True
+
+    server.process.wait_for(responds, "its first response")
+
+
+@contextlib.contextmanager
+def sidecar(
+    binary: str, job: Job, settings: Settings = DEFAULTS, *, cpu: int | None = None, under: Sequence[str] = ()
+) -> Iterator[Sidecar]:
+    """Runs a build of breakerd. `under` is a command that wraps it, such as valgrind."""
+    config = f"""
         {settings.top}
-        [admin]
-        listen = "127.0.0.1:{admin_port}"
         [upstreams.gateway]
         url = "{job.scheme}://127.0.0.1:{job.upstream_port}"
         {f'ca_file = "{job.ca_file}"' if job.ca_file else ""}
@@ -53,3 +68,32 @@ def breakerd_file(port: int, admin_port: int, job: Job, settings: Settings) -> s
         timeout = "{job.timeout}s"
         {settings.defaults}
         {settings.tables}\n"""
+    with scratch(cpu) as sandbox:
+        server = Sidecar.start(sandbox, binary, config, env=settings.env, under=under)
+        server.admin_timeout = RESPONSE_TIMEOUT
+        wait_until_serving(server)
+        yield server
+
+
+@contextlib.contextmanager
+def peer(name: str, job: Job, cpu: int | None) -> Iterator[Server]:
+    with scratch(cpu) as sandbox:
+        port = sandbox.reserve_port().port
+        server = Server(PEERS[name](sandbox, port, job), port)
+        wait_until_serving(server)
+        yield server
+
+
+def proxy(
+    target: str, job: Job, settings: Settings = DEFAULTS, *, cpu: int | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    """Runs a target, whether it is a peer or a build of breakerd."""
+    return peer(target, job, cpu) if target in PEERS else sidecar(target, job, settings, cpu=cpu)
+
+
+@contextlib.contextmanager
+def fleet(cpu: int | None = None) -> Iterator[tuple[Valkey, Settings]]:
+    """Yields a new Valkey, and the settings that make breakerd join it."""
+    with scratch(cpu) as sandbox:
+        valkey = Valkey(sandbox, "--save", "")
+        yield valkey, Settings(tables=f'[fleet]\nurl = "{valkey.url}"')

@@ -2,9 +2,8 @@
 
 import json
 import secrets
-import subprocess
 
-from support import run, wait_for
+from harness.process import attempt, run, wait_for
 
 RESTRICTED = {
     "runAsNonRoot": True,
@@ -37,9 +36,10 @@ def mounted_at(workload, path):
 
 
 class ApiServer:
-    def __init__(self, spawn, reserve_port, folder):
-        etcd, peer = (f"http://{reserve_port().address}" for _ in range(2))
-        spawn(
+    def __init__(self, sandbox):
+        folder = sandbox.folder
+        etcd, peer = (f"http://{sandbox.reserve_port().address}" for _ in range(2))
+        sandbox.spawn(
             "etcd",
             f"--listen-client-urls={etcd}",
             f"--advertise-client-urls={etcd}",
@@ -48,10 +48,10 @@ class ApiServer:
             f"--initial-cluster=default={peer}",
             "--unsafe-no-fsync",
         )
-        port, token, key = reserve_port(), secrets.token_hex(), folder / "accounts.key"
+        port, token, key = sandbox.reserve_port(), secrets.token_hex(), folder / "accounts.key"
         run("openssl", "genrsa", "-out", key, "2048")
         (folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
-        server = spawn(
+        server = sandbox.spawn(
             "kube-apiserver",
             f"--etcd-servers={etcd}",
             "--bind-address=127.0.0.1",
@@ -90,7 +90,7 @@ class ApiServer:
             self._add_operator_kind(kind)
 
     def attempt(self, *arguments, stdin=""):
-        return subprocess.run([*self._kubectl, *arguments], input=stdin, capture_output=True, text=True, check=False)
+        return attempt(*self._kubectl, *arguments, input=stdin)
 
     def kubectl(self, *arguments, stdin=""):
         """Returns the objects that a command made or read. Any warning fails it."""

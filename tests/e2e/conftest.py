@@ -1,17 +1,33 @@
 import os
 import signal
-import tempfile
-from contextlib import ExitStack, closing
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 from api_server import ApiServer
-from support import ROOT, Localstripe, Process, ReservedPort, Sidecar, Valkey, run
+from harness.certificates import make_certificate
+from harness.gateway import Playback
+from harness.process import Sandbox
+from harness.servers import Valkey
+from harness.sidecar import Sidecar, Simulator
+from support import ROOT, Localstripe
 
 pytest_plugins = ["status_page"]
 
-# A shell's background job ignores SIGINT, and the programs that are ended with it would inherit that.
+# A shell's background job ignores SIGINT. The programs that the tests stop with that signal must not inherit this.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextmanager
+def reporting_sandbox(folder):
+    """Yields a sandbox, and afterwards prints the output of its processes, which pytest shows on a failure."""
+    sandbox = Sandbox(folder)
+    try:
+        with sandbox:
+            yield sandbox
+    finally:
+        for process in sandbox.processes:
+            print(process.child.args, process.stdout(), process.stderr(), sep="\n")
 
 
 @pytest.fixture(scope="session")
@@ -22,66 +38,49 @@ def binary():
 
 
 @pytest.fixture
-def cleanup():
-    with ExitStack() as stack:
-        yield stack
+def sandbox(tmp_path):
+    with reporting_sandbox(tmp_path) as sandbox:
+        yield sandbox
 
 
 @pytest.fixture
-def reserve_port(cleanup):
-    return lambda: cleanup.enter_context(closing(ReservedPort()))
-
-
-@pytest.fixture
-def spawn(cleanup, tmp_path):
-    """Starts a program in an empty folder, and ends it with the test."""
-
-    def start(*command, env=None):
-        folder = Path(tempfile.mkdtemp(dir=tmp_path))
-        return cleanup.enter_context(closing(Process(command, folder, env)))
-
-    return start
-
-
-@pytest.fixture
-def start_sidecar(binary, spawn, tmp_path):
+def start_sidecar(binary, sandbox):
     """Runs breakerd on free ports with the given configuration, and a new journal unless `state_dir` has one."""
 
     def start(toml, state_dir=None):
-        config = Path(tempfile.mkdtemp(dir=tmp_path)) / "proxy.toml"
-        config.write_text(toml)
-        ports = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
-        env = {"BREAKERD_STATE_DIR": str(state_dir or config.with_name("journal"))}
-        return Sidecar(spawn(binary, "run", "--config", config, *ports, env=env))
+        env = {"BREAKERD_STATE_DIR": state_dir or sandbox.new_folder() / "journal"}
+        return Sidecar.start(sandbox, binary, toml, env=env)
 
     return start
 
 
 @pytest.fixture
-def localstripe(spawn, reserve_port):
-    return Localstripe(spawn, reserve_port())
+def mock(sandbox):
+    return sandbox.own(Playback())
 
 
 @pytest.fixture
-def valkey(spawn, reserve_port):
-    return Valkey(spawn, reserve_port())
+def simulator(sandbox, binary):
+    return Simulator.start(sandbox, binary)
+
+
+@pytest.fixture
+def localstripe(sandbox):
+    return Localstripe(sandbox)
+
+
+@pytest.fixture
+def valkey(sandbox):
+    return Valkey(sandbox)
 
 
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
-    with ExitStack() as stack:
-        yield ApiServer(
-            lambda *command: stack.enter_context(closing(Process(command, Path(tempfile.mkdtemp(dir=folder))))),
-            lambda: stack.enter_context(closing(ReservedPort())),
-            folder,
-        )
+    with reporting_sandbox(tmp_path_factory.mktemp("cluster")) as sandbox:
+        yield ApiServer(sandbox)
 
 
 @pytest.fixture
 def certificate(tmp_path):
-    """The files of a server's own certificate for 127.0.0.1, and of its key."""
-    files = tmp_path / "server.pem", tmp_path / "server.key"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=gateway"
-    run("openssl", *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-out", files[0], "-keyout", files[1])
-    return files
+    """Returns a server's self-signed certificate for 127.0.0.1."""
+    return make_certificate(tmp_path / "server.pem")

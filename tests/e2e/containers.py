@@ -5,7 +5,7 @@ import os
 import subprocess
 import uuid
 
-from support import run
+from harness.process import run
 
 IMAGE = os.environ.get("BREAKERD_IMAGE", "localhost/breakerd")
 PODMAN = ("podman", "--runtime", "runc")

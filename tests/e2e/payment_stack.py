@@ -5,10 +5,11 @@ import os
 import re
 import subprocess
 import uuid
-from collections import Counter
 from pathlib import Path
 
-from support import PATIENCE, ROOT, http, run
+from harness import TIMEOUT
+from harness.process import run
+from support import ROOT
 
 SERVICE = Path(os.environ.get("PAYMENT_SERVICE_BINARY", ROOT / "examples/payment-service/target/debug/payment-service"))
 SERVICE_GRACE = 30  # seconds: what Kubernetes gives a pod by default
@@ -17,19 +18,19 @@ SERVICE_GRACE = 30  # seconds: what Kubernetes gives a pod by default
 class Kafka:
     """Topics of its own on the broker named by KAFKA_BROKERS, or else on a new mock cluster of librdkafka's."""
 
-    def __init__(self, spawn):
-        self.brokers = os.environ.get("KAFKA_BROKERS") or self._start_mock(spawn)
+    def __init__(self, sandbox):
+        self.brokers = os.environ.get("KAFKA_BROKERS") or self._start_mock(sandbox)
         self.orders = f"orders-{uuid.uuid4().hex[:12]}"
         self.env = {"KAFKA_BROKERS": self.brokers, "ORDERS_TOPIC": self.orders}
 
     @staticmethod
-    def _start_mock(spawn):
+    def _start_mock(sandbox):
         # The cluster lives as long as this idle consumer, which ignores the address that it is given.
-        mock = spawn("kcat", "-C", "-t", "idle", "-b", "127.0.0.1:1", "-X", "test.mock.num.brokers=1")
-        return mock.wait_for(lambda: re.search(r"replaced with (\S+)\n", mock.stderr()), "the mock's start")[1]
+        mock = sandbox.spawn("kcat", "-C", "-t", "idle", "-b", "127.0.0.1:1", "-X", "test.mock.num.brokers=1")
+        return mock.wait_for_output(r"replaced with (\S+)\n")[1]
 
     def _kcat(self, *arguments, **options):
-        return run("kcat", "-b", self.brokers, "-q", *arguments, timeout=PATIENCE, errors="replace", **options)
+        return run("kcat", "-b", self.brokers, "-q", *arguments, timeout=TIMEOUT, errors="replace", **options)
 
     def publish(self, *messages):
         lines = (message if isinstance(message, str) else json.dumps(message) for message in messages)
@@ -39,7 +40,7 @@ class Kafka:
         command = ["kcat", "-b", self.brokers, "-P", "-t", self.orders, "-X", f"compression.codec={codec}", "-d", "msg"]
         # librdkafka silently sends a batch uncompressed if the broker lacks the codec, or if it doesn't shrink.
         padded = json.dumps(message) + " " * 1000
-        done = subprocess.run(command, input=padded, capture_output=True, text=True, timeout=PATIENCE, check=True)
+        done = subprocess.run(command, input=padded, capture_output=True, text=True, timeout=TIMEOUT, check=True)
         assert re.search(rf"Produce MessageSet .*, {codec}\)", done.stderr), done.stderr
 
     def read(self, suffix):
@@ -58,28 +59,3 @@ class Kafka:
 
     def results(self):
         return [json.loads(message["payload"]) for message in self.read("results")]
-
-
-class Simulator:
-    """A process that is `breakerd simulate`."""
-
-    def __init__(self, process):
-        self.url = process.wait_for(lambda: re.search(r"(http://\S+)\n", process.stdout()), "the simulator's start")[1]
-
-    def set_faults(self, **faults):
-        http("POST", f"{self.url}/_sim/faults", json=faults).raise_for_status()
-
-    def ledger(self):
-        return http("GET", f"{self.url}/_sim/ledger").json()
-
-    def calls(self):
-        return self.ledger()["calls"]["received"]
-
-    def booked(self, status):
-        return [entry for entry in self.ledger()["entries"] if entry["status"] == status]
-
-    def times_charged(self):
-        return Counter(entry["order_id"] for entry in self.booked("succeeded"))
-
-    def charged_twice(self):
-        return [order_id for order_id, times in self.times_charged().items() if times > 1]

@@ -5,8 +5,10 @@ import shutil
 import socket
 
 import pytest
+from harness import TIMEOUT
+from harness.sidecar import Sidecar
 from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE, Sidecar, http
+from support import http
 
 ROUTES = """
 [defaults.breaker]
@@ -24,11 +26,10 @@ STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d GMT-3"
 class Stack:
     """The simulator, a sidecar that can restart on the same ports, and a tab that shows its page."""
 
-    def __init__(self, binary, spawn, reserve_port, config, page):
-        self._binary, self._spawn, self._config, self.page = binary, spawn, config, page
-        self._gateway, self._listen, self._admin = (reserve_port().address for _ in range(3))
-        simulator = spawn(binary, "simulate", "--listen", self._gateway)
-        simulator.wait_for(lambda: "listening" in simulator.stdout(), "the simulator's start")
+    def __init__(self, binary, sandbox, simulator, page):
+        self._binary, self._sandbox, self._simulator, self.page = binary, sandbox, simulator, page
+        self._config = sandbox.folder / "proxy.toml"
+        self._listen, self._admin = (sandbox.reserve_port().address for _ in range(2))
         self.url = f"http://{self._admin}/"
         self.headline = page.get_by_role("status")
         self.requests, self.errors = [], []
@@ -37,11 +38,11 @@ class Stack:
         page.on("console", lambda message: self.errors.append(message.text))
 
     def configure(self, routes):
-        self._config.write_text(f'[upstreams.gateway]\nurl = "http://{self._gateway}"\n{routes}')
+        self._config.write_text(f'[upstreams.gateway]\nurl = "{self._simulator.url}"\n{routes}')
 
     def start_sidecar(self, env=None):
-        ports = ("--listen", self._listen, "--admin-listen", self._admin)
-        self.sidecar = Sidecar(self._spawn(self._binary, "run", "--config", self._config, *ports, env=env))
+        ports = {"listen": self._listen, "admin_listen": self._admin}
+        self.sidecar = Sidecar.start(self._sandbox, self._binary, self._config, env=env or {}, **ports)
 
     def start(self, routes=ROUTES, env=None):
         self.configure(routes)
@@ -53,18 +54,17 @@ class Stack:
         expect(self.page.get_by_role("status")).to_have_text("Every circuit is closed")
 
     def charge(self, times, headers=None, **faults):
-        http("POST", f"http://{self._gateway}/_sim/faults", json=faults).raise_for_status()
+        self._simulator.set_faults(**faults)
         payment = {"amount": 1200, "currency": "usd", "source": "tok_visa"}
         return [
             http("POST", f"{self.sidecar.url}/v1/charges", data=payment, headers=headers).status_code
             for _ in range(times)
         ]
 
-    def hang(self, cleanup):
+    def hang(self):
         """Sends a write whose answer nobody reads."""
-        cleanup.callback(self.sidecar.process.child.kill)  # a stop would wait for it
-        host, port = self.sidecar.address.split(":")
-        caller = cleanup.enter_context(socket.create_connection((host, int(port))))
+        self._sandbox.callback(self.sidecar.process.child.kill)  # a stop would wait for it
+        caller = self._sandbox.own(socket.create_connection(("127.0.0.1", self.sidecar.port)))
         caller.sendall(b"POST /v1/charges HTTP/1.1\r\nHost: gateway\r\nContent-Length: 0\r\n\r\n")
 
     def control(self, name, action, **terms):
@@ -94,17 +94,17 @@ class Stack:
 def browser():
     chromium = shutil.which("chromium")
     assert chromium, "chromium is not on the PATH"
-    expect.set_options(timeout=PATIENCE * 1000)
+    expect.set_options(timeout=TIMEOUT * 1000)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
         yield browser
 
 
 @pytest.fixture
-def stack(browser, binary, spawn, reserve_port, tmp_path):
+def stack(browser, binary, sandbox, simulator):
     """Every test also checks that the page asks nothing of anyone else, and leaves the console empty."""
     with browser.new_context(timezone_id="America/Sao_Paulo") as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        stack = Stack(binary, spawn, reserve_port, tmp_path / "proxy.toml", context.new_page())
+        context.set_default_timeout(TIMEOUT * 1000)
+        stack = Stack(binary, sandbox, simulator, context.new_page())
         yield stack
         assert [request.url for request in stack.requests if not request.url.startswith(stack.url)] == []
         assert stack.errors == []

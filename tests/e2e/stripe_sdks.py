@@ -1,12 +1,11 @@
 """Stripe's Python and Node SDKs behind one interface. Both have their own retries on."""
 
-import json
 import signal
-import subprocess
 from contextlib import contextmanager
 
 import stripe
-from support import HERE, PATIENCE, Localstripe, clean_environment, direct_session
+from harness import TIMEOUT
+from support import HERE, Driver, Localstripe, direct_session
 
 RETRIES = 2
 
@@ -28,7 +27,7 @@ class PythonSdk:
             Localstripe.KEY,
             base_addresses={"api": f"http://{address}"},
             max_network_retries=RETRIES,
-            http_client=stripe.RequestsClient(timeout=PATIENCE, session=self._session),
+            http_client=stripe.RequestsClient(timeout=TIMEOUT, session=self._session),
         )
 
     def call(self, resource, method, *arguments):
@@ -42,35 +41,23 @@ class PythonSdk:
         self._session.close()
 
 
-class NodeSdk:
+class NodeSdk(Driver):
     def __init__(self, address):
-        self._node = subprocess.Popen(
-            ["node", HERE / "stripe_sdk.js", f"http://{address}", Localstripe.KEY, str(RETRIES)],
-            env=clean_environment(),
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
+        super().__init__("node", HERE / "stripe_sdk.js", f"http://{address}", Localstripe.KEY, str(RETRIES))
 
     def call(self, resource, method, *arguments):
         first, *others = resource.split("_")
         camel_case = first + "".join(map(str.title, others))
-        print(json.dumps([camel_case, method, arguments]), file=self._node.stdin, flush=True)
-        line = self._node.stdout.readline()
-        assert line, "node ended: has `npm ci` been run in tests/e2e?"
-        reply = json.loads(line)
+        self.command(camel_case, method, arguments)
+        reply = self.event()
         if error := reply.get("error"):
             raise SdkError(error["type"].removeprefix("Stripe"), error.get("status"), error["body"])
         return reply["value"]
 
     @contextmanager
     def paused(self):
-        self._node.send_signal(signal.SIGSTOP)
+        self.child.send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            self._node.send_signal(signal.SIGCONT)
-
-    def close(self):
-        self._node.kill()
-        self._node.communicate()
+            self.child.send_signal(signal.SIGCONT)

@@ -6,9 +6,12 @@ import shlex
 from pathlib import Path
 
 import pytest
-from pages import code_block
-from payment_stack import SERVICE, SERVICE_GRACE, Kafka, Simulator
-from support import PATIENCE, ROOT, Sidecar, Valkey, clean_environment, http, run
+from harness import TIMEOUT
+from harness.process import clean_environment, run
+from harness.servers import Valkey
+from harness.sidecar import Sidecar, Simulator
+from payment_stack import SERVICE, SERVICE_GRACE, Kafka
+from support import ROOT, Prometheus, code_block
 
 pytestmark = pytest.mark.example
 
@@ -79,19 +82,19 @@ def test_the_service_stops_within_its_grace_period_here_and_in_a_pod():
 class LocalStack:
     """The services' own commands, variables and files, with each address in them swapped for a free one on loopback."""
 
-    def __init__(self, spawn, reserve_port, binary, folder):
-        self._spawn, self._folder = spawn, folder
+    def __init__(self, sandbox, binary):
+        self._sandbox, self._folder = sandbox, sandbox.folder
         self.services = render()
-        self.kafka = Kafka(spawn)
+        self.kafka = Kafka(sandbox)
         self._programs = {ROOT: binary, ROOT / "examples/payment-service": SERVICE}
         program, *settings = self.services["valkey"]["command"]
         assert program == "valkey-server"
-        valkey = Valkey(spawn, reserve_port(), *settings)
+        valkey = Valkey(sandbox, *settings)
         self._addresses = {
             "kafka:9092": self.kafka.brokers,
-            "valkey:6379": valkey.url.removeprefix("redis://"),
-            **{name: reserve_port().address for name in ("gateway:8490", "pod:8480", "pod:8481")},
-            **{name: reserve_port().address for name in ("pod-2:8480", "pod-2:8481")},
+            "valkey:6379": valkey.address,
+            **{name: sandbox.reserve_port().address for name in ("gateway:8490", "pod:8480", "pod:8481")},
+            **{name: sandbox.reserve_port().address for name in ("pod-2:8480", "pod-2:8481")},
         }
         for name in ("pod", "pod-2", "gateway"):
             for port in self.services[name]["ports"]:
@@ -120,7 +123,8 @@ class LocalStack:
                 self.copy(mounted(service, "/etc/breakerd") / "proxy.toml", config.name, network)
             env["BREAKERD_CONFIG"] = config
         program = self._programs[Path(service["build"]["context"])]
-        return self._spawn(program, *(self.localize(word, network) for word in command or service["command"]), env=env)
+        arguments = [self.localize(word, network) for word in command or service["command"]]
+        return self._sandbox.spawn(program, *arguments, env=env)
 
     def type(self, line):
         """Runs a line from the docs, and returns what it printed."""
@@ -128,13 +132,13 @@ class LocalStack:
             return run("bash", "-o", "pipefail", "-c", self.localize(line), env=clean_environment())
         name, _program, *command = shlex.split(line, comments=True)[3:]
         process = self.start(name, command)
-        assert process.child.wait(PATIENCE) == 0, process.stderr()
+        assert process.child.wait(TIMEOUT) == 0, process.stderr()
         return process.stdout() + process.stderr()
 
 
 @pytest.fixture
-def stack(spawn, reserve_port, binary, tmp_path):
-    return LocalStack(spawn, reserve_port, binary, tmp_path)
+def stack(sandbox, binary):
+    return LocalStack(sandbox, binary)
 
 
 def test_the_documented_outage_shows_every_state_and_the_replay_clears_it_up(stack):
@@ -177,7 +181,7 @@ def test_the_documented_outage_shows_every_state_and_the_replay_clears_it_up(sta
     assert json.loads(stack.type(find_duplicates)) == []
     for process in (service, orders):
         process.child.terminate()
-        assert process.child.wait(PATIENCE) == 0
+        assert process.child.wait(TIMEOUT) == 0
 
 
 def test_the_second_replica_joins_the_fleet_and_obeys_its_hold(stack):
@@ -188,12 +192,12 @@ def test_the_second_replica_joins_the_fleet_and_obeys_its_hold(stack):
     (hold,) = documented("Use the controls")
 
     listed = stack.type(list_replicas)
-    assert all(sidecar.address.split(":")[1] in listed for sidecar in (first, second))
+    assert all(str(sidecar.port) in listed for sidecar in (first, second))
     stack.type(hold)
     second.process.wait_for(lambda: second.state("charge") == "open", "the hold")
 
 
-def test_prometheus_scrapes_both_sidecars_and_loads_the_alerts(stack, spawn, reserve_port):
+def test_prometheus_scrapes_both_sidecars_and_loads_the_alerts(stack, sandbox):
     for name in ("breakerd", "breakerd-2"):
         Sidecar(stack.start(name))
     files = {
@@ -202,15 +206,8 @@ def test_prometheus_scrapes_both_sidecars_and_loads_the_alerts(stack, spawn, res
     }
     config = stack.copy(files["prometheus.yml"], "prometheus.yml")
     (config.parent / "alerts.yaml").symlink_to(files["alerts.yaml"])
-    address = reserve_port().address
-    prometheus = spawn(
-        "prometheus", f"--config.file={config}", f"--web.listen-address={address}", "--storage.tsdb.path=data"
-    )
-    prometheus.wait_for(lambda: "ready to receive web requests" in prometheus.stderr(), "its start")
-
-    def api(path, **parameters):
-        return http("GET", f"http://{address}/api/v1/{path}", params=parameters).json()["data"]
+    prometheus = Prometheus(sandbox, config)
 
     closed = 'breakerd_circuit_state{job="breakerd", route="charge", state="closed"} == 1'
-    prometheus.wait_for(lambda: len(api("query", query=closed)["result"]) == 2, "the scrapes")
-    assert api("rules")["groups"][0]["rules"]
+    prometheus.process.wait_for(lambda: len(prometheus.get("query", query=closed)["result"]) == 2, "the scrapes")
+    assert prometheus.get("rules")["groups"][0]["rules"]

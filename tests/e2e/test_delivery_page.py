@@ -2,21 +2,15 @@
 
 import json
 import re
-from contextlib import closing
 
 import pytest
-from mock_gateways import LOST, MockServer
-from pages import code_block, page
-from support import http, wait_for
+from harness.gateway import LOST
+from harness.process import wait_for
+from support import code_block, http, page
 
 PAGE = "delivery.md"
 KEY = {"Idempotency-Key": "a-key"}
 OK = (200, "")
-
-
-@pytest.fixture
-def mock(cleanup):
-    return cleanup.enter_context(closing(MockServer()))
 
 
 @pytest.fixture
@@ -47,7 +41,7 @@ def assert_is_as_in_the_table(reply, code):
 
 
 def test_the_table_lists_every_error_code(start):
-    metrics = http("GET", f"{start().admin_url}/metrics").text
+    metrics = start().metrics()
     listed = re.findall(r"^\| `(\w+)` \| \d{3} \|", page(PAGE), re.MULTILINE)
     assert set(listed) == set(re.findall(r'^breakerd_errors_total\{.*code="(\w+)"', metrics, re.MULTILINE))
 
@@ -85,8 +79,8 @@ def test_calls_are_tried_again_as_the_table_says(ending, answer, mock, start):
         assert len(mock.requests) == {"tried again": 2, "no": 1}[cell], (method, headers)
 
 
-def test_a_call_that_finds_no_connection_is_tried_again_whatever_it_is(start, reserve_port):
-    sidecar = start(url=f"http://{reserve_port().address}")
+def test_a_call_that_finds_no_connection_is_tried_again_whatever_it_is(start, sandbox):
+    sidecar = start(url=f"http://{sandbox.reserve_port().address}")
     for method, headers in [("GET", None), ("POST", None), ("POST", KEY)]:
         assert_is_as_in_the_table(call(sidecar, method, headers), "connect_failed")
     assert row("no connection") == ["tried again"] * 3
@@ -128,9 +122,12 @@ def test_each_listed_key_is_remembered_across_a_restart(mock, start, tmp_path):
     assert_is_as_in_the_table(call(restarted, headers=KEY), "circuit_open")
 
 
-def test_a_repeat_that_is_refused_or_cannot_be_checked_is_as_in_the_table(mock, start_sidecar, reserve_port):
+def test_a_repeat_that_is_refused_or_cannot_be_checked_is_as_in_the_table(mock, start_sidecar, sandbox):
     config = f'''upstreams.gateway.url = "{mock.url}"\nroutes.charge = {{ path = "/", repeats = "refuse" }}\n'''
-    alone, cut_off = start_sidecar(config), start_sidecar(f'{config}fleet.url = "redis://{reserve_port().address}"')
+    alone, cut_off = (
+        start_sidecar(config),
+        start_sidecar(f'{config}fleet.url = "redis://{sandbox.reserve_port().address}"'),
+    )
     mock.script = [OK]
 
     assert call(alone, headers=KEY).status_code == 200

@@ -1,23 +1,22 @@
 """Names that move, name servers that fail, and a machine that runs short. Each test has a network of its own."""
 
-import ctypes
 import os
 import resource
 import socket
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from harness import TIMEOUT
+from harness.gateway import Gateway, listen, read_request, respond
+from harness.process import run, wait_for
+from harness.sidecar import Sidecar
 from name_server import NameServer
-from support import PATIENCE, Sidecar, direct_session, http, run, wait_for
+from support import direct_session, http, in_network
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs root, for network and mount namespaces")
 
-CLONE_NEWNET = 0x40000000
 PORT = 8000
 NAME = "gateway.test"
 UPSTREAM = f'[upstreams.gateway]\nurl = "http://{NAME}:{PORT}"\n'
@@ -28,65 +27,33 @@ OLD, NEW = "127.0.0.1", "127.0.0.2"
 @pytest.fixture(autouse=True)
 def private_network():
     """Moves this thread, and so all that it starts, into a network that has only loopback."""
-    libc = ctypes.CDLL(None, use_errno=True)
-    with Path("/proc/thread-self/ns/net").open() as original:
-        assert libc.unshare(CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
-        try:
-            run("ip", "link", "set", "lo", "up")
-            yield
-        finally:
-            assert libc.setns(original.fileno(), CLONE_NEWNET) == 0
+    with in_network():
+        run("ip", "link", "set", "lo", "up")
+        yield
 
 
-class _Answer(BaseHTTPRequestHandler):
-    """Answers with the address that it was reached at, and closes the connection unless the path is /keep."""
-
-    protocol_version = "HTTP/1.1"
-
-    def do_POST(self):
-        body = self.connection.getsockname()[0].encode()
-        self.send_response(200)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("Connection", "keep-alive" if self.path == "/keep" else "close")
-        self.end_headers()
-        self.wfile.write(body)
-
-    def do_CONNECT(self):
-        """As an egress proxy, it is its own far end."""
-        self.send_response(200)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
-
-
-class Gateway(ThreadingHTTPServer):
-    request_queue_size = 128
-
-    def __init__(self, ip):
-        super().__init__((ip, PORT), _Answer, bind_and_activate=False)
-        # HTTPServer's own bind would look this machine's name up.
-        self.socket.bind(self.server_address)
-        self.server_activate()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-
-    def close(self):
-        self.shutdown()
-        self.socket.close()
+async def tell_own_address(connection):
+    """Responds with the address that the gateway was reached at, and closes the connection unless the path is /keep."""
+    request = await read_request(connection)
+    if request.method == "CONNECT":
+        # As an egress proxy, the gateway is also the far end of the tunnel.
+        connection.write(b"HTTP/1.1 200 OK\r\n\r\n")
+    else:
+        await respond(connection, 200, connection.writer.get_extra_info("sockname")[0], close=request.path != "/keep")
 
 
 @pytest.fixture
-def gateways(private_network, cleanup):
-    return {ip: cleanup.enter_context(closing(Gateway(ip))) for ip in (OLD, NEW)}
+def gateways(private_network, sandbox):
+    return {ip: sandbox.own(Gateway(tell_own_address, listen(PORT, ip))) for ip in (OLD, NEW)}
 
 
 @pytest.fixture
-def name_server(private_network, cleanup):
-    return lambda ip="127.0.0.53": cleanup.enter_context(closing(NameServer(NAME, ip)))
+def name_server(private_network, sandbox):
+    return lambda ip="127.0.0.53": sandbox.own(NameServer(NAME, ip))
 
 
 @pytest.fixture
-def start(binary, gateways, spawn, tmp_path):
+def start(binary, gateways, sandbox, tmp_path):
     """Runs breakerd with resolver files that only it sees."""
 
     def start_with(toml, *servers, options="", hosts=""):
@@ -99,7 +66,9 @@ def start(binary, gateways, spawn, tmp_path):
             (tmp_path / name).write_text(text)
         script = "".join(f'mount --bind "$0/{name}" /etc/{name} && ' for name in files) + 'exec "$@"'
         private = ("unshare", "--mount", "--propagation=private", "sh", "-c", script, tmp_path)
-        return Sidecar(spawn(*private, binary, "run", "--config", tmp_path / "proxy.toml"))
+        # The ports are fixed, so that they stay out of the range of local ports, which one test narrows.
+        ports = {"listen": "127.0.0.1:8480", "admin_listen": "127.0.0.1:8481"}
+        return Sidecar.start(sandbox, binary, tmp_path / "proxy.toml", under=private, **ports)
 
     return start_with
 
@@ -216,11 +185,11 @@ def test_a_look_up_with_no_descriptor_is_not_the_gateways_fault(start, name_serv
     sidecar = start(toml, dns)
     pid = sidecar.process.child.pid
     with direct_session() as caller:
-        caller.post(sidecar.url + ("/pay" if has_resolved else "/by_address"), timeout=PATIENCE)
+        caller.post(sidecar.url + ("/pay" if has_resolved else "/by_address"), timeout=TIMEOUT)
         assert dns.asked == has_resolved
         limits = resource.prlimit(pid, resource.RLIMIT_NOFILE)
         resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, limits[1]))
-        assert verdict(caller.post(f"{sidecar.url}/pay", timeout=PATIENCE)) == "overloaded"
+        assert verdict(caller.post(f"{sidecar.url}/pay", timeout=TIMEOUT)) == "overloaded"
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
     assert sidecar.metric("breakerd_calls_total", outcome="failure") == 0
     assert pay(sidecar, "/pay") == OLD

@@ -3,12 +3,12 @@
 import json
 import re
 import sys
-from contextlib import closing
 
 import pytest
 from grpc_clients import CLIENTS, PAGE, GrpcClient
-from pages import code_block, page
-from support import HERE, PATIENCE, http, wait_for
+from harness import TIMEOUT
+from harness.process import wait_for
+from support import HERE, code_block, page
 
 ATTEMPTS = 3
 POLICY = {
@@ -35,15 +35,15 @@ class Ledger:
 
 
 @pytest.fixture
-def ledger(spawn, certificate):
-    return Ledger(spawn(sys.executable, HERE / "serve_grpc.py", *certificate))
+def ledger(sandbox, certificate):
+    return Ledger(sandbox.spawn(sys.executable, HERE / "serve_grpc.py", *certificate))
 
 
 @pytest.fixture
 def start_proxy(ledger, certificate, start_sidecar):
-    def start(more="", timeout=f"{PATIENCE}s"):
+    def start(more="", timeout=f"{TIMEOUT}s"):
         config = code_block(PAGE, "Describe the service", "toml")
-        own = f'url = "https://127.0.0.1:{ledger.port}"\nca_file = "{certificate[0]}"\nconnect_timeout = "{PATIENCE}s"'
+        own = f'url = "https://127.0.0.1:{ledger.port}"\nca_file = "{certificate.file}"\nconnect_timeout = "{TIMEOUT}s"'
         config, urls = re.subn("^url = .*", own, config, flags=re.MULTILINE)
         config, timeouts = re.subn("^timeout = .*", f'timeout = "{timeout}"', config, flags=re.MULTILINE)
         assert (urls, timeouts) == (1, 1)
@@ -53,9 +53,9 @@ def start_proxy(ledger, certificate, start_sidecar):
 
 
 @pytest.fixture(params=CLIENTS)
-def connect(request, cleanup, tmp_path):
+def connect(request, sandbox, tmp_path):
     def start(sidecar, options=None):
-        return cleanup.enter_context(closing(GrpcClient(request.param, tmp_path, sidecar.address, options or {})))
+        return sandbox.own(GrpcClient(request.param, tmp_path, sidecar.address, options or {}))
 
     return start
 
@@ -72,7 +72,7 @@ def assert_error(result, error, code, delivery):
 
 
 def test_the_table_lists_every_error_code(start_proxy):
-    metrics = http("GET", f"{start_proxy().admin_url}/metrics").text
+    metrics = start_proxy().metrics()
     assert set(statuses_by_error()) == set(re.findall(r'^breakerd_errors_total\{.*code="(\w+)"', metrics, re.MULTILINE))
 
 
@@ -84,7 +84,7 @@ def test_a_unary_call_keeps_its_metadata_deadline_trailers_and_status(ledger, st
     assert (booked.code, booked.messages, booked.headers["request-id"]) == ("OK", ["TEN EUROS"], "req_1")
     assert booked.trailers == TRAILERS
     assert ledger.seen("call")[0].items() >= metadata.items()
-    assert 0 < ledger.seen("seconds_left")[0] < 2 * PATIENCE
+    assert 0 < ledger.seen("seconds_left")[0] < 2 * TIMEOUT
 
     large = "".join(f"{number} " for number in range(400_000))
     assert client.call("Book", large).messages == [large]

@@ -3,14 +3,13 @@
 import itertools
 import json
 import re
-import subprocess
 import tomllib
 
 import pytest
 from api_server import RESTRICTED, by_name, mounted_at, names, pod_spec, sidecar_of
-from pages import code_block
+from harness.process import attempt, run
 from payment_stack import SERVICE_GRACE
-from support import ROOT, clean_environment, run
+from support import ROOT, code_block
 
 pytestmark = pytest.mark.kubernetes
 
@@ -52,9 +51,9 @@ class Team:
 
     def attempt(self, *arguments):
         home = {f"HELM_{kind}_HOME": str(self.folder / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
-        env = clean_environment() | home | {"KUBECACHEDIR": str(self.folder / "cache")}
+        env = home | {"KUBECACHEDIR": str(self.folder / "cache")}
         command = ("helm", f"--kubeconfig={self.cluster.kubeconfig}", f"--namespace={self.namespace}", *arguments)
-        return subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+        return attempt(*command, env=env)
 
     def helm(self, *arguments):
         result = self.attempt(*arguments)

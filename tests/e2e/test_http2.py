@@ -3,28 +3,67 @@
 import json
 import random
 import re
+import signal
 import threading
-from collections import Counter
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
-from nginx import Nginx
-from support import PATIENCE, clean_environment, http, run, wait_for
+from harness import TIMEOUT
+from harness.process import clean_environment, run, wait_for
+from harness.servers import Nginx
+from support import http
 
 BODY = "amount=100"
 PRIOR_KNOWLEDGE = "--http2-prior-knowledge"
+LoggedRequest = namedtuple("LoggedRequest", "worker protocol target status body")
+
+
+class NginxGateway(Nginx):
+    """This nginx speaks TLS and HTTP/2, and passes each call to a second nginx, so that calls take a while."""
+
+    def __init__(self, sandbox, certificate, settings):
+        front, back = sandbox.reserve_port(), sandbox.reserve_port()
+        booking = 'location / { return 200 "booked $request_uri $content_length"; }'
+        Nginx(sandbox, back.port, f"server {{ listen {back.address}; client_max_body_size 0; {booking} }}")
+        config = f"""
+            log_format ledger '$pid $server_protocol $request_uri $status $request_body';
+            upstream back {{ server {back.address}; keepalive 500; }}
+            server {{
+                listen {front.address} ssl http2; access_log access.log ledger; client_max_body_size 0;
+                ssl_certificate {certificate.file}; ssl_certificate_key {certificate.key};
+                {settings}
+                location /files/ {{ alias ./; }}
+                location / {{ proxy_pass http://back; proxy_set_header Connection ""; proxy_next_upstream off; }}
+            }}"""
+        super().__init__(sandbox, front.port, config, reloadable=True)
+        self._requests, self._read = [], 0
+
+    def requests(self):
+        """Returns the requests that nginx has logged. It logs each one just after responding."""
+        with (self.process.folder / "access.log").open("rb") as log:
+            log.seek(self._read)
+            *lines, unfinished = log.read().split(b"\n")
+            self._read = log.tell() - len(unfinished)
+        self._requests += [LoggedRequest(*line.decode().split(" ")) for line in lines]
+        return self._requests
+
+    def stop(self):
+        """Stops nginx gracefully, and returns every request that it ever received."""
+        self.process.stop(signal.SIGQUIT)
+        return self.requests()
 
 
 @pytest.fixture
-def start(spawn, reserve_port, certificate, start_sidecar, tmp_path):
+def start(sandbox, certificate, start_sidecar):
     def start_with(protocol="auto", settings=""):
-        nginx = Nginx(spawn, tmp_path, [reserve_port().address for _ in range(2)], certificate, settings)
+        nginx = NginxGateway(sandbox, certificate, settings)
         return nginx, start_sidecar(f"""
             [upstreams.gateway]
-            url = "{nginx.url}"
-            ca_file = "{certificate[0]}"
-            connect_timeout = "{PATIENCE}s"
+            url = "https://{nginx.address}"
+            ca_file = "{certificate.file}"
+            connect_timeout = "{TIMEOUT}s"
             protocol = "{protocol}"
         """)
 
@@ -32,7 +71,7 @@ def start(spawn, reserve_port, certificate, start_sidecar, tmp_path):
 
 
 def curl(*arguments):
-    return run("curl", "--disable", "--silent", "--show-error", *arguments, env=clean_environment(), timeout=PATIENCE)
+    return run("curl", "--disable", "--silent", "--show-error", *arguments, env=clean_environment(), timeout=TIMEOUT)
 
 
 def pay(sidecar, folder, orders, *options):
@@ -40,7 +79,7 @@ def pay(sidecar, folder, orders, *options):
     (folder / "orders").write_text("".join(f"{sidecar.url}/{order}\n" for order in orders))
     (folder / "body").write_text(BODY)
     files = ("--input-file", folder / "orders", "--data", folder / "body")
-    report = run("h2load", *files, "--requests", str(len(orders)), *options, timeout=PATIENCE)
+    report = run("h2load", *files, "--requests", str(len(orders)), *options, timeout=TIMEOUT)
     assert re.search(rf" {len(orders)} succeeded,.*^status codes: {len(orders)} 2xx", report, re.M | re.S), report
 
 
@@ -70,7 +109,7 @@ def test_curl_pays_uploads_and_downloads_over_each_pair_of_versions(option, prot
     paid = curl(option, "--data", BODY, "--write-out", " %{http_version}", f"{sidecar.url}/pay?a=%20")
     assert paid == f"booked /pay?a=%20 {len(BODY)} {near}"
 
-    large = nginx.folder / "large"
+    large = nginx.process.folder / "large"
     large.write_bytes(random.Random(1).randbytes(3 << 20))
     assert curl(option, "--data-binary", f"@{large}", f"{sidecar.url}/upload") == f"booked /upload {3 << 20}"
     curl(option, "--output", tmp_path / "copy", f"{sidecar.url}/files/large")

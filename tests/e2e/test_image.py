@@ -2,23 +2,25 @@
 
 import json
 import os
-import signal
-import sys
 import tarfile
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 from containers import PODMAN, Container, inspect_image
+from harness import TIMEOUT
+from harness.certificates import make_certificate
+from harness.gateway import Playback, listen
+from harness.process import run, wait_for
+from harness.sidecar import Sidecar
 from name_server import NameServer
-from support import HERE, PATIENCE, ROOT, Sidecar, http, run
+from support import ROOT, http, in_network
 
 pytestmark = pytest.mark.image
 
 
 @pytest.fixture
-def create(cleanup):
-    return lambda *options, **keywords: cleanup.enter_context(closing(Container(*options, **keywords)))
+def create(sandbox):
+    return lambda *options, **keywords: sandbox.own(Container(*options, **keywords))
 
 
 def mounted_config(folder, toml):
@@ -39,32 +41,32 @@ def test_it_holds_only_the_binary_and_ca_roots_so_no_shell(create, tmp_path):
     assert files == {"usr/local/bin/breakerd", "etc/ssl/certs/ca-certificates.crt"}
 
 
-def test_with_only_an_https_upstream_it_runs_healthy_and_not_as_root(create, spawn):
+def test_with_only_an_https_upstream_it_runs_healthy_and_not_as_root(create, sandbox):
     # breakerd refuses to start with an https upstream unless it finds CA roots.
     container = create("--network=none", "--env=BREAKERD_UPSTREAM=https://gateway.test")
-    Sidecar(spawn(*container.start_command))
+    Sidecar(sandbox.spawn(*container.start_command))
 
     assert container.is_healthy()
     assert inspect_image()["Config"]["User"] == "65532:65532"
     assert Path(f"/proc/{container.inspect()['State']['Pid']}").stat().st_uid == 65532
 
 
-def test_with_no_setting_a_hold_outlasts_a_kill_in_its_volume(create, spawn):
+def test_with_no_setting_a_hold_outlasts_a_kill_in_its_volume(create, sandbox):
     container = create("--network=none", "--env=BREAKERD_UPSTREAM=https://gateway.test")
-    killed = Sidecar(spawn(*container.start_command))
+    killed = Sidecar(sandbox.spawn(*container.start_command))
     run(*PODMAN, "exec", container.name, "breakerd", "force-open", "--all", "--reason", "maintenance")
     run(*PODMAN, "kill", container.name)
-    killed.process.child.wait(PATIENCE)
-    Sidecar(spawn(*container.start_command))
+    killed.process.child.wait(TIMEOUT)
+    Sidecar(sandbox.spawn(*container.start_command))
 
     assert [mount["Destination"] for mount in container.inspect()["Mounts"]] == ["/var/lib/breakerd"]
     state = json.loads(run(*PODMAN, "exec", container.name, "breakerd", "status", "--json"))
     assert [route["hold_reason"] for route in state["routes"].values()] == ["maintenance"]
 
 
-def test_on_a_read_only_root_with_no_volume_it_runs_in_memory_and_says_so(create, spawn):
+def test_on_a_read_only_root_with_no_volume_it_runs_in_memory_and_says_so(create, sandbox):
     container = create("--network=none", "--image-volume=ignore", "--env=BREAKERD_UPSTREAM=https://gateway.test")
-    Sidecar(spawn(*container.start_command))
+    Sidecar(sandbox.spawn(*container.start_command))
 
     assert container.is_healthy()
     journal = json.loads(run(*PODMAN, "exec", container.name, "breakerd", "status", "--json"))["journal"]
@@ -72,26 +74,24 @@ def test_on_a_read_only_root_with_no_volume_it_runs_in_memory_and_says_so(create
     assert "Read-only file system" in journal["fallback"]
 
 
-def test_the_health_check_fails_where_no_sidecar_runs(create, spawn):
+def test_the_health_check_fails_where_no_sidecar_runs(create, sandbox):
     container = create("--network=none", command=["simulate"])
-    process = spawn(*container.start_command)
+    process = sandbox.spawn(*container.start_command)
     process.wait_for(lambda: container.inspect()["State"]["Running"], "the container's start")
 
     assert not container.is_healthy()
     assert container.inspect()["State"]["Running"]
 
 
-def test_with_a_mounted_file_it_is_healthy_and_relays_to_a_gateway_found_by_dns(
-    create, spawn, cleanup, reserve_port, localstripe, tmp_path
-):
-    dns = cleanup.enter_context(closing(NameServer("gateway.test")))
+def test_with_a_mounted_file_it_is_healthy_and_relays_to_a_gateway_found_by_dns(create, sandbox, localstripe, tmp_path):
+    dns = sandbox.own(NameServer("gateway.test"))
     config = f"""
         listen = "127.0.0.1:0"
-        admin.listen = "{reserve_port().address}"
+        admin.listen = "{sandbox.reserve_port().address}"
         upstreams.gateway.url = "http://gateway.test:{localstripe.port}"
     """
     container = create("--network=host", f"--dns={dns.ip}", mounted_config(tmp_path, config))
-    sidecar = Sidecar(spawn(*container.start_command))
+    sidecar = Sidecar(sandbox.spawn(*container.start_command))
 
     assert container.is_healthy()
     reply = http("POST", f"{sidecar.url}/v1/customers", data={"name": "a shop"}, auth=(localstripe.KEY, ""))
@@ -100,26 +100,18 @@ def test_with_a_mounted_file_it_is_healthy_and_relays_to_a_gateway_found_by_dns(
     assert dns.answered > 0
 
 
-def certificate_for(name, folder):
-    """Returns the certificate, which is its own root, and its key."""
-    certificate, key = folder / "gateway.pem", folder / "gateway.key"
-    run(
-        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-noenc", "-subj", f"/CN={name}"),
-        *("-addext", f"subjectAltName=DNS:{name}", "-addext", "basicConstraints=critical,CA:FALSE"),
-        *("-out", certificate, "-keyout", key),
-    )
-    certificate.chmod(0o644)
-    return certificate, key
-
-
-def test_as_a_sidecar_it_reaches_an_https_gateway_by_name_and_drains_a_call_on_stop(create, spawn, tmp_path):
+def test_as_a_sidecar_it_reaches_an_https_gateway_by_name_and_drains_a_call_on_stop(create, sandbox, tmp_path):
     # The pod: a container whose network has only loopback. The gateway and the caller enter it too.
     service = create("--network=none", command=["simulate"])
-    pid = spawn(*service.start_command).wait_for(lambda: service.inspect()["State"]["Pid"], "the container's start")
+    pod = sandbox.spawn(*service.start_command)
+    pid = pod.wait_for(lambda: service.inspect()["State"]["Pid"], "the container's start")
     in_pod = ("nsenter", f"--net=/proc/{pid}/ns/net")
-    certificate, key = certificate_for("api.gateway.example", tmp_path)
-    gateway = spawn(*in_pod, sys.executable, "-u", HERE / "serve_held_https.py", certificate, key)
-    gateway.wait_for(lambda: "listening" in gateway.stdout(), "the gateway's start")
+    certificate = make_certificate(tmp_path / "gateway.pem", "DNS:api.gateway.example", is_ca=False, rsa=True)
+    certificate.file.chmod(0o644)
+    with in_network(pid):
+        listener = listen(443)
+    gateway = sandbox.own(Playback(listener, certificate))
+    gateway.script, gateway.is_paused = [(200, "charged")], True
     hosts = tmp_path / "hosts"
     hosts.write_text("127.0.0.1 api.gateway.example\n")
     hosts.chmod(0o644)
@@ -129,10 +121,10 @@ def test_as_a_sidecar_it_reaches_an_https_gateway_by_name_and_drains_a_call_on_s
         "--env=BREAKERD_ADMIN_LISTEN=0.0.0.0:8481",
         "--no-hosts",  # podman ignores --add-host for a container that joins another's network
         f"--volume={hosts}:/etc/hosts:ro",
-        f"--volume={certificate}:/etc/ssl/certs/ca-certificates.crt:ro",
+        f"--volume={certificate.file}:/etc/ssl/certs/ca-certificates.crt:ro",
         mounted_config(tmp_path, (ROOT / "deploy/kubernetes/base/proxy.toml").read_text()),
     )
-    sidecar = Sidecar(spawn(*container.start_command))
+    sidecar = Sidecar(sandbox.spawn(*container.start_command))
 
     assert container.is_healthy()
     process = Path(f"/proc/{container.inspect()['State']['Pid']}")
@@ -142,12 +134,14 @@ def test_as_a_sidecar_it_reaches_an_https_gateway_by_name_and_drains_a_call_on_s
     assert os.statvfs(process / "root").f_flag & os.ST_RDONLY
 
     curl = (*in_pod, "curl", "--silent", "--noproxy", "*")
-    caller = spawn(*curl, "--data", "amount=1200", f"{sidecar.url}/v1/charges")
-    gateway.wait_for(lambda: "received api.gateway.example /v1/charges amount=1200" in gateway.stdout(), "the call")
-    stop = spawn(*PODMAN, "stop", f"--time={PATIENCE}", container.name)
+    caller = sandbox.spawn(*curl, "--data", "amount=1200", f"{sidecar.url}/v1/charges")
+    (call,) = wait_for(lambda: gateway.requests, "the call")
+    assert (call.method, call.headers["Host"]) == ("POST", "api.gateway.example")
+    assert (call.path, call.body) == ("/v1/charges", b"amount=1200")
+    stop = sandbox.spawn(*PODMAN, "stop", f"--time={TIMEOUT}", container.name)
     caller.wait_for(lambda: not run(*in_pod, "ss", "--no-header", "--listening", "--tcp", "sport = 8480"), "the drain")
-    gateway.child.send_signal(signal.SIGUSR1)
+    gateway.is_paused = False
 
-    assert (caller.child.wait(PATIENCE), caller.stdout()) == (0, "charged")
-    assert stop.child.wait(PATIENCE) == 0
+    assert (caller.child.wait(TIMEOUT), caller.stdout()) == (0, "charged")
+    assert stop.child.wait(TIMEOUT) == 0
     assert container.inspect()["State"]["ExitCode"] == 0

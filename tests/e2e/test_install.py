@@ -5,7 +5,8 @@ import re
 import shutil
 
 import pytest
-from support import ROOT, http, run
+from harness.process import run
+from support import ROOT, http
 
 pytestmark = pytest.mark.install
 
@@ -33,14 +34,14 @@ def from_package(folder):
 
 
 @pytest.mark.parametrize("source", [from_git, from_package])
-def test_an_installed_demo_shows_an_outage_and_keeps_serving(source, spawn, reserve_port, tmp_path):
+def test_an_installed_demo_shows_an_outage_and_keeps_serving(source, sandbox, tmp_path):
     folder = tmp_path / "source"
     run("cargo", "install", "--locked", "--debug", *TARGET, "--root", tmp_path, *source(folder), cwd=tmp_path)
     shutil.rmtree(folder)
     assert [program.name for program in (tmp_path / "bin").iterdir()] == ["breakerd"]
 
-    admin = reserve_port().address
-    demo = spawn(tmp_path / "bin/breakerd", "demo", "--listen", "127.0.0.1:0", "--admin-listen", admin)
+    admin = sandbox.reserve_port().address
+    demo = sandbox.spawn(tmp_path / "bin/breakerd", "demo", "--listen", "127.0.0.1:0", "--admin-listen", admin)
     demo.wait_for(lambda: "curl " in demo.stdout(), "the end of the story")
 
     assert re.search(r"\bopen\b.*\bhalf_open\b.*\bclosed\b", demo.stdout(), re.DOTALL)

@@ -1,18 +1,21 @@
 """Stripe's own SDKs across replicas and restarts. localstripe ignores keys, so its ledger shows every repeat."""
 
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from harness import TIMEOUT
+from harness.gateway import Playback, listen
+from harness.process import wait_for
+from harness.sidecar import Sidecar
 from stripe_sdks import NodeSdk, PythonSdk, SdkError
-from support import PATIENCE, Sidecar
+from support import http
 
 
 @pytest.fixture
 def card(localstripe):
     card = {"number": "4242424242424242", "exp_month": 12, "exp_year": 2099, "cvc": "123"}
-    with closing(PythonSdk(localstripe.url.removeprefix("http://"))) as sdk:
+    with closing(PythonSdk(localstripe.address)) as sdk:
         return sdk.call("payment_methods", "create", {"type": "card", "card": card})["id"]
 
 
@@ -33,7 +36,7 @@ def charged(localstripe):
 
 @pytest.mark.parametrize("sdk_class", [PythonSdk, NodeSdk], ids=["python", "node"])
 def test_an_order_redelivered_to_another_replica_makes_one_charge(
-    sdk_class, card, localstripe, valkey, start_sidecar, cleanup
+    sdk_class, card, localstripe, valkey, start_sidecar, sandbox
 ):
     config = f"""
         fleet = {{ url = "{valkey.url}", timeout = "5s" }}
@@ -43,8 +46,8 @@ def test_an_order_redelivered_to_another_replica_makes_one_charge(
     replicas = [start_sidecar(config) for _ in range(2)]
     for replica in replicas:
         replica.wait_for_fleet()
-    addresses = [replica.address for replica in replicas] + [localstripe.url.removeprefix("http://")]
-    first, second, direct = (cleanup.enter_context(closing(sdk_class(address))) for address in addresses)
+    addresses = [replica.address for replica in replicas] + [localstripe.address]
+    first, second, direct = (sandbox.own(sdk_class(address)) for address in addresses)
 
     assert charge(first, card, "A-1", 1000)["status"] == "succeeded"
     assert refusal(lambda: charge(second, card, "A-1", 1000)) == (409, "duplicate", "unknown")
@@ -56,45 +59,27 @@ def test_an_order_redelivered_to_another_replica_makes_one_charge(
     assert charged(localstripe) == [1000, 1000, 2000], "without breakerd, the redelivery is charged"
 
 
-def pass_on_one_call(listener, localstripe):
-    """Has the gateway book a call, and keeps its answer back. Returns the caller's connection, still open."""
-    listener.settimeout(PATIENCE)
-    caller, _ = listener.accept()
-    caller.settimeout(PATIENCE)
-    with caller.makefile("rb") as request, socket.create_connection(("127.0.0.1", localstripe.port)) as gateway:
-        length = 0
-        for line in request:
-            gateway.sendall(line)
-            if line.lower().startswith(b"content-length:"):
-                length = int(line.partition(b":")[2])
-            if line == b"\r\n":
-                break
-        gateway.sendall(request.read(length))
-        assert gateway.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
-    return caller
+def test_the_node_sdks_own_retry_after_a_kill_and_a_restart_ends_unknown(card, localstripe, binary, sandbox, tmp_path):
+    address, gateway_port = sandbox.reserve_port().address, sandbox.reserve_port().port
+    gateway = sandbox.own(Playback(listen(gateway_port)))
+    gateway.is_paused = True
+    env = {"BREAKERD_UPSTREAM": gateway.url, "XDG_STATE_HOME": tmp_path / "state"}
 
-
-def test_the_node_sdks_own_retry_after_a_kill_and_a_restart_ends_unknown(
-    card, localstripe, binary, spawn, reserve_port, cleanup, tmp_path
-):
-    listen, gateway = reserve_port(), reserve_port()
-    env = {"BREAKERD_UPSTREAM": f"http://{gateway.address}", "XDG_STATE_HOME": str(tmp_path / "state")}
-
-    def start():
-        return Sidecar(spawn(binary, "run", "--listen", listen.address, "--admin-listen", "127.0.0.1:0", env=env))
-
-    killed = start()
-    threads = cleanup.enter_context(ThreadPoolExecutor())
-    sdk = cleanup.enter_context(closing(NodeSdk(listen.address)))
-    # Once this listener is closed the gateway is unreachable, so breakerd refuses the retry.
-    with socket.create_server(("127.0.0.1", gateway.port)) as listener:
-        call = threads.submit(charge, sdk, card, "A-1", 1000)
-        cleanup.enter_context(pass_on_one_call(listener, localstripe))
-    with sdk.paused():  # or a slow machine would spend the SDK's retries before the restart
+    killed = Sidecar.start(sandbox, binary, None, listen=address, env=env)
+    threads = sandbox.enter_context(ThreadPoolExecutor())
+    sdk = sandbox.own(NodeSdk(address))
+    call = threads.submit(charge, sdk, card, "A-1", 1000)
+    # localstripe books the charge, and its response never reaches the sidecar.
+    (held,) = wait_for(lambda: gateway.requests, "the call")
+    assert http(held.method, localstripe.url + held.path, headers=dict(held.headers), data=held.body).status_code == 200
+    # Without the pause, the SDK could spend its retries before the restart on a slow machine.
+    with sdk.paused():
         killed.kill_when_recorded(tmp_path / "state")
-        restarted = start()
+        # The gateway is unreachable from now on, so breakerd refuses the retry.
+        gateway.close()
+        restarted = Sidecar.start(sandbox, binary, None, listen=address, env=env)
 
-    assert refusal(lambda: call.result(PATIENCE)) == (503, "sent_before", "unknown")
+    assert refusal(lambda: call.result(TIMEOUT)) == (503, "sent_before", "unknown")
     assert charged(localstripe) == [1000]
     assert [doubt["cause"] for doubt in restarted.doubts()] == ["sidecar_died"]
     status, _, delivery = refusal(lambda: charge(sdk, card, "A-2", 2000))

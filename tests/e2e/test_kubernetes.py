@@ -8,9 +8,9 @@ import tomllib
 
 import pytest
 from api_server import RESTRICTED, by_name, mounted_at, names, pod_spec, sidecar_of
-from pages import code_block
+from harness.process import run
 from payment_stack import SERVICE_GRACE
-from support import ROOT, http, run
+from support import ROOT, code_block, http
 
 pytestmark = pytest.mark.kubernetes
 
@@ -73,8 +73,8 @@ def test_only_the_admin_port_leaves_loopback(binary, config, deployment):
     assert tomllib.loads(run(binary, "check", "--config", config))["listen"] == "127.0.0.1:8480"
 
 
-def test_every_probe_passes_while_the_gateway_is_down(config, deployment, start_sidecar, reserve_port):
-    running = start_sidecar(config.read_text().replace("api.gateway.example", reserve_port().address))
+def test_every_probe_passes_while_the_gateway_is_down(config, deployment, start_sidecar, sandbox):
+    running = start_sidecar(config.read_text().replace("api.gateway.example", sandbox.reserve_port().address))
     running.process.wait_for(
         lambda: http("POST", f"{running.url}/v1/charges").headers["Breakerd-Error"] == "circuit_open", "an open circuit"
     )

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from pages import page
-from support import ROOT, http, run
+from harness.process import run
+from support import ROOT, page
 
 FILES = [
     ROOT / name
@@ -71,6 +71,6 @@ def test_the_reference_lists_every_command(binary):
 
 def test_the_reference_lists_every_metric(start_sidecar):
     sidecar = start_sidecar('upstreams.gateway.url = "http://127.0.0.1:1"')
-    metrics = re.findall(r"^# TYPE (breakerd_\w+)", http("GET", f"{sidecar.admin_url}/metrics").text, re.MULTILINE)
+    metrics = re.findall(r"^# TYPE (breakerd_\w+)", sidecar.metrics(), re.MULTILINE)
     assert metrics
     assert [name for name in metrics if f"`{name}`" not in page("monitoring.md")] == []

@@ -3,12 +3,12 @@
 import json
 import math
 import re
-from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
-from pages import page
-from support import ROOT, http, run
+from harness.certificates import make_certificate
+from harness.process import run
+from support import ROOT, Prometheus, http, page
 
 pytestmark = pytest.mark.monitoring
 
@@ -34,35 +34,18 @@ def queries(title):
     return [filled_in(target["expr"]) for panel in PANELS if panel["title"] == title for target in panel["targets"]]
 
 
-def new_ca(file, days):
-    key = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-noenc", "-keyout", file.with_suffix(".key"))
-    run("openssl", "req", "-x509", *key, "-subj", "/CN=A test CA", "-days", str(days), "-out", file)
-    return file
+class AlertingPrometheus(Prometheus):
+    """This Prometheus scrapes the sidecars and evaluates the alert rules every second."""
 
-
-class Prometheus:
-    def __init__(self, spawn, port, folder, sidecars):
+    def __init__(self, sandbox, sidecars):
         targets = [sidecar.admin_url.removeprefix("http://") for sidecar in sidecars]
         config = {
             "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
             "rule_files": [str(ALERTS)],
             "scrape_configs": [{"job_name": "breakerd", "static_configs": [{"targets": targets}]}],
         }
-        (folder / "prometheus.yaml").write_text(json.dumps(config))
-        self._url = f"http://{port.address}"
-        self.process = spawn(
-            "prometheus",
-            f"--config.file={folder / 'prometheus.yaml'}",
-            f"--storage.tsdb.path={folder / 'data'}",
-            f"--web.listen-address={port.address}",
-        )
-        self.process.wait_for(lambda: "ready to receive web requests" in self.process.stderr(), "its start")
+        super().__init__(sandbox, sandbox.write("prometheus.yaml", json.dumps(config)))
         self.process.wait_for(lambda: self.values("sum(up)") == [len(sidecars)], "the first scrapes")
-
-    def get(self, path, **parameters):
-        reply = http("GET", f"{self._url}/api/v1/{path}", params=parameters)
-        assert reply.ok, f"{parameters}: {reply.text}"
-        return reply.json()["data"]
 
     def values(self, query):
         values = [float(series["value"][1]) for series in self.get("query", query=query)["result"]]
@@ -78,21 +61,15 @@ class Prometheus:
 
 
 @pytest.fixture
-def gateway(binary, spawn):
-    process = spawn(binary, "simulate", "--listen", "127.0.0.1:0")
-    return process.wait_for(lambda: re.search(r"(http://\S+)\n", process.stdout()), "its start")[1]
-
-
-@pytest.fixture
 def ca_file(tmp_path):
-    return new_ca(tmp_path / "ca.pem", days=90)
+    return make_certificate(tmp_path / "ca.pem", days=90).file
 
 
 @pytest.fixture
-def sidecars(start_sidecar, gateway, ca_file, reserve_port):
+def sidecars(start_sidecar, simulator, ca_file, sandbox):
     config = f"""
-        upstreams.gateway.url = "{gateway}"
-        upstreams.bank = {{ url = "https://{reserve_port().address}", ca_file = "{ca_file}" }}
+        upstreams.gateway.url = "{simulator.url}"
+        upstreams.bank = {{ url = "https://{sandbox.reserve_port().address}", ca_file = "{ca_file}" }}
         defaults.breaker.cooldown = "10m"
         routes.charge = {{ upstream = "gateway", path = "/v1/charges" }}
         routes.refund = {{ upstream = "gateway", path = "/v1/refunds", breaker.mode = "shadow" }}
@@ -104,27 +81,27 @@ def sidecars(start_sidecar, gateway, ca_file, reserve_port):
 
 
 @pytest.fixture
-def prometheus(spawn, reserve_port, tmp_path, sidecars):
-    return Prometheus(spawn, reserve_port(), tmp_path, sidecars)
+def prometheus(sandbox, sidecars):
+    return AlertingPrometheus(sandbox, sidecars)
 
 
-def cause_outage(gateway, sidecars):
-    http("POST", f"{gateway}/_sim/faults", json={"resets": 1}).raise_for_status()
+def cause_outage(simulator, sidecars):
+    simulator.set_faults(resets=1)
     for sidecar in sidecars:
         http("GET", f"{sidecar.url}/v1/charges/ch_1")  # a read, which is retried
         for path in ["charges", "refunds"] * 10:
             http("POST", f"{sidecar.url}/v1/{path}", data={"amount": 100})
 
 
-def test_promtool_passes_the_metrics(gateway, sidecars):
-    cause_outage(gateway, sidecars)
-    metrics = http("GET", f"{sidecars[0].admin_url}/metrics").text
+def test_promtool_passes_the_metrics(simulator, sidecars):
+    cause_outage(simulator, sidecars)
+    metrics = sidecars[0].metrics()
     assert 'breakerd_circuit_state{route="charge",state="open"} 1' in metrics
     run("promtool", "check", "metrics", input=metrics)
 
 
-def test_every_dashboard_query_returns_data_in_an_outage(gateway, sidecars, prometheus):
-    cause_outage(gateway, sidecars)
+def test_every_dashboard_query_returns_data_in_an_outage(simulator, sidecars, prometheus):
+    cause_outage(simulator, sidecars)
 
     for panel in PANELS:
         for target in panel["targets"]:
@@ -153,17 +130,16 @@ def test_every_dashboard_query_returns_data_in_an_outage(gateway, sidecars, prom
     assert choices == {"job": 1, "route": 5, "instance": 2}
 
 
-def test_real_incidents_raise_one_alert_each(binary, gateway, sidecars, prometheus):
+def test_real_incidents_raise_one_alert_each(binary, simulator, sidecars, prometheus):
     assert prometheus.alerts() == {}
 
     def wait_for_alerts(expected):
         prometheus.process.wait_for(lambda: prometheus.alerts() == expected, expected)
 
-    cause_outage(gateway, sidecars)
+    cause_outage(simulator, sidecars)
     run(binary, "force-open", "gateway", "--admin-url", sidecars[0].admin_url)
     for sidecar in sidecars:
-        command = sidecar.process.child.args
-        command[command.index("--config") + 1].write_text("not a configuration")
+        (sidecar.process.folder / "proxy.toml").write_text("not a configuration")
     wait_for_alerts(
         {
             ("BreakerdCircuitNotClosed", "charge"): 2,
@@ -182,12 +158,11 @@ def test_real_incidents_raise_one_alert_each(binary, gateway, sidecars, promethe
     prometheus.process.wait_for(lambda: prometheus.alerts().get(("BreakerdDown", None)) == 1, "BreakerdDown")
 
 
-def test_a_call_past_a_limit_raises_the_overload_alert(gateway, sidecars, prometheus, cleanup):
-    http("POST", f"{gateway}/_sim/faults", json={"hang": 1}).raise_for_status()
+def test_a_call_past_a_limit_raises_the_overload_alert(simulator, sidecars, prometheus, sandbox):
+    simulator.set_faults(hang=1)
     sidecar, path = sidecars[0], "/v1/charges/ch_1/capture"
-    host, port = sidecar.address.split(":")
-    hung = cleanup.enter_context(closing(HTTPConnection(host, int(port))))
-    cleanup.callback(sidecar.process.child.kill)  # a stop would wait for the hung call
+    hung = sandbox.own(HTTPConnection(sidecar.address))
+    sandbox.callback(sidecar.process.child.kill)  # a stop would wait for the hung call
     hung.request("POST", path)
     sidecar.process.wait_for(lambda: sidecar.metric("breakerd_calls_in_flight") == 1, "the first call")
 
@@ -195,9 +170,9 @@ def test_a_call_past_a_limit_raises_the_overload_alert(gateway, sidecars, promet
     prometheus.process.wait_for(lambda: prometheus.alerts() == {("BreakerdOverloaded", "capture"): 1}, "the alert")
 
 
-def test_a_call_past_a_rate_limit_raises_its_alert(gateway, start_sidecar, spawn, reserve_port, tmp_path):
-    sidecar = start_sidecar(f'upstreams.gateway = {{ url = "{gateway}", rate_limit = "1/min" }}')
-    prometheus = Prometheus(spawn, reserve_port(), tmp_path, [sidecar])
+def test_a_call_past_a_rate_limit_raises_its_alert(simulator, start_sidecar, sandbox):
+    sidecar = start_sidecar(f'upstreams.gateway = {{ url = "{simulator.url}", rate_limit = "1/min" }}')
+    prometheus = AlertingPrometheus(sandbox, [sidecar])
     errors = [http("GET", f"{sidecar.url}/v1/charges/ch_1").headers.get("Breakerd-Error") for _ in range(2)]
     assert errors == [None, "rate_limited"]
     prometheus.process.wait_for(lambda: prometheus.alerts() == {("BreakerdRateLimited", "gateway"): 1}, "the alert")
@@ -209,16 +184,16 @@ def test_a_certificate_near_its_end_warns_then_pages_until_it_is_renewed(ca_file
         (1, {"BreakerdCertificateExpiresNow"}),
         (90, set()),
     ]:
-        new_ca(ca_file, days)
+        make_certificate(ca_file, days=days)
         prometheus.process.wait_for(lambda names=expected: {name for name, _ in prometheus.alerts()} == names, expected)
 
 
-def test_a_fleets_doubts_are_counted_once_and_losing_its_valkey_is_one_alert(
-    gateway, valkey, start_sidecar, spawn, reserve_port, tmp_path
-):
-    replicas = [start_sidecar(f'fleet.url = "{valkey.url}"\nupstreams.gateway.url = "{gateway}"') for _ in range(2)]
-    prometheus = Prometheus(spawn, reserve_port(), tmp_path, replicas)
-    http("POST", f"{gateway}/_sim/faults", json={"errors": 1}).raise_for_status()
+def test_a_fleets_doubts_are_counted_once_and_losing_its_valkey_is_one_alert(simulator, valkey, start_sidecar, sandbox):
+    replicas = [
+        start_sidecar(f'fleet.url = "{valkey.url}"\nupstreams.gateway.url = "{simulator.url}"') for _ in range(2)
+    ]
+    prometheus = AlertingPrometheus(sandbox, replicas)
+    simulator.set_faults(errors=1)
     for replica in replicas:
         http("POST", f"{replica.url}/v1/charges", data={"amount": 100})
     prometheus.process.wait_for(lambda: prometheus.values("breakerd_writes_in_doubt") == [2, 2], "both doubts")
@@ -229,9 +204,11 @@ def test_a_fleets_doubts_are_counted_once_and_losing_its_valkey_is_one_alert(
     prometheus.process.wait_for(lambda: prometheus.alerts() == expected, expected)
 
 
-def test_every_metric_in_the_rules_exists(sidecars, start_sidecar, gateway, reserve_port):
-    in_fleet = start_sidecar(f'fleet.url = "redis://{reserve_port().address}"\nupstreams.gateway.url = "{gateway}"')
-    metrics = "".join(http("GET", f"{sidecar.admin_url}/metrics").text for sidecar in (sidecars[0], in_fleet))
+def test_every_metric_in_the_rules_exists(sidecars, start_sidecar, simulator, sandbox):
+    in_fleet = start_sidecar(
+        f'fleet.url = "redis://{sandbox.reserve_port().address}"\nupstreams.gateway.url = "{simulator.url}"'
+    )
+    metrics = "".join(sidecar.metrics() for sidecar in (sidecars[0], in_fleet))
     served = set(re.findall(r"^breakerd_\w+", metrics, re.MULTILINE))
     assert set(re.findall(r"\bbreakerd_\w+", ALERTS.read_text())) - served == set()
 

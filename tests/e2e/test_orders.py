@@ -2,13 +2,14 @@
 
 import re
 import signal
-import socket
 import time
 from collections import Counter
 
 import pytest
-from payment_stack import SERVICE, Kafka, Simulator
-from support import PATIENCE, Valkey, wait_for
+from harness import TIMEOUT
+from harness.process import wait_for
+from harness.servers import Valkey
+from payment_stack import SERVICE, Kafka
 
 pytestmark = pytest.mark.example
 
@@ -21,18 +22,17 @@ def order(number, **changes):
 
 
 class Shop:
-    def __init__(self, spawn, binary, start_sidecar):
-        self._spawn, self._start_sidecar = spawn, start_sidecar
-        self.kafka = Kafka(spawn)
-        self.gateway = Simulator(spawn(binary, "simulate", "--listen", "127.0.0.1:0"))
+    def __init__(self, sandbox, simulator, start_sidecar):
+        self._sandbox, self._start_sidecar = sandbox, start_sidecar
+        self.kafka = Kafka(sandbox)
+        self.gateway = simulator
 
     def start_sidecar(self, settings=""):
         self.sidecar = self._start_sidecar(f'upstreams.gateway.url = "{self.gateway.url}"\n[defaults]\n{settings}')
-        self.sidecar_url = self.sidecar.url
 
     def command(self, *arguments):
-        addresses = {"SIDECAR_URL": self.sidecar_url, "SIDECAR_ADMIN_URL": self.sidecar.admin_url}
-        return self._spawn(SERVICE, *arguments, env=self.kafka.env | addresses)
+        addresses = {"SIDECAR_URL": self.sidecar.url, "SIDECAR_ADMIN_URL": self.sidecar.admin_url}
+        return self._sandbox.spawn(SERVICE, *arguments, env=self.kafka.env | addresses)
 
     def start_service(self, *options):
         self.service = self.command(*options, "run")
@@ -45,23 +45,23 @@ class Shop:
 
     def stop_service(self):
         self.service.child.terminate()
-        assert self.service.child.wait(PATIENCE) == 0
+        assert self.service.child.wait(TIMEOUT) == 0
 
     def replay(self, *options):
         process = self.command("replay", *options)
-        return process.child.wait(2 * PATIENCE), process.stderr()
+        return process.child.wait(2 * TIMEOUT), process.stderr()
 
     def reconcile(self):
         process = self.command("reconcile", "--booking-seconds", "0")
-        return process.child.wait(2 * PATIENCE), process.stderr()
+        return process.child.wait(2 * TIMEOUT), process.stderr()
 
     def wait_until_calls_are_admitted(self):
         wait_for(lambda: self.sidecar.state("gateway") != "open", "the cooldown's end")
 
 
 @pytest.fixture
-def shop(spawn, binary, start_sidecar):
-    return Shop(spawn, binary, start_sidecar)
+def shop(sandbox, simulator, start_sidecar):
+    return Shop(sandbox, simulator, start_sidecar)
 
 
 def test_a_thousand_orders_cross_an_outage_with_none_lost_and_none_charged_twice(shop):
@@ -169,7 +169,7 @@ def test_a_stop_that_runs_out_of_time_leaves_the_order_to_be_delivered_again(sho
     shop.kafka.publish(order(1))
     shop.service.wait_for(shop.gateway.times_charged, "the charge")
     shop.service.child.terminate()
-    assert shop.service.child.wait(PATIENCE) == 1
+    assert shop.service.child.wait(TIMEOUT) == 1
     assert "out of time to stop" in shop.service.stderr()
 
     shop.sidecar.process.child.kill()  # which ends the hung call
@@ -193,12 +193,9 @@ def test_orders_are_read_in_each_of_kafkas_codecs(shop):
 
 def test_a_sidecar_that_dies_leaves_the_order_in_hand_unknown_and_the_next_unsent(shop):
     start_a_slow_charge(shop)
-    shop.sidecar.kill()
-    with socket.socket() as holder:  # so that no other program takes the port
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", int(shop.sidecar.address.split(":")[1])))
-        shop.service.wait_for(lambda: VERDICT.search(shop.service.stderr()), "the verdict")
-        shop.handle(order(2))
+    shop.sidecar.process.kill()
+    shop.service.wait_for(lambda: VERDICT.search(shop.service.stderr()), "the verdict")
+    shop.handle(order(2))
     shop.stop_service()
 
     ((order_id, reason),) = shop.kafka.reasons("reconciliation")
@@ -280,7 +277,7 @@ def test_a_replay_that_gives_up_or_is_stopped_leaves_its_letter_for_the_next(sho
     stopped = shop.command("replay")
     stopped.wait_for(lambda: "waiting to try again" in stopped.stderr(), "a refusal")
     stopped.child.send_signal(signal.SIGTERM)
-    assert stopped.child.wait(PATIENCE) == 1
+    assert stopped.child.wait(TIMEOUT) == 1
 
     shop.gateway.set_faults()
     assert shop.replay()[0] == 0
@@ -293,7 +290,7 @@ def test_two_replays_at_once_both_end_and_charge_each_order_once(shop):
     dead_letter(shop, orders)
 
     replays = [shop.command("replay"), shop.command("replay")]
-    assert [replay.child.wait(PATIENCE) for replay in replays] == [0, 0]
+    assert [replay.child.wait(TIMEOUT) for replay in replays] == [0, 0]
     assert shop.gateway.times_charged() == {each["order_id"]: 1 for each in orders}
 
 
@@ -303,7 +300,7 @@ def test_a_letter_whose_key_the_gateway_may_have_forgotten_is_reconciled_and_not
     assert letter["ts"] == shop.kafka.placed_at()[0]
     wait_for(lambda: time.time() > letter["ts"] / 1000 + 2, "the key's lifetime to pass")
 
-    assert shop.command("--key-lifetime-seconds", "1", "replay").child.wait(PATIENCE) == 0
+    assert shop.command("--key-lifetime-seconds", "1", "replay").child.wait(TIMEOUT) == 0
     assert shop.kafka.reasons("reconciliation") == [("A-1", "key_expired")]
     assert shop.gateway.calls() == 1
 
@@ -353,8 +350,8 @@ def test_reconciling_clears_the_doubts_and_a_replay_charges_only_what_was_not_ma
     assert {(each["order_id"], each.get("charge")) for each in shop.kafka.results()} == charges | {("A-10", None)}
 
 
-def test_an_order_whose_key_could_not_be_checked_is_charged_once_the_fleet_is_back(shop, spawn, reserve_port):
-    port = reserve_port()
+def test_an_order_whose_key_could_not_be_checked_is_charged_once_the_fleet_is_back(shop, sandbox):
+    port = sandbox.reserve_port()
     shop.start_sidecar(f'{REFUSING}[fleet]\nurl = "redis://{port.address}"\ntimeout = "5s"')
     shop.start_service()
     shop.handle(order(1))
@@ -364,7 +361,7 @@ def test_an_order_whose_key_could_not_be_checked_is_charged_once_the_fleet_is_ba
     assert status == 1
     assert "can't reach its fleet" in log
 
-    Valkey(spawn, port)
+    Valkey(sandbox, port=port.port)
     shop.sidecar.wait_for_fleet()
     assert [shop.reconcile()[0], shop.replay()[0]] == [0, 0]
     assert shop.gateway.times_charged() == {"A-1": 1}

@@ -4,8 +4,8 @@ import os
 import re
 import shutil
 
-from pages import code_block, page
-from support import wait_for
+from harness.process import wait_for
+from support import code_block, page
 
 PAGE = "quick-start.md"
 # What a reader's pace gives time for, after the line that begins so.
@@ -30,7 +30,7 @@ def assert_is_shown(shown, printed):
         assert any(re.fullmatch(pattern, line) for line in lines), f"{wanted!r} is not in:\n{printed}"
 
 
-def test_the_five_minute_path(binary, spawn, reserve_port, tmp_path):
+def test_the_five_minute_path(binary, sandbox, tmp_path):
     steps = sections("sh")
     # test_install.py runs this one.
     assert steps.pop("Install") == "cargo install --locked --path .\n"
@@ -43,11 +43,11 @@ def test_the_five_minute_path(binary, spawn, reserve_port, tmp_path):
     script += "wait %1\nwait %2\n"
     for start, condition in PAUSES.items():
         script = re.sub(f"^{start}.*", rf"\g<0>\nuntil {condition}; do sleep 0.1; done", script, flags=re.MULTILINE)
-    proxy, admin, gateway = (reserve_port().address for _ in range(3))
+    proxy, admin, gateway = (sandbox.reserve_port().address for _ in range(3))
     ports = {"127.0.0.1:8480": proxy, "127.0.0.1:8490": gateway}
     script = re.sub(r"127\.0\.0\.1:\d+", lambda found: ports[found[0]], script)
     env = {"PATH": f"{installed}:{os.environ['PATH']}", "TMPDIR": str(tmp_path)}
-    shell = spawn("bash", "-c", script, env=env | {"BREAKERD_LISTEN": proxy, "BREAKERD_ADMIN_LISTEN": admin})
+    shell = sandbox.spawn("bash", "-c", script, env=env | {"BREAKERD_LISTEN": proxy, "BREAKERD_ADMIN_LISTEN": admin})
     wait_for(lambda: shell.child.poll() is not None, "the last command")
     assert shell.child.returncode == 0
 

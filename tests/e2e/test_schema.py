@@ -1,12 +1,12 @@
 """A real JSON Schema validator agrees with `breakerd check`."""
 
 import json
-import subprocess
 import tomllib
 
 import pytest
+from harness.process import attempt
 from jsonschema import Draft7Validator
-from support import ROOT, clean_environment
+from support import ROOT
 
 UPSTREAM = "[upstreams.gateway]\nurl = 'http://127.0.0.1:8490'\n"
 
@@ -87,7 +87,7 @@ def complaints():
 def check(binary, tmp_path):
     def run(toml):
         (tmp_path / "proxy.toml").write_text(toml)
-        return subprocess.run([binary, "check"], cwd=tmp_path, env=clean_environment(), capture_output=True, text=True)
+        return attempt(binary, "check", cwd=tmp_path)
 
     return run
 

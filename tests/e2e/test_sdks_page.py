@@ -2,15 +2,15 @@
 
 import json
 import re
-import subprocess
 import sys
 import tomllib
-from contextlib import closing
 
 import pytest
-from mock_gateways import ADYEN, BRAINTREE, LOST, MERCADO_PAGO, PAYPAL, STRIPE, MockServer, braintree_transaction
-from pages import code_block, page
-from support import HERE, PATIENCE, clean_environment, http, run, wait_for
+from gateway_scripts import ADYEN, BRAINTREE, MERCADO_PAGO, PAYPAL, STRIPE, TOKEN, TOKEN_PATH, braintree_transaction
+from harness import TIMEOUT
+from harness.gateway import LOST
+from harness.process import attempt, clean_environment, run, wait_for
+from support import HERE, code_block, http, page
 
 PAGE = "sdks.md"
 SNIPPETS = {
@@ -39,14 +39,8 @@ class Snippet:
         file.write_text(self.code.replace("8480", str(port)))
         runner = ("node", HERE / "run_snippet.js") if self._is_node else (sys.executable, HERE / "run_snippet.py")
         calls = json.dumps([[payment_id, *self.gateway.arguments] for payment_id in payment_ids])
-        return subprocess.run(
-            [*runner, file, str(allowed_port), calls],
-            env=clean_environment() | self.env | {"XDG_CONFIG_HOME": str(self._folder)},
-            capture_output=True,
-            text=True,
-            timeout=PATIENCE,
-            check=False,
-        )
+        env = self.env | {"XDG_CONFIG_HOME": str(self._folder)}
+        return attempt(*runner, file, str(allowed_port), calls, env=env, timeout=TIMEOUT)
 
     def charge(self, address, *payment_ids):
         port = address.rpartition(":")[2]
@@ -61,8 +55,9 @@ def snippet(request, tmp_path):
 
 
 @pytest.fixture
-def mock(cleanup):
-    return cleanup.enter_context(closing(MockServer()))
+def mock(mock):
+    mock.fixed[TOKEN_PATH] = TOKEN
+    return mock
 
 
 @pytest.fixture
@@ -125,7 +120,7 @@ def test_braintrees_request_key_is_remembered(snippet, mock, start):
 
 @pytest.mark.parametrize("snippet", ["stripe-python", "stripe-node"], indirect=True)
 def test_a_failing_connected_account_is_blocked_alone(snippet, mock, start):
-    # A payment's id is its account and a number.
+    # A payment's id is its account followed by a number.
     snippet.code = snippet.code.replace('{"idempotency_key"', '{"stripe_account": payment_id[:6], "idempotency_key"')
     snippet.code = snippet.code.replace("{ idempotencyKey", "{ stripeAccount: paymentId.slice(0, 6), idempotencyKey")
     sidecar = start(failures_to_open=2)
@@ -134,7 +129,7 @@ def test_a_failing_connected_account_is_blocked_alone(snippet, mock, start):
 
     results = snippet.charge(sidecar.address, "acct_a1", "acct_b1", "acct_b2", "acct_b3", "acct_a2")
     assert results == ["approved", "unknown", "unknown", "not_sent", "approved"]
-    assert [headers["Stripe-Account"] for _, headers in mock.requests] == ["acct_a", "acct_b", "acct_b", "acct_a"]
+    assert [request.headers["Stripe-Account"] for request in mock.requests] == ["acct_a", "acct_b", "acct_b", "acct_a"]
     assert sidecar.state(STRIPE.route) == "closed"
     doubts = [(doubt["tenant"], doubt["reference"]) for doubt in sidecar.doubts() if doubt["cause"] == "failure"]
     assert doubts == [("acct_b", "acct_b1"), ("acct_b", "acct_b2")]
@@ -146,9 +141,9 @@ def test_each_answer_gives_its_result_after_one_request(snippet, mock, start):
     ids = [f"payment-{number}" for number in range(len(gateway.answers))]
 
     assert snippet.charge(sidecar.address, *ids) == [result for result, *_ in gateway.answers]
-    assert [path for path, _ in mock.requests] == [gateway.path] * len(ids)
+    assert [request.path for request in mock.requests] == [gateway.path] * len(ids)
     if gateway.key_header:
-        assert [headers[gateway.key_header] for _, headers in mock.requests] == ids
+        assert [request.headers[gateway.key_header] for request in mock.requests] == ids
 
 
 def test_a_refusal_that_an_earlier_charge_can_cause_is_unknown(snippet, mock, start):
@@ -233,7 +228,7 @@ def test_a_resends_approval_settles_a_payment_and_its_4xx_does_not(snippet, mock
 
     decline = "declined" if answers[2][0] < 400 else "unknown"
     assert snippet.charge(start().address, "a", "b", "c") == ["approved", "unknown", decline]
-    assert [headers[snippet.gateway.key_header] for _, headers in mock.requests] == list("aabbcc")
+    assert [request.headers[snippet.gateway.key_header] for request in mock.requests] == list("aabbcc")
 
 
 def test_a_duplicate_is_unknown(snippet, mock, start):
@@ -245,8 +240,8 @@ def test_a_duplicate_is_unknown(snippet, mock, start):
     assert len(mock.requests) == 1
 
 
-def test_a_key_that_cannot_be_checked_is_unknown(snippet, mock, start, reserve_port):
-    fleet = f'[fleet]\nurl = "redis://{reserve_port().address}"'
+def test_a_key_that_cannot_be_checked_is_unknown(snippet, mock, start, sandbox):
+    fleet = f'[fleet]\nurl = "redis://{sandbox.reserve_port().address}"'
     sidecar = start(refuse_repeats=True, tables=fleet)
 
     assert snippet.charge(sidecar.address, "first") == ["unknown"]
@@ -254,8 +249,8 @@ def test_a_key_that_cannot_be_checked_is_unknown(snippet, mock, start, reserve_p
     assert mock.requests == []
 
 
-def test_an_unreachable_gateway_is_not_sent(snippet, start, reserve_port):
-    sidecar = start(url=f"http://{reserve_port().address}")
+def test_an_unreachable_gateway_is_not_sent(snippet, start, sandbox):
+    sidecar = start(url=f"http://{sandbox.reserve_port().address}")
 
     assert snippet.charge(sidecar.address, "first") == ["not_sent"]
     assert sidecar.metric("breakerd_errors_total", code="connect_failed") == 1
@@ -269,8 +264,8 @@ def test_a_broken_connection_to_breakerd_is_unknown(snippet, mock):
     assert len(mock.requests) == (2 if "maxNetworkRetries" in snippet.code else 1), "only Node's SDK repeats it"
 
 
-def test_no_proxy_keeps_payments_from_the_services_http_proxy(snippet, mock, start, reserve_port):
-    snippet.env |= {"HTTP_PROXY": f"http://{reserve_port().address}", "NO_PROXY": "127.0.0.1"}
+def test_no_proxy_keeps_payments_from_the_services_http_proxy(snippet, mock, start, sandbox):
+    snippet.env |= {"HTTP_PROXY": f"http://{sandbox.reserve_port().address}", "NO_PROXY": "127.0.0.1"}
     mock.script = [snippet.gateway.answer("approved")]
 
     assert snippet.charge(start().address, "first") == ["approved"]
@@ -279,7 +274,7 @@ def test_no_proxy_keeps_payments_from_the_services_http_proxy(snippet, mock, sta
 @pytest.mark.parametrize("snippet", ["paypal"], indirect=True)
 def test_paypals_token_goes_through_its_own_route_and_without_one_nothing_is_sent(snippet, mock, start):
     sidecar = start(failures_to_open=1)
-    mock.token = LOST
+    mock.fixed[TOKEN_PATH] = LOST
 
     assert snippet.charge(sidecar.address, "first", "second") == ["not_sent", "not_sent"]
     assert (sidecar.state("paypal_token"), sidecar.state(PAYPAL.route), mock.requests) == ("open", "closed", [])
@@ -287,8 +282,8 @@ def test_paypals_token_goes_through_its_own_route_and_without_one_nothing_is_sen
 
 
 @pytest.mark.parametrize("snippet", ["stripe-python", "stripe-node"], indirect=True)
-def test_a_snippet_that_bypasses_the_sidecar_is_stopped_before_it_connects(snippet, mock, reserve_port):
-    done = snippet.run(mock.server_port, ["first"], allowed_port=reserve_port().port)
+def test_a_snippet_that_bypasses_the_sidecar_is_stopped_before_it_connects(snippet, mock, sandbox):
+    done = snippet.run(mock.port, ["first"], allowed_port=sandbox.reserve_port().port)
 
     assert "tried to bypass breakerd" in done.stderr
     assert (done.returncode, mock.requests) == (1, [])

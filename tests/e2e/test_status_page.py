@@ -6,9 +6,10 @@ import signal
 import time
 
 import pytest
+from harness.process import wait_for
 from playwright.sync_api import expect
 from status_page import PHONE, ROUTES, STAMP, allow_failed_requests
-from support import http, wait_for
+from support import http
 
 pytestmark = pytest.mark.page
 
@@ -48,12 +49,12 @@ def test_an_open_tenant_is_named_as_text(stack):
     expect(stack.card("charge").locator(".tenants p")).to_have_text(re.compile(f"^“{name}” since {STAMP}$"))
 
 
-def test_a_silent_route_shows_its_waiting_calls(stack, cleanup):
+def test_a_silent_route_shows_its_waiting_calls(stack):
     stack.open()
     assert stack.charge(30) == [200] * 30
     stack.charge(0, hang=1)
     for _ in range(40):
-        stack.hang(cleanup)
+        stack.hang()
         time.sleep(0.02)
     expect(stack.card("charge")).to_contain_text(re.compile(r"The gateway is silent, with \d+ calls waiting\."))
     expect(stack.page.get_by_role("status")).to_contain_text(" · 1 silent")
@@ -117,12 +118,12 @@ def test_each_control_works_and_a_hold_ends_unless_that_is_turned_off_each_time(
     assert not stack.route("charge")["forced"]
 
 
-def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(stack, tmp_path, reserve_port):
+def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(stack, tmp_path, sandbox):
     note, card = stack.page.locator("#journal"), stack.card("charge")
     on_disk = {"BREAKERD_STATE_DIR": str(tmp_path / "journal")}
 
     def restart(env):
-        stack.sidecar.process.close()
+        stack.sidecar.process.stop()
         stack.start_sidecar(env)
 
     stack.page.set_viewport_size(PHONE)
@@ -142,7 +143,7 @@ def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(st
     http("POST", f"{stack.sidecar.url}/v1/refunds", headers={"Idempotency-Key": "a-key"})
     expect(note).to_contain_text("The journal's disk is full or stalled.")
 
-    stack.sidecar.kill()
+    stack.sidecar.process.kill()
     log = max((tmp_path / "journal").glob("log-*"), key=lambda log: log.stat().st_size)
     damaged = bytearray(log.read_bytes())
     damaged[len(damaged) // 3] ^= 0xFF
@@ -151,7 +152,9 @@ def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(st
     expect(note).to_contain_text("The journal has a gap")
 
     (tmp_path / "a-file").touch()
-    restart({"XDG_STATE_HOME": str(tmp_path / "a-file"), "BREAKERD_FLEET_URL": f"redis://{reserve_port().address}"})
+    restart(
+        {"XDG_STATE_HOME": str(tmp_path / "a-file"), "BREAKERD_FLEET_URL": f"redis://{sandbox.reserve_port().address}"}
+    )
     expect(note).to_have_text(re.compile(r"^The journal is only in memory: .+\. The fleet can't be reached\.$"))
     expect(stack.ask("charge", "Reset")).to_contain_text("It acts on every replica in the fleet.")
     allow_failed_requests(stack, "net::ERR_")
@@ -183,7 +186,7 @@ def test_it_says_when_the_sidecar_is_lost_and_carries_on_after_a_restart(stack):
     card, notice = stack.card("charge"), stack.page.locator("#lost")
     stack.charge(3, errors=1)
     expect(card.get_by_role("listitem")).to_have_count(1)
-    stack.sidecar.process.close()
+    stack.sidecar.process.stop()
     expect(notice).to_contain_text("The sidecar is not answering")
     expect(notice).to_be_visible()
     expect(stack.page.get_by_role("status")).to_have_text("State unknown")

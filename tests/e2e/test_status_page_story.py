@@ -8,9 +8,10 @@ from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
 import pytest
+from harness.process import wait_for
 from playwright.sync_api import expect
 from status_page import PHONE, ROUTES, STAMP, allow_failed_requests
-from support import http, wait_for
+from support import http
 
 pytestmark = pytest.mark.page
 
@@ -66,7 +67,7 @@ def test_a_page_opened_after_an_outage_and_a_restart_has_its_start_cause_end_cos
     stack.control("charge", "force-open")
     statuses += stack.charge(12)
     stack.control("charge", "reset")
-    stack.sidecar.process.close()
+    stack.sidecar.process.stop()
     stack.start_sidecar(on_disk)
     failed, refused = statuses.count(500), statuses.count(503)
     [outage] = http("GET", f"{stack.url}internal/outages").json()["outages"]
@@ -107,11 +108,11 @@ def test_half_of_the_payments_failing_is_a_warning(stack):
     expect_warning(stack, "10 of 20 calls in the last minute failed")
 
 
-def test_overloaded_calls_are_a_warning(stack, cleanup):
+def test_overloaded_calls_are_a_warning(stack):
     stack.open(with_setting("max_in_flight = 2"))
     stack.charge(0, hang=1)
     for _ in range(16):
-        stack.hang(cleanup)
+        stack.hang()
 
     def refusals():
         route = stack.route("charge")
@@ -127,7 +128,7 @@ def test_a_429_for_every_call_is_a_warning(stack):
     expect_warning(stack, "8 of 8 answers in the last minute were 429")
 
 
-def test_the_present_figures_leave_a_burst_behind_and_show_the_calls_that_hang(stack, cleanup):
+def test_the_present_figures_leave_a_burst_behind_and_show_the_calls_that_hang(stack):
     stack.open(with_setting("timeout = '10m'\nbreaker.slow_call = 'off'"))
     card = stack.card("charge")
     stack.charge(60)
@@ -144,17 +145,17 @@ def test_the_present_figures_leave_a_burst_behind_and_show_the_calls_that_hang(s
 
     stack.charge(0, hang=1)
     for _ in range(41):
-        stack.hang(cleanup)
+        stack.hang()
     expect(card.locator(".in-flight")).to_have_text("41")
     expect(card).to_contain_text(re.compile(r"41 calls waiting for the gateway, the longest for [\d.]+ s"))
     expect(card.locator(".notes")).to_contain_text("41 calls are overdue, and none is succeeding.")
 
 
 @pytest.mark.parametrize("silenced", ["everything", "only the stream"])
-def test_the_changes_resume_after_the_connection_has_gone_silent(stack, cleanup, silenced):
+def test_the_changes_resume_after_the_connection_has_gone_silent(stack, sandbox, silenced):
     stack.start()
-    relay = cleanup.enter_context(Relay(stack.url))
-    cleanup.callback(relay.shutdown)
+    relay = sandbox.enter_context(Relay(stack.url))
+    sandbox.callback(relay.shutdown)
     stack.charge(3, errors=1)
     stack.url = relay.url
     stack.page.goto(stack.url)
@@ -200,14 +201,14 @@ def test_it_says_that_the_sidecar_restarted_also_on_a_page_opened_later(stack, t
     stack.open(env=on_disk)
     expect(notice).to_be_hidden()
     wait_for((tmp_path / "journal/history-outages").exists, "the history's first save")
-    stack.sidecar.kill()
+    stack.sidecar.process.kill()
     stack.start_sidecar(on_disk)
     for _ in range(2):
         expect(notice).to_have_text(re.compile(f"^The sidecar restarted at {STAMP}, after a crash or a kill.$"))
         stack.page.reload()
 
     expect(notice).to_be_visible()
-    stack.sidecar.process.close()
+    stack.sidecar.process.stop()
     stack.start_sidecar({"BREAKERD_STATE_DIR": "off"})
     expect(notice).to_contain_text(re.compile(f"restarted at {STAMP}. It has no state folder"))
     allow_failed_requests(stack, "net::ERR_")

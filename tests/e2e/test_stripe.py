@@ -3,8 +3,8 @@
 from contextlib import closing
 
 import pytest
+from harness.process import wait_for
 from stripe_sdks import NodeSdk, PythonSdk, SdkError
-from support import wait_for
 
 GOOD_CARD = "4242424242424242"
 DECLINED_CARD = "4000000000000341"
@@ -80,7 +80,7 @@ def test_an_outage_opens_the_circuit_and_the_recovery_closes_it(sdk, sidecar, lo
     card = add_card(sdk, GOOD_CARD)
     assert charge(sdk, card, 1000)["status"] == "succeeded"
 
-    localstripe.stop()
+    localstripe.process.kill()
     for _ in range(FAILURES_TO_OPEN):
         assert sidecar.state("charge") == "closed"
         assert refused_charge(sdk, sidecar, card) == "connect_failed"

@@ -3,11 +3,12 @@
 import os
 import re
 import shlex
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import clean_environment, http, run, wait_for
+from harness.certificates import make_certificate
+from harness.process import attempt, run, wait_for
+from support import http
 
 PASSWORD = "pass:a-test"
 
@@ -15,8 +16,7 @@ PASSWORD = "pass:a-test"
 @pytest.fixture
 def folder(tmp_path):
     """Holds own.pem and own.key, made as the manual's readers make them."""
-    command = "req -x509 -newkey rsa:2048 -nodes -subj /CN=gateway -addext subjectAltName=IP:127.0.0.1"
-    openssl(tmp_path, f"{command} -keyout own.key -out own.pem")
+    make_certificate(tmp_path / "own.pem", rsa=True)
     return tmp_path
 
 
@@ -25,16 +25,16 @@ def openssl(folder, command):
 
 
 @pytest.fixture
-def start(folder, spawn, reserve_port, start_sidecar):
+def start(folder, sandbox, start_sidecar):
     """Returns OpenSSL's server, which takes its commands from the pipe `commands`, and a sidecar in front of it."""
 
     def start_with(server_options, keys=""):
-        address = reserve_port().address
+        address = sandbox.reserve_port().address
         os.mkfifo(folder / "commands")
         with_pipe = ("sh", "-c", 'exec "$@" <>"$0"', folder / "commands")
         files = ("-cert", folder / "own.pem", "-key", folder / "own.key", "-CAfile", folder / "own.pem")
-        server = spawn(*with_pipe, "openssl", "s_server", "-accept", address, *files, *server_options.split())
-        server.wait_for(lambda: "ACCEPT" in server.stdout(), "OpenSSL's start")
+        server = sandbox.spawn(*with_pipe, "openssl", "s_server", "-accept", address, *files, *server_options.split())
+        server.wait_for_output("ACCEPT")
         toml = f'[upstreams.gateway]\nurl = "https://{address}"\nca_file = "{folder}/own.pem"\n{keys}'
         return server, start_sidecar(f'{toml}connect_timeout = "20s"')
 
@@ -95,7 +95,7 @@ def test_check_names_a_command_that_converts_the_file(binary, folder, start, mak
 
     openssl(folder, f"{make} -out {name}")
     (folder / "proxy.toml").write_text(f'[upstreams.gateway]\nurl = "https://127.0.0.1"\n{keys(name)}')
-    check = subprocess.run([binary, "check"], cwd=folder, env=clean_environment(), capture_output=True, text=True)
+    check = attempt(binary, "check", cwd=folder)
     assert check.returncode == 2
     [command, *_] = re.findall("`openssl (.*?)`", check.stderr)
     openssl(folder, command.replace("FILE", name) + (f" -passin {PASSWORD}" if PASSWORD in make else ""))

@@ -6,16 +6,16 @@ import pty
 import re
 import subprocess
 import termios
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from harness.process import clean_environment, wait_for
+from harness.sidecar import Sidecar
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
     ExportTraceServiceRequest,
     ExportTraceServiceResponse,
 )
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
-from support import Sidecar, clean_environment, http, wait_for
+from support import http
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
@@ -23,24 +23,24 @@ TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 class Viewer:
     """otel-tui on a terminal of its own."""
 
-    def __init__(self, cleanup, reserve_port, folder):
-        otlp, grpc = reserve_port(), reserve_port()
+    def __init__(self, sandbox):
+        otlp, grpc = sandbox.reserve_port(), sandbox.reserve_port()
         self.url = f"http://{otlp.address}"
         self._terminal, child_side = pty.openpty()
-        cleanup.callback(os.close, self._terminal)
+        sandbox.callback(os.close, self._terminal)
         os.set_blocking(self._terminal, False)
         termios.tcsetwinsize(child_side, (60, 250))
         ports = (f"--http={otlp.port}", f"--grpc={grpc.port}")
         self._child = subprocess.Popen(
             ("setsid", "--ctty", "otel-tui", "--host=127.0.0.1", *ports, "--disable-internal-metrics"),
-            env=clean_environment() | {"TERM": "xterm", "HOME": str(folder)},
+            env=clean_environment() | {"TERM": "xterm", "HOME": str(sandbox.folder)},
             stdin=child_side,
             stdout=child_side,
             stderr=child_side,
         )
-        cleanup.callback(os.close, child_side)
-        cleanup.callback(self._child.wait)
-        cleanup.callback(self._child.kill)
+        sandbox.callback(os.close, child_side)
+        sandbox.callback(self._child.wait)
+        sandbox.callback(self._child.kill)
         self._drawn = b""
         wait_for(self._is_listening, "otel-tui's start")
 
@@ -63,16 +63,14 @@ class Viewer:
 
 
 @pytest.fixture
-def fail_one_payment(binary, spawn, reserve_port, tmp_path):
+def fail_one_payment(binary, sandbox):
     """Starts a sidecar whose gateway is down, and makes a call of three attempts."""
 
     def pay(collector, **variables):
-        config = tmp_path / "proxy.toml"
-        gateway = f'[upstreams.gateway]\nurl = "http://{reserve_port().address}"\n'
-        config.write_text(f'{gateway}[routes.capture]\npath = "/v1/charges/{{id}}"\n')
+        gateway = f'[upstreams.gateway]\nurl = "http://{sandbox.reserve_port().address}"\n'
+        config = f'{gateway}[routes.capture]\npath = "/v1/charges/{{id}}"\n'
         env = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector, "OTEL_BSP_SCHEDULE_DELAY": "10"} | variables
-        ports = ("--listen", "127.0.0.1:0", "--admin-listen", "127.0.0.1:0")
-        sidecar = Sidecar(spawn(binary, "run", "--config", config, *ports, env=env))
+        sidecar = Sidecar.start(sandbox, binary, config, env=env)
         answer = http("POST", f"{sidecar.url}/v1/charges/ch_1", headers={"traceparent": f"00-{TRACE}-{PARENT}-01"})
         assert answer.headers["Breakerd-Error"] == "connect_failed"
         return sidecar
@@ -80,9 +78,9 @@ def fail_one_payment(binary, spawn, reserve_port, tmp_path):
     return pay
 
 
-def test_a_real_receiver_takes_both_encodings_and_shows_the_trace(cleanup, reserve_port, tmp_path, fail_one_payment):
+def test_a_real_receiver_takes_both_encodings_and_shows_the_trace(sandbox, fail_one_payment):
     for protocol, compression in (("http/protobuf", "gzip"), ("http/json", "none")):
-        viewer = Viewer(cleanup, reserve_port, tmp_path)
+        viewer = Viewer(sandbox)
         sidecar = fail_one_payment(
             viewer.url,
             OTEL_EXPORTER_OTLP_PROTOCOL=protocol,
@@ -98,26 +96,14 @@ def values(attributes):
     return {each.key: getattr(each.value, each.value.WhichOneof("value")) for each in attributes}
 
 
-def test_by_default_an_export_is_protobuf_with_every_field_in_its_place(cleanup, fail_one_payment):
-    exports = []
-
-    class Collector(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            exports.append((self.path, self.headers["Content-Type"], body))
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(ExportTraceServiceResponse(partial_success={"rejected_spans": 1}).SerializeToString())
-
-    server = cleanup.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Collector))
-    threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
-    cleanup.callback(server.shutdown)
-    sidecar = fail_one_payment(f"http://127.0.0.1:{server.server_port}")
+def test_by_default_an_export_is_protobuf_with_every_field_in_its_place(mock, fail_one_payment):
+    mock.script = [(200, ExportTraceServiceResponse(partial_success={"rejected_spans": 1}).SerializeToString())]
+    sidecar = fail_one_payment(mock.url)
     wait_for(lambda: sidecar.metric("breakerd_spans_exported_total") == 3, "the export")
 
     assert sidecar.metric("breakerd_spans_dropped_total") == 1
-    ((path, content_type, body),) = exports
-    assert (path, content_type) == ("/v1/traces", "application/x-protobuf")
+    ((method, path, headers, body),) = mock.requests
+    assert (method, path, headers["Content-Type"]) == ("POST", "/v1/traces", "application/x-protobuf")
     export = ExportTraceServiceRequest.FromString(body)
     size = export.ByteSize()
     export.DiscardUnknownFields()

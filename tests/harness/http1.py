@@ -16,7 +16,7 @@ class Http1:
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
-        # The last one received, in lower case.
+        # This is the last head that was received.
         self.head = b""
         self.sends_chunks = self.receives_chunks = False
         self.left = 0
@@ -45,11 +45,12 @@ class Http1:
         self.writer.write(data)
 
     async def receive_head(self) -> bool:
-        self.head = (await self.reader.readuntil(b"\r\n\r\n")).lower()
-        length = re.search(rb"\ncontent-length: *(\d+)", self.head)
+        self.head = await self.reader.readuntil(b"\r\n\r\n")
+        head = self.head.lower()
+        length = re.search(rb"\ncontent-length: *(\d+)", head)
         self.left = int(length[1]) if length else 0
-        self.receives_chunks = b"\ntransfer-encoding: chunked" in self.head
-        return self.head.startswith(b"http/1.1 200 ")
+        self.receives_chunks = b"\ntransfer-encoding: chunked" in head
+        return head.startswith(b"http/1.1 200 ")
 
     async def receive(self) -> bytes:
         if self.receives_chunks:

@@ -1,19 +1,16 @@
-"""What each gateway answers, as far as its SDK reads it, and a loopback server that plays those answers."""
+"""These scripts make the fake gateway respond as each real gateway does, as far as its SDK reads a response."""
 
-import json
 import re
-import threading
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from braintree import ErrorCodes
 
-LOST = "the gateway reads the request and closes the connection"
 TOKEN_PATH = "/v1/oauth2/token"
+TOKEN = (200, {"access_token": "a-token", "token_type": "Bearer", "expires_in": 3600})
 
 
 @dataclass
-class Gateway:
+class GatewayScript:
     heading: str  # in docs/sdks.md
     path: str
     undo_path: str  # cancels or refunds a payment
@@ -42,7 +39,7 @@ def stripe_error(kind, code, **more):
 SPENT = "This PaymentMethod was previously used without being attached to a Customer, and may not be used again."
 
 
-STRIPE = Gateway(
+STRIPE = GatewayScript(
     "Stripe",
     "/v1/payment_intents",
     "/v1/payment_intents/pi_1/cancel",
@@ -80,7 +77,7 @@ STRIPE = Gateway(
     },
 )
 
-ADYEN = Gateway(
+ADYEN = GatewayScript(
     "Adyen",
     "/v72/payments",
     "/v72/payments/P1/cancels",
@@ -118,7 +115,7 @@ def braintree_codes(pattern):
     return sorted(codes)
 
 
-BRAINTREE = Gateway(
+BRAINTREE = GatewayScript(
     "Braintree",
     "/merchants/made-up/transactions",
     "/merchants/made-up/transactions/t1/refund",
@@ -144,7 +141,7 @@ BRAINTREE = Gateway(
     },
 )
 
-MERCADO_PAGO = Gateway(
+MERCADO_PAGO = GatewayScript(
     "Mercado Pago",
     "/v1/payments",
     "/v1/payments/1/refunds",
@@ -175,7 +172,7 @@ def paypal_error(issue):
     return {"name": "UNPROCESSABLE_ENTITY", "message": "No", "debug_id": "d1", "details": [{"issue": issue}]}
 
 
-PAYPAL = Gateway(
+PAYPAL = GatewayScript(
     "PayPal",
     "/v2/checkout/orders/O1/capture",
     "/v2/payments/captures/C1/refund",
@@ -210,40 +207,3 @@ PAYPAL = Gateway(
         )
     },
 )
-
-
-class MockServer(ThreadingHTTPServer):
-    """Keeps each request, and plays the next (status, body, *headers) in `script`. Token requests get `token`."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.script, self.requests = [], []
-        self.token = (200, {"access_token": "a-token", "token_type": "Bearer", "expires_in": 3600})
-        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
-
-    def close(self):
-        self.shutdown()
-        self.server_close()
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if self.path == TOKEN_PATH:
-            answer = self.server.token
-        else:
-            self.server.requests.append((self.path, self.headers))
-            answer = self.server.script.pop(0)
-        if answer == LOST:
-            return
-        status, body, *headers = answer
-        data = (body if isinstance(body, str) else json.dumps(body)).encode()
-        self.send_response(status)
-        for header in (*headers, ("Content-Length", len(data))):
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(data)
-
-    def do_GET(self):
-        self.do_POST()

@@ -1,14 +1,16 @@
 """A gateway that costs next to nothing: nginx with fixed answers."""
 
 import contextlib
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.certificates import Certificate, make_certificate
+from harness.servers import Nginx
+
 from . import LOAD_CPU
-from .peers import Job, nginx_with
-from .process import free_port, pinned, program, scratch, serving
+from .peers import Job
+from .targets import scratch
 
 ANSWER_BYTES = 600
 FAILING_PATH = "/fail"
@@ -16,7 +18,7 @@ GRPC_PATH = "/payments.Charges/Create"
 
 
 @dataclass
-class Gateway:
+class FastGateway:
     folder: Path
     http: Job
     https: Job
@@ -45,29 +47,26 @@ def grpc_message(size: int) -> bytes:
     return b"\0" + (size - 5).to_bytes(4) + b"x" * (size - 5)
 
 
-def make_certificates(folder: Path) -> None:
-    new = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
-    leaf = (
-        "-CA ca.pem -CAkey ca.key -addext subjectAltName=DNS:localhost,IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
-    )
-    for name, rest in (("ca", "-subj /CN=ca"), ("leaf", f"-subj /CN=localhost {leaf}")):
-        arguments = f"{new} {rest} -keyout {name}.key -out {name}.pem".split()
-        subprocess.run([program("openssl"), *arguments], cwd=folder, check=True, capture_output=True)
+def make_chain(folder: Path) -> tuple[Path, Certificate]:
+    """Returns the file of a new CA, and a certificate that the CA has issued for a gateway on loopback."""
+    ca = make_certificate(folder / "ca.pem")
+    return ca.file, make_certificate(folder / "localhost.pem", "DNS:localhost,IP:127.0.0.1", issuer=ca, is_ca=False)
 
 
 @contextlib.contextmanager
-def gateway(cpu: int | None = LOAD_CPU) -> Iterator[Gateway]:
-    with scratch() as folder:
-        make_certificates(folder)
+def fast_gateway(cpu: int | None = LOAD_CPU) -> Iterator[FastGateway]:
+    with scratch(cpu) as sandbox:
+        folder = sandbox.folder
+        ca_file, leaf = make_chain(folder)
         (folder / "answer").write_bytes(grpc_message(ANSWER_BYTES))
-        plain, tls, closing, http2 = free_port(), free_port(), free_port(), free_port()
+        plain, tls, closing, http2 = (sandbox.reserve_port().port for _ in range(4))
         answer = f'location / {{ return 200 "{"y" * ANSWER_BYTES}"; }}'
         # `return` answers before the body has come, which in HTTP/2 resets the stream. `mirror` waits for the body.
         # A file is served only for GET, which `error_page` turns the POST into.
         after_body = "mirror /nothing; error_page 403 404 405 =200"
         http = f"""
             default_type application/json; log_format resumed $ssl_session_reused;
-            ssl_protocols TLSv1.2 TLSv1.3; ssl_certificate {folder}/leaf.pem; ssl_certificate_key {folder}/leaf.key;
+            ssl_protocols TLSv1.2 TLSv1.3; ssl_certificate {leaf.file}; ssl_certificate_key {leaf.key};
             server {{
                 listen 127.0.0.1:{plain} backlog=4096; listen 127.0.0.1:{tls} ssl backlog=4096;
                 {answer}
@@ -88,6 +87,5 @@ def gateway(cpu: int | None = LOAD_CPU) -> Iterator[Gateway]:
                 location = /answer {{ }}
                 location = /grpc {{ alias {folder}/answer; default_type application/grpc; add_trailer grpc-status 0; }}
             }}"""
-        with serving(pinned(cpu, nginx_with(folder, http, connections=8192)), plain, folder):
-            ca_file = folder / "ca.pem"
-            yield Gateway(folder, Job(plain), Job(tls, ca_file), Job(closing, ca_file), Job(http2, ca_file, http2=True))
+        Nginx(sandbox, plain, http, connections=8192)
+        yield FastGateway(folder, Job(plain), Job(tls, ca_file), Job(closing, ca_file), Job(http2, ca_file, http2=True))
