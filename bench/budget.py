@@ -1,4 +1,4 @@
-"""A call's instructions and system calls against a budget: a count, which needs no quiet machine.
+"""Counts a call's instructions and system calls against a budget. Counting needs no quiet machine.
 
 Runs a release binary under callgrind twice, for N and for 2N keyed calls, one after another on one connection.
 The difference leaves out starting and stopping. Needs valgrind, nginx and openssl.
@@ -33,7 +33,7 @@ class Budget:
     has_folder: bool = True
 
 
-# About 10% above the counts on x86-64, to leave room for another compiler or C library. Lower them as the counts fall.
+# The budgets are about 10% above the counts on x86-64, for other compilers and C libraries. Lower them as counts fall.
 # valgrind hides the CPU's SHA instructions, so a key's hash counts as some 3,000. A lone caller pays for a whole commit
 # of the journal, three to five system calls as its threads happen to meet, which a busy sidecar shares among many.
 RELAYED = b"HTTP/1.1 200 "
@@ -45,7 +45,7 @@ BUDGETS = [
 
 
 def totals(budget: Budget, path: str, job: Job, calls: int) -> tuple[int, int]:
-    """The instructions and system calls of a whole run."""
+    """Returns the instructions and system calls of a whole run."""
     callgrind = [program("valgrind"), "--tool=callgrind", "--trace-syscalls=yes", "--callgrind-out-file=counts"]
     with budget.start(path, job, under=[*callgrind, "--vgdb=no", "--log-file=trace"]) as server:
         if server.journal()["on_disk"] != budget.has_folder:

@@ -1,4 +1,4 @@
-"""How well a breaker judges: the same incidents through breakerd and its peers, over real sockets.
+"""Measures how well a breaker judges, by playing the same incidents through breakerd and its peers over real sockets.
 
 Calls arrive at random (seeded): 4 s healthy, the incident, 8 s healthy. Every proxy gives up after 10 s. breakerd runs
 its default breaker, and each peer the nearest thing it has to "open after 5 failures, try again after 2 s". Where there
@@ -68,13 +68,13 @@ def start_replicas(stack: contextlib.AsyncExitStack, target: str, job: Job, repl
 
 
 async def play_all(targets: list[str], incident: Incident, calls: list[PlannedCall]) -> dict[str, Costs]:
-    """Through all targets at once, each with a gateway of its own."""
+    """Plays an incident through all targets at once, each with a gateway of its own."""
     plays, ports = {target: Play(incident, calls) for target in targets}, {}
     async with contextlib.AsyncExitStack() as stack:
         for target, play in plays.items():
             port = await stack.enter_async_context(serving(play.respond, listen()))
             job = Job(port, timeout=TIMEOUT, room=len(calls), breaker=True)
-            # In a thread, because this loop's gateway must answer the call that shows the proxy is ready.
+            # The proxies start in a thread, because this loop must respond to the call that shows a proxy is ready.
             ports[target] = await asyncio.to_thread(start_replicas, stack, target, job, incident.replicas)
         await asyncio.sleep(1)
         await asyncio.gather(*(play.send_all(ports[target]) for target, play in plays.items()))
@@ -82,7 +82,10 @@ async def play_all(targets: list[str], incident: Incident, calls: list[PlannedCa
 
 
 def play_one(targets: list[str], name: str, rate: int, seed: int) -> dict[str, Costs]:
-    """A stall of the machine sends calls in a bunch, which distorts the counts, so such a run is repeated."""
+    """Plays one incident with one seed.
+
+    A run is repeated if the machine stalls, since calls then go out in a bunch and distort the counts.
+    """
     for _ in range(MOST_TRIES):
         costs = asyncio.run(play_all(targets, INCIDENTS[name], schedule(INCIDENTS[name], rate, seed)))
         if (stall := max(max(cost.lateness) for cost in costs.values())) <= LONGEST_STALL:
@@ -111,7 +114,7 @@ def extremes(seeds: list[Costs]) -> str:
 
 
 def report(results: dict[Incident, dict[str, list[Costs]]], titles: dict[str, str], bounded: bool) -> bool:
-    """Returns whether the bounds hold."""
+    """Prints the tables, and returns whether the bounds hold."""
     lines, holds = [], True
     for incident, by_target in results.items():
         line = [incident.title]

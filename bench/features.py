@@ -1,4 +1,4 @@
-"""What each feature, and each kind of growth, adds to a keyed write.
+"""Measures what each feature, and each kind of growth, adds to a keyed write.
 
 The calls and the set-up are speed's, with an HTTPS gateway: 64 busy connections, unless a row gives a rate. Valkey and
 the collector share the CPU of the load and the gateway. Needs what speed does, and valkey-server for `fleet`.
@@ -62,7 +62,7 @@ def traced(binary: str, upstream: FastGateway, seconds: int) -> Figures:
 
 
 def with_dead_collector(binary: str, upstream: FastGateway, seconds: int) -> Figures:
-    """It lets breakerd connect, and never reads or answers."""
+    """Measures with a collector that lets breakerd connect, and never reads or responds."""
     with socket.create_server(("127.0.0.1", 0)) as collector:
         return flooded(exporting_to(collector.getsockname()[1]), binary, upstream, seconds)
 
@@ -79,14 +79,21 @@ def logging(binary: str, upstream: FastGateway, seconds: int) -> Figures:
 
 
 def with_routes(count: int) -> Trial:
-    """The other routes share the called one's first segment and outrank it, so none is ruled out for free."""
+    """Returns a trial with `count` routes.
+
+    The other routes share the called route's first segment and outrank it, so breakerd can't rule any of them out for
+    free.
+    """
     paths = [f"/v1/things{n}/{{id}}" for n in range(count - 1)] + [CHARGE.path]
     tables = "".join(f'[routes.r{n}]\npath = "{path}"\n' for n, path in enumerate(paths))
     return partial(flooded, Settings(tables=tables))
 
 
 def crowded(connections: int, binary: str, upstream: FastGateway, seconds: int) -> Figures:
-    """Over HTTP: thousands of handshakes at once would measure the gateway, which has part of one CPU."""
+    """Measures many connections over plain HTTP.
+
+    Thousands of handshakes at once would measure the gateway instead, which has only part of one CPU.
+    """
     settings = Settings("max_connections = 4096", "max_in_flight = 4096")
     with sidecar(binary, replace(upstream.http, timeout=30), settings, cpu=PROXY_CPU) as server:
         return warm_flood(server, seconds, connections)
@@ -108,7 +115,7 @@ class Row:
     before: Trial
     after: Trial
     figure: str = "cpu_us"
-    # A ratio for CPU, and otherwise what is added.
+    # The bound is a ratio for CPU time. For any other figure, it is the most that the feature may add.
     bound: float | None = None
 
 

@@ -1,4 +1,4 @@
-"""CPU per call over HTTP/2 and gRPC, beside HAProxy and Envoy.
+"""Measures CPU per call over HTTP/2 and gRPC, beside HAProxy and Envoy.
 
 64 streams on one connection carry speed's calls, each with a fresh key, to a gateway that speaks HTTP/2 over TLS.
 A gRPC call is unary, with one message each way and a trailer. Needs two CPUs, nginx, HAProxy, h2load and openssl.

@@ -1,4 +1,4 @@
-"""breakerd within 96 MiB: it serves 900 calls at once, and outlives ten times each of its limits.
+"""Checks that breakerd serves 900 calls at once within 96 MiB, and survives ten times each of its limits.
 
 It runs in a cgroup of its own, where it must find the limit itself, or else under RLIMIT_DATA with max_memory set.
 The gateway speaks TLS. In each push breakerd must refuse calls, stay alive, finish the calls that were in flight
@@ -61,7 +61,7 @@ class Failed(Exception):
 
 @dataclass
 class Trial:
-    """One row, on a sidecar that is already running."""
+    """A trial runs one row of the table on a sidecar that is already running."""
 
     server: Sidecar
     gateway: Scripted
@@ -92,7 +92,7 @@ class Trial:
         return int(self.server.metric("breakerd_errors_total", code="overloaded"))
 
     async def start(self, action: str, count: int, stack: contextlib.ExitStack) -> "list[asyncio.Task[bool]]":
-        """Ordinary calls. Returns once each is at the gateway or has failed."""
+        """Starts ordinary calls, and returns once each has reached the gateway or has failed."""
         callers, opened = await channels(self.server.port, self.version.http2_callers, count)
         for caller in callers:
             stack.callback(caller.close)
@@ -116,7 +116,7 @@ class Trial:
         if self.refused:
             raise Failed("not all served")
 
-    async def settle(self) -> None:
+    async def wait_until_steady(self) -> None:
         """Returns once the gateway gets no more requests, and the memory has stopped growing."""
         before = None
         while before != (before := (self.gateway.requests.total(), int(self.server.process.peak_mib()))):
@@ -124,7 +124,7 @@ class Trial:
         await self.sample()
 
     async def push(self, pushes: list[tuple[Push, bool]], times: float) -> None:
-        """Each with whether its callers speak HTTP/2."""
+        """Offers each push at `times` its limit. The flag beside a push says whether its callers speak HTTP/2."""
         crowd, overloaded = Crowd(self.server.port), self.overloaded()
         with contextlib.closing(await Caller.connect(self.server.port, self.version.http2_callers)) as caller:
             streams = caller.most_calls()
@@ -133,15 +133,15 @@ class Trial:
             async with asyncio.TaskGroup() as group:
                 for push, http2 in pushes:
                     group.create_task(crowd.offer(push, http2, streams, int(push.limit * share), self.check_alive))
-            await self.settle()
+            await self.wait_until_steady()
 
         with contextlib.ExitStack() as stack:
             witnesses = await self.start("witness", WITNESSES, stack)
             try:
-                # The calls get in while they are cheap. Then all their answers come, and then more calls.
+                # The calls get in while they are cheap. Then all their responses come, and then more calls.
                 await offer(times * 0.6)
                 self.gateway.cue("held", "head", "endless")
-                await self.settle()
+                await self.wait_until_steady()
                 await offer(times * 0.4)
                 self.refused = max(self.overloaded() - overloaded, crowd.turned_away)
                 self.gateway.cue("witness")
@@ -170,7 +170,7 @@ class Trial:
     def pushes(self, row: str) -> list[tuple[Push, bool]]:
         http2 = self.version.http2_callers
         chosen = PUSHES.values() if row == "together" else [PUSHES[row]]
-        # Together, callers of HTTP/1.1 join those of HTTP/2.
+        # In the row "together", HTTP/1.1 callers join the HTTP/2 callers.
         speaks = {http2, False} if row == "together" else {http2}
         return [
             (push, version)
@@ -180,7 +180,7 @@ class Trial:
         ]
 
     async def run(self, row: str, times: int) -> str:
-        """Returns the verdict."""
+        """Runs the row, and returns its verdict."""
         watching, peak, verdict = asyncio.create_task(self.watch()), self.server.process.peak_mib(), "ok"
         try:
             if row == "ordinary":
@@ -191,11 +191,11 @@ class Trial:
             await self.recover()
         except* (Failed, http.client.HTTPException, *BROKEN) as errors:
             verdict = f"**{str(errors.exceptions[0]) or repr(errors.exceptions[0])}**"
-            # Its sockets close a moment before it can be seen to have ended.
+            # A dying sidecar closes its sockets a moment before its exit can be seen.
             await asyncio.sleep(1)
         watching.cancel()
         if (status := self.server.process.child.poll()) is not None:
-            # A failed allocation or a panic says so; the rest of the log is JSON.
+            # A failed allocation or a panic is reported in plain text, and the rest of the log is JSON.
             print(
                 *(line for line in self.server.process.stderr().splitlines() if line[:1] != "{"),
                 sep="\n",

@@ -1,4 +1,4 @@
-"""Resident memory for each call in flight, beside nginx and HAProxy; for an idle connection; and for a long stream.
+"""Measures resident memory per call in flight (beside nginx and HAProxy), per idle connection, and for a long stream.
 
 An HTTPS gateway holds its 3,000-byte answers until 500 calls of 1,000 bytes have come. The second such wave is
 measured, against one call in flight, so that connections and buffers have been used before. The stream is 200 MB, and

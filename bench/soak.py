@@ -1,4 +1,4 @@
-"""Whether memory stays flat through mixed traffic with faults, outages and reloads.
+"""Checks that memory stays flat through mixed traffic with faults, outages and reloads.
 
 Half of the callers speak HTTP/2. Keys are kept for a few seconds, so that the journal reaches its size early.
 The first fifth of the run is the warm-up. Needs openssl.

@@ -1,4 +1,4 @@
-"""CPU per call, latency and memory over HTTP/1.1, beside nginx and HAProxy.
+"""Measures CPU per call, latency and memory over HTTP/1.1, beside nginx and HAProxy.
 
 A call is a 300-byte POST with a fresh idempotency key and a 600-byte answer. Each proxy has one worker and one CPU to
 itself. The load and the gateway share the other CPU and can limit the throughput, so compare CPU per call.

@@ -1,4 +1,4 @@
-"""What the benchmarks share: the proxies, the gateways, the loads, and the tables."""
+"""This package has the benchmarks' loads, peers and tables. It starts its processes with tests/harness."""
 
 # The proxy has one CPU to itself. The load and the gateway share the other.
 LOAD_CPU = 0

@@ -1,4 +1,4 @@
-"""The call that every load sends: a payment's POST, with an idempotency key that no other call has."""
+"""Every load sends this call: a payment's POST, with an idempotency key that no other call has."""
 
 import re
 import socket

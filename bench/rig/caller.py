@@ -1,4 +1,4 @@
-"""A caller of the scripted gateway, in either version of HTTP."""
+"""This module calls the scripted gateway through a proxy, in either version of HTTP."""
 
 import asyncio
 import socket
@@ -14,14 +14,14 @@ from harness.http1 import Http1
 from harness.http2 import INITIAL_WINDOW_SIZE, MAX_CONCURRENT_STREAMS, PREFACE, WIDE_WINDOW, Http2
 
 GRPC = {"content-type": "application/grpc"}
-# Just under the largest head that breakerd accepts.
+# This size is just under the largest request head that breakerd accepts.
 LARGEST_HEAD = 31 * KIB
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Request:
-    """A keyed write. `action` and `number` are for the gateway."""
+    """A request is a keyed write. `action` and `number` tell the scripted gateway how to respond."""
 
     action: str
     number: int = 0
@@ -30,7 +30,7 @@ class Request:
     has_largest_head: bool = False
     has_length: bool = True
     is_grpc: bool = False
-    # The part whose last byte is never sent.
+    # This names the part of the request whose last byte is never sent.
     unfinished: Literal["head", "body"] | None = None
 
     async def send(self, channel: Channel) -> None:
@@ -53,7 +53,7 @@ class Request:
                 await channel.send(piece, end=not left and not self.unfinished)
 
     async def is_served(self, channel: Channel) -> bool:
-        """Whether a 200 came, and all of its body."""
+        """Sends the request, and returns whether a 200 came back with its whole body."""
         try:
             await self.send(channel)
             is_ok = await channel.receive_head()
@@ -71,7 +71,7 @@ def narrow(sock: socket.socket) -> socket.socket:
 
 
 class Caller:
-    """One connection."""
+    """A caller owns one connection to the proxy."""
 
     def __init__(self, connection: Http1 | Http2) -> None:
         self.connection = connection
@@ -79,12 +79,16 @@ class Caller:
 
     @classmethod
     async def connect(cls, port: int, http2: bool = False, *, slow: bool = False, wide: bool = False) -> "Caller":
-        """`slow` leaves the kernel little room for answers. With `wide`, HTTP/2's windows hold nothing back."""
+        """Opens a connection.
+
+        `slow` leaves the kernel little room for responses, and `wide` makes HTTP/2's windows so large that they hold
+        nothing back.
+        """
         sock = socket.socket()
         try:
             sock.setblocking(False)
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            # Closing resets, or thousands of ports would be left waiting.
+            # Closing resets the connection, or else thousands of ports would be left in TIME_WAIT.
             sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             if slow:
                 narrow(sock).setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4 * KIB)
@@ -105,7 +109,7 @@ class Caller:
         return caller
 
     def most_calls(self) -> int:
-        """At once."""
+        """Returns how many calls the connection can carry at once."""
         return self.connection.settings.get(MAX_CONCURRENT_STREAMS, 100) if isinstance(self.connection, Http2) else 1
 
     def channel(self) -> Channel:
@@ -123,7 +127,7 @@ class Caller:
 
 
 async def channels(port: int, http2: bool, count: int) -> tuple[list[Caller], list[Channel]]:
-    """As few connections as carry `count` calls at once."""
+    """Opens channels for `count` calls at once, on as few connections as can carry them."""
     callers: list[Caller] = []
     opened: list[Channel] = []
     while len(opened) < count:

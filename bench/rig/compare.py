@@ -1,4 +1,4 @@
-"""Builds of breakerd beside its peers: a table of the figures, and one of the verdicts."""
+"""This module compares builds of breakerd with its peers, in a table of figures and a table of verdicts."""
 
 import statistics
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from .load import Figures
 from .report import spread, table
 from .rounds import column, ratios
 
-# Each round's figures, by the load and the target's title.
+# Results hold each round's figures, keyed by the load and the target's title.
 Results = dict[tuple[str, str], list[Figures]]
 
 
@@ -26,11 +26,12 @@ class Row:
 @dataclass(frozen=True)
 class Bound:
     row: Row
-    # The figure is a ratio to the least of these in the same round. With none, it is in the row's unit.
+    # The bound applies to the ratio to the lowest of these rivals in the same round. With no rivals, the bound is in
+    # the row's unit.
     rivals: tuple[str, ...]
     most: float | None = None
     aim: float | None = None
-    # Only for the build labelled "tuned", or only for the others.
+    # True applies the bound only to the build labelled "tuned", and False only to the other builds.
     tuned: bool | None = None
 
     def verdict(self, median: float) -> str:
@@ -40,7 +41,7 @@ class Bound:
 
 
 def report(rows: Sequence[Row], bounds: Sequence[Bound], results: Results, builds: Sequence[str]) -> bool:
-    """Returns whether every bound holds."""
+    """Prints the tables, and returns whether every bound holds."""
     titles = list(dict.fromkeys(title for _, title in results))
     figures = [
         [row.title, *(spread(values[title], row.unit) if title in values else "" for title in titles)]

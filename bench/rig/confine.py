@@ -1,4 +1,4 @@
-"""A hard limit on one program's memory."""
+"""This module puts a hard limit on one program's memory."""
 
 import contextlib
 import os
@@ -12,18 +12,21 @@ from harness.process import program
 
 @dataclass(frozen=True)
 class Confinement:
-    # The command that runs a program within it.
+    # This command runs a program within the limit.
     under: tuple[str, ...]
     is_cgroup: bool
 
 
 def data_limit(size: int) -> Confinement:
-    """An allocation past it fails, and so ends the program."""
+    """Returns a confinement by RLIMIT_DATA. An allocation past the limit fails, which ends the program."""
     return Confinement((program("prlimit"), f"--data={size}"), is_cgroup=False)
 
 
 def new_cgroup() -> tuple[Path, str]:
-    """Its folder and the file of its limit. It lies below this process's own, whose limits so go on applying."""
+    """Returns the folder for a new cgroup, and the name of its limit's file.
+
+    The cgroup lies below this process's own, so that the existing limits still apply.
+    """
     own, name = Path("/proc/self/cgroup").read_text(), f"breakerd-bench-{os.getpid()}"
     if version_1 := re.search(r"(?m)^\d+:memory:(.*)", own):
         return Path(f"/sys/fs/cgroup/memory/{version_1[1]}/{name}"), "memory.limit_in_bytes"
@@ -32,7 +35,7 @@ def new_cgroup() -> tuple[Path, str]:
 
 @contextlib.contextmanager
 def confinement(size: int) -> Iterator[Confinement]:
-    """A cgroup, or RLIMIT_DATA where none can be made."""
+    """Yields a confinement by a cgroup, or by RLIMIT_DATA where no cgroup can be made."""
     folder, limit = new_cgroup()
     with contextlib.ExitStack() as stack:
         try:

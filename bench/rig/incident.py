@@ -1,4 +1,4 @@
-"""An incident played over real sockets: the calls, a gateway that goes through it, and the caller."""
+"""This module plays an incident over real sockets: it plans the calls, sends them, and scripts the gateway."""
 
 import asyncio
 import random
@@ -24,12 +24,12 @@ class Incident:
     title: str
     fate: Fate
     seconds: float
-    # For breakerd, at 100 calls a second. None: any number.
+    # These bounds apply to breakerd at 100 calls a second. None allows any number.
     most_doomed: int | None
     most_refused: int
     most_delayed: int | None = None
     share: float = 1
-    # A good call's median in seconds, and the sigma of its log-normal distribution.
+    # A good call's latency is log-normal, with a median of `latency` seconds and a sigma of `spread`.
     latency: float = 0.05
     spread: float = 0.4
     replicas: int = 1
@@ -40,7 +40,7 @@ class PlannedCall:
     at: float
     replica: int
     is_vulnerable: bool
-    # Its latency, as a multiple of the median.
+    # This is the call's latency, as a multiple of the median.
     slowness: float
 
 
@@ -53,7 +53,7 @@ def schedule(incident: Incident, rate: float, seed: int) -> list[PlannedCall]:
 
 
 async def read_message(connection: Http1) -> bytes:
-    """Returns its head, in lower case."""
+    """Reads a whole request or response, and returns its head in lower case."""
     await connection.receive_head()
     await discard_body(connection)
     return connection.head.lower()
@@ -61,7 +61,10 @@ async def read_message(connection: Http1) -> bytes:
 
 @dataclass
 class Play:
-    """One target's run. A proxy may hold a call back, so its fate is settled by when it arrives."""
+    """A play is one target's run of an incident.
+
+    A proxy may hold a call back, so the call's fate depends on when it reaches the gateway.
+    """
 
     incident: Incident
     calls: list[PlannedCall]

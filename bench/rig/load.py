@@ -1,4 +1,4 @@
-"""The timed loads: as fast as the proxy allows (wrk, or h2load for HTTP/2), and a fixed rate."""
+"""The timed loads send calls as fast as the proxy allows (with wrk, or h2load for HTTP/2), or at a fixed rate."""
 
 import contextlib
 import gc
@@ -35,8 +35,8 @@ function done(summary, latency)
     e.status, e.connect + e.read + e.write + e.timeout)
 end
 """
-# Ends with no call in flight. Most proxies drop the upstream connection of a caller that leaves, and would pay for
-# new handshakes during the measurement.
+# The warm-up ends with no call in flight. Most proxies drop the upstream connection of a caller that leaves, and
+# would pay for new handshakes during the measurement.
 WARM_UP = """
 local calls, busy, next_call = %d, %d, request
 function request()
@@ -58,14 +58,14 @@ def wrk(server: Server, seconds: int, connections: int, call: Call, ending: str)
 
 
 def warm_up(server: Server, connections: int = 64, call: Call = CHARGE) -> None:
-    """Takes the first handshakes, and the first touch of memory, out of what follows."""
+    """Sends calls so that the first handshakes and the first use of memory stay out of the measurement."""
     calls = min(connections * 30, 10_000)
     if "WARM" not in wrk(server, 60, connections, call, WARM_UP % (calls, connections)):
         raise SystemExit(f"{server.process.child.args!r} did not answer every call of the warm-up")
 
 
 def flood(server: Server, seconds: int, connections: int = 64, call: Call = CHARGE, refused: bool = False) -> Figures:
-    """Every call must succeed, or with `refused`, every call must get an error status."""
+    """Measures at full speed. Every call must succeed, or with `refused`, every call must get an error status."""
     before = server.process.cpu_seconds()
     output = wrk(server, seconds, connections, call, MEASURE)
     cpu = server.process.cpu_seconds() - before
@@ -90,7 +90,7 @@ def warm_flood(server: Server, seconds: int, connections: int = 64, call: Call =
 
 
 def flood_http2(server: Server, calls: int, is_grpc: bool) -> Figures:
-    """64 streams on one connection. h2load can vary only a call's address, so the key is in the query."""
+    """Measures 64 streams on one connection. h2load can vary only a call's URL, so the key is in the query."""
     path, start = GRPC_PATH if is_grpc else CHARGE.path, str(uuid.uuid4())[:-12]
     addresses = "".join(f"{server.url}{path}?key={start}{n:012x}\n" for n in range(calls))
     (server.process.folder / "addresses").write_text(addresses)
@@ -123,7 +123,7 @@ def paced(server: Server, seconds: int, rate: int) -> Figures:
             due, full = began + sent / rate, len(waiting) >= MOST_IN_FLIGHT
             until_next = due - time.perf_counter() if sent < len(requests) and not full else 1
             held_back = full or (held_back and until_next <= 0)
-            # select, because epoll and poll round their wait up to a millisecond.
+            # This uses select, because epoll and poll round their wait up to a millisecond.
             for connection in select.select(waiting, [], [], max(until_next, 0))[0]:
                 now = time.perf_counter()
                 since, response = waiting.pop(connection)
@@ -137,7 +137,7 @@ def paced(server: Server, seconds: int, rate: int) -> Figures:
                 raise SystemExit(f"{server.process.child.args!r} left {len(waiting)} calls unanswered")
             if until_next <= 0:
                 connection = idle.pop() if idle else stack.enter_context(connect(server.port))
-                # The timer's own lateness is no part of the latency, but a wait for a free place is.
+                # The latency leaves out the timer's own lateness, and includes any wait for a free connection.
                 waiting[connection] = due if held_back else time.perf_counter(), b""
                 connection.sendall(requests[sent])
                 sent += 1
@@ -151,7 +151,7 @@ def percentiles(latencies_us: list[float]) -> Figures:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """Keeps this thread off the proxy's CPU, and the collector's pauses out of the latencies."""
+    """Keeps this thread off the proxy's CPU, and the garbage collector's pauses out of the latencies."""
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {LOAD_CPU})
     gc.disable()

@@ -1,4 +1,4 @@
-"""The options that the benchmarks share."""
+"""The benchmarks share these command-line options."""
 
 import argparse
 import os
@@ -14,12 +14,12 @@ PEER_TITLES = {"nginx": "nginx", "haproxy": "HAProxy"}
 
 
 class Options(argparse.Namespace):
-    # Each build's label, by its path.
+    # This maps each build's path to its label.
     binaries: dict[str, str]
     quick: bool
 
     def titles(self) -> dict[str, str]:
-        """Of each target: the builds, then the peers."""
+        """Returns each target's title, with the builds first and then the peers."""
         for peer in self.peers:
             program(peer)
         return self.binaries | {peer: PEER_TITLES.get(peer, peer.title()) for peer in self.peers}
@@ -58,7 +58,11 @@ def labelled(arguments: Sequence[str]) -> dict[str, str]:
 
 
 def add_peers(parser: argparse.ArgumentParser, *usual: str, choices: Iterable[str] = PEERS) -> None:
-    """Debian has nginx and HAProxy, so the default expects them. It has the others only where they are installed."""
+    """Adds --peers.
+
+    Its default expects nginx and HAProxy, which Debian has, and includes the other usual peers only if they are
+    installed.
+    """
     default = [peer for peer in usual if peer in PEER_TITLES or installed(peer)]
     description = f"on PATH, or named by a variable such as ENVOY (default: {' '.join(default)})"
     parser.add_argument("--peers", nargs="*", choices=list(choices), default=default, help=description)
@@ -69,7 +73,7 @@ def add_rows(parser: argparse.ArgumentParser, rows: Iterable[str]) -> None:
 
 
 def add_timing(parser: argparse.ArgumentParser, full: tuple[int, int], quick: tuple[int, int]) -> None:
-    """Each is a number of rounds, and the seconds of a measurement."""
+    """Adds --rounds and --seconds. `full` and `quick` each give a number of rounds and a measurement's seconds."""
     parser.add_argument("--rounds", type=positive, help=f"default: {full[0]}, or {quick[0]} with --quick")
     parser.add_argument("--seconds", type=positive, help=f"of each (default: {full[1]}, or {quick[1]} with --quick)")
     parser.set_defaults(full_timing=full, quick_timing=quick)

@@ -1,4 +1,4 @@
-"""Each peer's command and configuration: one worker, pooled connections, verified TLS, and no access log."""
+"""This module starts each peer with one worker, pooled connections, verified TLS, and no access log."""
 
 import json
 from dataclasses import dataclass
@@ -13,14 +13,15 @@ Json = dict[str, object]
 @dataclass(frozen=True)
 class Job:
     upstream_port: int
-    # With one, the upstream speaks HTTPS.
+    # If a CA file is given, the upstream speaks HTTPS.
     ca_file: Path | None = None
     timeout: int = 10
-    # The calls at once that a peer's limits and pool must have room for. More than it needs would cost it memory.
+    # A peer's limits and pool have room for this many calls at once. Needless room would cost the peer memory.
     room: int = 256
-    # Gives a peer the nearest thing it has to "open after 5 failures, try again after 2 s". breakerd's is always on.
+    # This gives a peer the nearest thing it has to "open after 5 failures, try again after 2 s". breakerd's breaker is
+    # always on.
     breaker: bool = False
-    # Has HAProxy and Envoy speak HTTP/2 to the upstream. breakerd follows its caller.
+    # This makes HAProxy and Envoy speak HTTP/2 to the upstream. breakerd follows its caller's version.
     http2: bool = False
 
     @property
@@ -29,7 +30,7 @@ class Job:
 
 
 def nginx(sandbox: Sandbox, port: int, job: Job) -> Process:
-    """nginx has no breaker for a lone server: it ignores max_fails."""
+    """Starts nginx, which has no breaker for a lone server: it ignores max_fails."""
     tls = f"""proxy_ssl_verify on; proxy_ssl_trusted_certificate {job.ca_file}; proxy_ssl_name localhost;
         proxy_ssl_server_name on; proxy_ssl_protocols TLSv1.2 TLSv1.3;"""
     http = f"""
@@ -45,7 +46,7 @@ def nginx(sandbox: Sandbox, port: int, job: Job) -> Process:
 
 
 def haproxy(sandbox: Sandbox, port: int, job: Job) -> Process:
-    # No `sni`: before version 3, it costs HAProxy a hash and a look-up on each reuse of a connection.
+    # `sni` is left out, because before version 3 it costs HAProxy a hash and a look-up on each reuse of a connection.
     tls = f"ssl verify required ca-file {job.ca_file} verifyhost localhost" if job.ca_file else ""
     breaker = "check inter 2s rise 1 observe layer7 error-limit 5 on-error mark-down" if job.breaker else ""
     conf = f"""
@@ -112,7 +113,10 @@ def envoy(sandbox: Sandbox, port: int, job: Job) -> Process:
 
 
 def traefik(sandbox: Sandbox, port: int, job: Job) -> Process:
-    """Traefik has no rule for failures in a row; this one opens at half of the last ten seconds' calls."""
+    """Starts Traefik.
+
+    It has no rule for failures in a row, so its breaker opens when half of the last ten seconds' calls have failed.
+    """
     pool: Json = {"maxIdleConnsPerHost": job.room, "forwardingTimeouts": {"responseHeaderTimeout": f"{job.timeout}s"}}
     if job.ca_file:
         pool |= {"rootCAs": [str(job.ca_file)], "serverName": "localhost"}

@@ -1,4 +1,4 @@
-"""Ways to fill breakerd's memory, each offered many times beyond the limit that it meets."""
+"""A push is a way to fill breakerd's memory. Each is offered many times beyond the limit that it meets."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from harness.channel import BROKEN, Channel
 
 from .caller import Caller, Request
 
-# breakerd's defaults. It takes four routes to reach the one through the other.
+# These are breakerd's defaults. MAX_IN_FLIGHT is per route, so it takes four routes to reach MAX_CONNECTIONS.
 MAX_CONNECTIONS, MAX_IN_FLIGHT = 2048, 512
 PATHS = [f"/route{n}" for n in range(MAX_CONNECTIONS // MAX_IN_FLIGHT)]
 BODY_SIZES = [20 * KIB, 60 * KIB, 300 * KIB, 20 * KIB, 60 * KIB, MIB, 5 * MIB]
@@ -22,7 +22,10 @@ _numbers = itertools.count()
 
 
 def body(n: int) -> Request:
-    """Of many sizes, which leaves the allocator holding the most. Some stall, and some are never read."""
+    """Returns the nth request with a large body.
+
+    The sizes vary, which leaves the allocator holding the most memory. Some bodies stall, and some are never read.
+    """
     size, has_length = BODY_SIZES[n % len(BODY_SIZES)], n % 2 == 0
     action = ("hang", "hang", "early")[n % 3]
     return Request(action, size=size, has_length=has_length, unfinished=None if n % 3 else "body")
@@ -31,15 +34,15 @@ def body(n: int) -> Request:
 @dataclass(frozen=True)
 class Push:
     title: str
-    # The nth call. None: only a connection.
+    # This returns the nth request, or None to open a connection and send nothing.
     request: Callable[[int], Request | None]
-    # The calls that reach a limit.
+    # It takes this many calls to reach the limit.
     limit: int = MAX_CONNECTIONS
-    # On each HTTP/2 connection, as a multiple of what breakerd allows. 0 is a single one.
+    # Each HTTP/2 connection opens this multiple of the streams that breakerd allows. 0 means a single stream.
     streams: float = 0.5
     reads: bool = True
     needs_http2: bool = False
-    # False where breakerd may close connections instead.
+    # This is false where breakerd may close connections instead of refusing calls.
     must_refuse: bool = True
 
 
@@ -70,13 +73,13 @@ PUSHES = {
 
 @dataclass
 class Crowd:
-    """The callers of a push. Each stays until it is refused or dismissed."""
+    """A crowd holds the callers of a push. Each caller stays until it is refused or dismissed."""
 
     port: int
     offered: int = 0
     turned_away: int = 0
     visits: list["asyncio.Task[None]"] = field(default_factory=list)
-    # Calls that have yet to be sent whole.
+    # This counts the calls that have not been sent whole yet.
     sending: int = 0
 
     async def offer(self, push: Push, http2: bool, streams_allowed: int, count: int, check: Callable[[], None]) -> None:
@@ -93,7 +96,7 @@ class Crowd:
         await self.let_them_send()
 
     async def let_them_send(self) -> None:
-        """Until they have, or have stopped getting anywhere."""
+        """Waits until the callers have sent their requests, or have stopped making progress."""
         before = -1
         while before != (before := self.sending):
             await asyncio.sleep(0.005)

@@ -1,4 +1,4 @@
-"""Proxies that refuse every call."""
+"""This module starts proxies that refuse every call."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ FAILURES_TO_OPEN = 5
 
 @contextlib.contextmanager
 def open_circuit(binary: str, job: Job, *, cpu: int | None = None, under: Sequence[str] = ()) -> Iterator[Sidecar]:
-    """Opened by real failures, for longer than any run."""
+    """Yields a sidecar whose circuit was opened by real failures, and stays open for longer than any run."""
     with sidecar(binary, job, Settings(defaults='breaker.cooldown = "1h"'), cpu=cpu, under=under) as server:
         with connect(server.port) as connection:
             for _ in range(FAILURES_TO_OPEN):

@@ -1,4 +1,4 @@
-"""Markdown, ready to paste into the docs."""
+"""This module prints results as Markdown, ready to paste into the docs."""
 
 import os
 import platform
@@ -15,12 +15,12 @@ def table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def number(value: float) -> str:
-    """About three significant digits."""
+    """Formats a number with about three significant digits."""
     return f"{value:,.{0 if abs(value) >= 100 or value == 0 else 1 if abs(value) >= 10 else 2}f}"
 
 
 def spread(values: Sequence[float], unit: str = "") -> str:
-    """The median, then the least and the most."""
+    """Formats the median, followed by the least and the greatest value."""
     median = f"{number(statistics.median(values))} {unit}".rstrip()
     return f"{median} ({number(min(values))}-{number(max(values))})" if len(values) > 1 else median
 

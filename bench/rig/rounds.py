@@ -1,4 +1,4 @@
-"""Interleaved rounds: trials take turns, so that a slow spell of the machine falls on all of them."""
+"""Trials take turns in rounds, so that a slow spell of the machine falls on all of them."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ def interleave(trials: Mapping[Name, Callable[[], Figures]], rounds: int) -> dic
     results: dict[Name, list[Figures]] = {name: [] for name in trials}
     for number in range(rounds):
         print(f"round {number + 1} of {rounds}", file=sys.stderr)
-        # Back and forth, so that none always runs before its rival.
+        # The order reverses each round, so that no trial always runs before its rival.
         for name in list(trials)[:: -1 if number % 2 else 1]:
             results[name].append(trials[name]())
     return results
@@ -24,5 +24,5 @@ def column(rounds: list[Figures], figure: str) -> list[float]:
 
 
 def ratios(values: list[float], *baselines: list[float]) -> list[float]:
-    """Each value over the least of the baselines in the same round."""
+    """Returns each value divided by the lowest baseline of the same round."""
     return [value / min(others) for value, *others in zip(values, *baselines, strict=True)]

@@ -1,4 +1,4 @@
-"""An HTTPS gateway, in this process, that does what the start of each request's body says: `@ACTION NUMBER;`."""
+"""This script makes the fake gateway do what the start of each request's body says: `@ACTION NUMBER;`."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ from .upstream import make_chain
 Proxy = TypeVar("Proxy", bound=Server)
 INSTRUCTION = re.compile(rb"@(\w+) (\d+)( grpc)?;")
 LONGEST_INSTRUCTION = 40
-# Just under what breakerd holds back of an answer, and just under the largest head that it accepts.
+# This size is just under what breakerd buffers of a response, and just under the largest response head it accepts.
 HELD = LARGEST_HEAD = 63 * KIB
-# These wait for `Scripted.cue` with their name.
+# Each of these actions waits until `Scripted.cue` is called with its name.
 CUED = {"wait", "witness", "held", "head", "endless"}
 
 
@@ -34,7 +34,7 @@ class Scripted:
         self.failed_once: set[int] = set()
 
     def cue(self, *names: str) -> None:
-        """Lets the calls with these actions go on, now and until `rewind`. "over" breaks off those that hang."""
+        """Lets the calls with these actions go on, now and until `rewind`. The cue "over" breaks off hanging calls."""
         for name in names:
             self.cues[name].set()
 
@@ -65,7 +65,7 @@ class Scripted:
             channel.abort()
 
     async def act(self, channel: Channel, ok: Fields, action: str, number: int) -> bool:
-        """Returns whether the call is over."""
+        """Performs the action, and returns whether the call is over."""
         largest_head = padding(min(LARGEST_HEAD, channel.largest_head - KIB))
         match action:
             case "bytes" | "wait" | "witness":
@@ -100,7 +100,7 @@ class Scripted:
                     await asyncio.sleep(0)
                 return False
             case "retried":
-                # breakerd keeps this unfinished answer, and its connection, while the next attempt hangs.
+                # breakerd keeps this unfinished response, and its connection, while the next attempt hangs.
                 if number not in self.failed_once:
                     self.failed_once.add(number)
                     channel.send_head({":status": "503"} | largest_head)

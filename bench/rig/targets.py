@@ -1,4 +1,4 @@
-"""What gets measured: a target is a peer's name, or the path of a breakerd binary."""
+"""This module starts the targets of a measurement. A target is a peer's name, or the path of a breakerd binary."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ RESPONSE_TIMEOUT = 10
 
 @dataclass(frozen=True)
 class Settings:
-    """TOML for breakerd beyond its defaults, by its place in the file. Peers ignore it."""
+    """Settings add TOML, by its place in the file, and variables to breakerd's defaults. Peers ignore them."""
 
     top: str = ""
     defaults: str = ""

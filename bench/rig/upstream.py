@@ -1,4 +1,4 @@
-"""A gateway that costs next to nothing: nginx with fixed answers."""
+"""The timed benchmarks use nginx with fixed responses as their gateway, because it costs next to nothing."""
 
 import contextlib
 from collections.abc import Iterator
@@ -22,17 +22,17 @@ class FastGateway:
     folder: Path
     http: Job
     https: Job
-    # HTTPS that closes the connection after each answer.
+    # This HTTPS port closes the connection after each response.
     closing: Job
-    # HTTPS with HTTP/2, which also answers gRPC at GRPC_PATH.
+    # This HTTPS port speaks HTTP/2, and also serves gRPC at GRPC_PATH.
     http2: Job
 
     def take_exports(self) -> int:
-        """How many batches of spans `http` has had, as a collector, since this was last asked."""
+        """Returns how many batches of spans the `http` port has received since the last call."""
         return len(self.take_log("exports"))
 
     def take_resumed_share(self) -> float:
-        """Of the handshakes on `closing` since this was last asked."""
+        """Returns the share of handshakes on the `closing` port that were resumed since the last call."""
         marks = self.take_log("handshakes")
         return marks.count("r") / len(marks)
 
@@ -43,7 +43,7 @@ class FastGateway:
 
 
 def grpc_message(size: int) -> bytes:
-    """`size` counts its prefix."""
+    """Returns a gRPC message of `size` bytes, including its five-byte prefix."""
     return b"\0" + (size - 5).to_bytes(4) + b"x" * (size - 5)
 
 
@@ -61,7 +61,7 @@ def fast_gateway(cpu: int | None = LOAD_CPU) -> Iterator[FastGateway]:
         (folder / "answer").write_bytes(grpc_message(ANSWER_BYTES))
         plain, tls, closing, http2 = (sandbox.reserve_port().port for _ in range(4))
         answer = f'location / {{ return 200 "{"y" * ANSWER_BYTES}"; }}'
-        # `return` answers before the body has come, which in HTTP/2 resets the stream. `mirror` waits for the body.
+        # `return` responds before the body has come, which in HTTP/2 resets the stream. `mirror` waits for the body.
         # A file is served only for GET, which `error_page` turns the POST into.
         after_body = "mirror /nothing; error_page 403 404 405 =200"
         http = f"""

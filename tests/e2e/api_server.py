@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on loopback. It validates and admits objects; with no kubelet, no pod runs."""
+"""This module runs a real Kubernetes API server on loopback. It validates and admits objects, and no pod runs."""
 
 import json
 import secrets
@@ -57,14 +57,14 @@ class ApiServer:
             "--bind-address=127.0.0.1",
             "--advertise-address=127.0.0.1",
             f"--secure-port={port.port}",
-            "--permit-address-sharing",  # with the socket that reserves the port
+            "--permit-address-sharing",  # The socket that reserves the port is still bound.
             "--endpoint-reconciler-type=none",
             f"--cert-dir={folder}",
             f"--token-auth-file={folder / 'tokens.csv'}",
             "--service-account-issuer=https://kubernetes.test",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
-            "--disable-admission-plugins=ServiceAccount",  # no controller is here to make a namespace's account
+            "--disable-admission-plugins=ServiceAccount",  # No controller is here to make a namespace's account.
         )
         access = {"server": f"https://{port.address}", "certificate-authority": str(folder / "apiserver.crt")}
         self.kubeconfig = folder / "kubeconfig"
@@ -99,14 +99,14 @@ class ApiServer:
         return json.loads(result.stdout)
 
     def admit_pod_of(self, workload):
-        """Pod Security only warns about a workload. It is the pod that gets refused."""
+        """Tries to create a workload's pod. Pod Security only warns about a workload, and refuses only the pod."""
         template = workload["spec"]["template"]
         metadata = template["metadata"] | {"name": "pod", "namespace": workload["metadata"]["namespace"]}
         pod = {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
         return self.attempt("create", "--dry-run=server", "--filename=-", stdin=json.dumps(pod))
 
     def _add_operator_kind(self, kind):
-        """A stand-in with no schema for one of the Prometheus Operator's definitions."""
+        """Defines one of the Prometheus Operator's kinds, without its schema."""
         plural = f"{kind.lower()}s"
         schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
         definition = {

@@ -1,4 +1,4 @@
-"""The image under test, run by podman as a hardened deployment would run it."""
+"""This module runs the image under test with podman, as a hardened deployment would."""
 
 import json
 import os

@@ -11,17 +11,22 @@ TOKEN = (200, {"access_token": "a-token", "token_type": "Bearer", "expires_in": 
 
 @dataclass
 class GatewayScript:
-    heading: str  # in docs/sdks.md
+    # This is the gateway's heading in docs/sdks.md.
+    heading: str
     path: str
-    undo_path: str  # cancels or refunds a payment
+    # A call to this path cancels or refunds a payment.
+    undo_path: str
     key_header: str | None
-    arguments: tuple  # of `charge`, after the payment's id
-    answers: list  # of (the result that `charge` must give, status, body); the first of each result is the usual one
-    may_be_paid: dict  # (status, body) by name: refusals that an earlier charge can cause
+    # The snippet's `charge` takes these arguments after the payment's id.
+    arguments: tuple
+    # Each item is (the result that `charge` must give, status, body). A result's first item is its usual response.
+    answers: list
+    # These are the refusals that an earlier charge can cause, each a (status, body) under a name.
+    may_be_paid: dict
 
     @property
     def name(self):
-        """As `breakerd init` takes it."""
+        """Returns the gateway's name as `breakerd init` takes it."""
         return self.heading.lower().replace(" ", "")
 
     @property
@@ -108,7 +113,7 @@ def braintree_error(transaction="", code=None):
 
 
 def braintree_codes(pattern):
-    """From the SDK's own list, so that a new version's codes are tested too."""
+    """Returns the matching error codes from the SDK's own list, so that a new version's codes are tested too."""
     groups = [group for group in vars(ErrorCodes).values() if isinstance(group, type)]
     codes = {code for group in groups for name, code in vars(group).items() if re.fullmatch(pattern, name)}
     assert codes, f"the SDK has no code like {pattern}"

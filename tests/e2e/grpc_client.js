@@ -1,4 +1,4 @@
-// Usage: SNIPPET ADDRESS OPTIONS. grpc-js, set up by the snippet, as grpc_clients.py drives it.
+// Usage: SNIPPET ADDRESS OPTIONS. Runs grpc-js, set up by the snippet, on the commands of grpc_clients.py.
 import { createInterface } from "node:readline";
 import { pathToFileURL } from "node:url";
 import { Client, Metadata, status } from "@grpc/grpc-js";

@@ -1,4 +1,4 @@
-"""Usage: SNIPPET ADDRESS OPTIONS. grpcio, set up by the snippet, as grpc_clients.py drives it."""
+"""Usage: SNIPPET ADDRESS OPTIONS. Runs grpcio, set up by the snippet, on the commands of grpc_clients.py."""
 
 import json
 import queue

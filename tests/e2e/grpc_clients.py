@@ -1,4 +1,7 @@
-"""grpcio and grpc-js behind one interface, each set up by its snippet in docs/grpc.md. One call at a time."""
+"""This module puts grpcio and grpc-js behind one interface.
+
+Each client is set up by its snippet in docs/grpc.md, and makes one call at a time.
+"""
 
 import json
 import sys
@@ -23,7 +26,7 @@ class GrpcClient(Driver):
         super().__init__(interpreter, HERE / driver, folder / file, address, json.dumps(options))
 
     def start(self, method, message="", metadata=None):
-        """Binary metadata is in hex. The deadline ends any wait for an event."""
+        """Starts a call. Binary metadata is given in hex, and the call's deadline ends any wait for an event."""
         call = {"path": f"/ledger.Ledger/{method}", "kind": KINDS.get(method, "unary_unary"), "seconds": TIMEOUT}
         self.command("start", call | {"message": message, "metadata": metadata or {}})
 
@@ -42,7 +45,7 @@ class GrpcClient(Driver):
         return event["message"]
 
     def result(self):
-        """Its further `messages`, its `code`, `details`, `headers` and `trailers`, and the snippet's `fate`."""
+        """Returns the remaining `messages`, the `code`, `details`, `headers` and `trailers`, and the snippet's `fate`."""
         messages = []
         while "message" in (event := self.event()):
             messages.append(event["message"])

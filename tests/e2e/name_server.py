@@ -1,4 +1,4 @@
-"""A DNS server on loopback that knows one name (RFC 1035)."""
+"""This DNS server (RFC 1035) runs on loopback and knows one name."""
 
 import os
 import socket
@@ -45,9 +45,10 @@ class _Query(socketserver.BaseRequestHandler):
         known = address and not fault and query[12:name_end].lower() == self.server.name
         answer = b""
         if known and wants_address:
-            # A pointer to the question's name, type A, class IN, no caching, four bytes.
+            # The record points to the question's name, and has type A, class IN, no caching and four bytes of data.
             answer = struct.pack("!HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(address)
             self.server.answered += 1
-        flags = 0x8580 | (SERVER_FAILURE if fault else 0 if known else NO_SUCH_NAME)  # an authoritative answer
+        # The flags mark an authoritative answer.
+        flags = 0x8580 | (SERVER_FAILURE if fault else 0 if known else NO_SUCH_NAME)
         header = query[:2] + struct.pack("!5H", flags, 1, 1 if answer else 0, 0, 0)
         reply_socket.sendto(header + query[12 : name_end + 4] + answer, self.client_address)

@@ -1,4 +1,4 @@
-"""Kafka, the simulator and the example service, for the tests of the example and of the Compose stack."""
+"""The tests of the example service and of the Compose stack share this Kafka and the service's binary."""
 
 import json
 import os
@@ -12,11 +12,11 @@ from harness.process import run
 from support import ROOT
 
 SERVICE = Path(os.environ.get("PAYMENT_SERVICE_BINARY", ROOT / "examples/payment-service/target/debug/payment-service"))
-SERVICE_GRACE = 30  # seconds: what Kubernetes gives a pod by default
+SERVICE_GRACE = 30  # Kubernetes gives a pod this many seconds to stop by default.
 
 
 class Kafka:
-    """Topics of its own on the broker named by KAFKA_BROKERS, or else on a new mock cluster of librdkafka's."""
+    """Each instance has its own topics, on the broker in KAFKA_BROKERS or else on a new librdkafka mock cluster."""
 
     def __init__(self, sandbox):
         self.brokers = os.environ.get("KAFKA_BROKERS") or self._start_mock(sandbox)
@@ -44,7 +44,7 @@ class Kafka:
         assert re.search(rf"Produce MessageSet .*, {codec}\)", done.stderr), done.stderr
 
     def read(self, suffix):
-        """Every message of one of the service's topics, with its headers as a dict."""
+        """Returns every message of one of the service's topics, with its headers as a dict."""
         topic = f"{self.orders}.{suffix}"
         self._kcat("-L", "-t", topic, "-X", "allow.auto.create.topics=true")
         lines = self._kcat("-C", "-t", topic, "-e", "-J", "-X", "fetch.wait.max.ms=10").splitlines()

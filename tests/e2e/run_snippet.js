@@ -4,7 +4,7 @@ import { pathToFileURL } from "node:url";
 
 const [file, port, calls] = process.argv.slice(2);
 
-// Allows only the sidecar. Ends the process, since an SDK might catch an exception.
+// Ends the process if it connects to anything but the sidecar. An SDK might catch an exception.
 const connect = Socket.prototype.connect;
 Socket.prototype.connect = function (...args) {
   const [to] = args.flat();

@@ -9,7 +9,7 @@ file, port, calls = sys.argv[1:]
 
 
 def allow_only_the_sidecar(event, arguments):
-    """Ends the process, since an SDK might catch an exception."""
+    """Ends the process if it connects to anything but the sidecar. An SDK might catch an exception."""
     match event, arguments:
         case ("socket.getaddrinfo", (host, to_port, *_)) | ("socket.connect", (_, (host, to_port, *_))):
             if (host, str(to_port)) != ("127.0.0.1", port):

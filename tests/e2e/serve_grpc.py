@@ -1,4 +1,4 @@
-"""Usage: CERTIFICATE KEY. A ledger on grpcio's server, over TLS. It prints its port, and then all that reaches it.
+"""Usage: CERTIFICATE KEY. Serves a ledger with grpcio over TLS. It prints its port, and then all that reaches it.
 
 Messages are plain bytes, so there is no protobuf to compile. A call's `end` metadata says how it ends: with the
 status of that name, or "never".

@@ -1,4 +1,4 @@
-"""Headless Chromium on the status page, with the real sidecar in front of the simulator."""
+"""These fixtures show the status page in headless Chromium, with the real sidecar in front of the simulator."""
 
 import re
 import shutil
@@ -24,7 +24,7 @@ STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d GMT-3"
 
 
 class Stack:
-    """The simulator, a sidecar that can restart on the same ports, and a tab that shows its page."""
+    """A stack has the simulator, a sidecar that can restart on the same ports, and a tab that shows its page."""
 
     def __init__(self, binary, sandbox, simulator, page):
         self._binary, self._sandbox, self._simulator, self.page = binary, sandbox, simulator, page
@@ -62,8 +62,8 @@ class Stack:
         ]
 
     def hang(self):
-        """Sends a write whose answer nobody reads."""
-        self._sandbox.callback(self.sidecar.process.child.kill)  # a stop would wait for it
+        """Sends a write whose response nobody reads."""
+        self._sandbox.callback(self.sidecar.process.child.kill)  # A graceful stop would wait for the hung write.
         caller = self._sandbox.own(socket.create_connection(("127.0.0.1", self.sidecar.port)))
         caller.sendall(b"POST /v1/charges HTTP/1.1\r\nHost: gateway\r\nContent-Length: 0\r\n\r\n")
 
@@ -80,7 +80,7 @@ class Stack:
         return self.page.get_by_role("article").filter(has=self.page.get_by_role("heading", name=name, exact=True))
 
     def ask(self, name, control):
-        """Presses a control, and gives the dialog."""
+        """Presses a control, and returns the dialog that opens."""
         self.card(name).get_by_role("button", name=control).click()
         return self.page.get_by_role("dialog")
 
@@ -101,7 +101,7 @@ def browser():
 
 @pytest.fixture
 def stack(browser, binary, sandbox, simulator):
-    """Every test also checks that the page asks nothing of anyone else, and leaves the console empty."""
+    """Yields a stack, and then checks that the page asked nothing of other servers and left the console empty."""
     with browser.new_context(timezone_id="America/Sao_Paulo") as context:
         context.set_default_timeout(TIMEOUT * 1000)
         stack = Stack(binary, sandbox, simulator, context.new_page())
@@ -111,5 +111,5 @@ def stack(browser, binary, sandbox, simulator):
 
 
 def allow_failed_requests(stack, cause):
-    """Chromium itself notes each one in the console."""
+    """Forgets the console's notes of requests that failed with `cause`. Chromium itself writes those notes."""
     stack.errors[:] = [error for error in stack.errors if not re.match(f"Failed to load resource: .*{cause}", error)]

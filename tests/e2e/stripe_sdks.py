@@ -1,4 +1,4 @@
-"""Stripe's Python and Node SDKs behind one interface. Both have their own retries on."""
+"""This module puts Stripe's Python and Node SDKs behind one interface. Both have their own retries on."""
 
 import signal
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ RETRIES = 2
 
 
 class SdkError(Exception):
-    """What an SDK raised. `kind` is its class under the Python SDK's name for it, `body` the reply's `error` object."""
+    """An SDK raised this error. `kind` is the Python SDK's name for its class, and `body` is the `error` object."""
 
     def __init__(self, kind, status, body):
         super().__init__(kind, status, body)

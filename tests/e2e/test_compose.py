@@ -1,4 +1,4 @@
-"""deploy/compose.yaml as Compose renders it. With no engine, its services run as local processes."""
+"""Tests deploy/compose.yaml as Compose renders it. With no engine here, its services run as local processes."""
 
 import json
 import re
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.example
 
 
 def render(*wanted):
-    """The wanted services and all that they depend on. Compose refuses a cycle."""
+    """Returns the wanted services and all that they depend on. Compose refuses a cycle."""
     command = ("docker-compose", "config", "--format", "json", *wanted)
     return json.loads(run(*command, cwd=ROOT / "deploy", env=clean_environment()))["services"]
 
@@ -80,7 +80,7 @@ def test_the_service_stops_within_its_grace_period_here_and_in_a_pod():
 
 
 class LocalStack:
-    """The services' own commands, variables and files, with each address in them swapped for a free one on loopback."""
+    """This stack runs the services' own commands, variables and files, with each address moved to loopback."""
 
     def __init__(self, sandbox, binary):
         self._sandbox, self._folder = sandbox, sandbox.folder
@@ -101,7 +101,11 @@ class LocalStack:
                 self._addresses[f"localhost:{port['published']}"] = self._addresses[f"{name}:{port['target']}"]
 
     def localize(self, text, network=None):
-        """`network` is the service whose loopback is meant. An address that the stack doesn't serve is a KeyError."""
+        """Moves each address in the text to its port on loopback.
+
+        `network` is the service whose own loopback the text means. An address that the stack doesn't serve is a
+        KeyError.
+        """
 
         def local(address):
             return self._addresses[f"{network}:{address[2]}" if address[1] in ("127.0.0.1", "0.0.0.0") else address[0]]

@@ -1,4 +1,4 @@
-"""Holds the examples and tables of docs/delivery.md to what the binary does."""
+"""Checks the examples and tables of docs/delivery.md against what the binary does."""
 
 import json
 import re
@@ -57,7 +57,7 @@ def test_the_example_is_a_real_error(mock, start):
     headers = dict(line.lower().split(": ") for line in lines)
     assert status_line == f"HTTP/1.1 {reply.status_code} {reply.reason}"
     assert set(reply.headers) - {"date", "content-length"} == set(headers)
-    del headers["retry-after"]  # its value follows the cooldown
+    del headers["retry-after"]  # Its value follows the cooldown.
     assert {name: reply.headers[name] for name in headers} == headers
     assert reply.json() == json.loads(body)
 

@@ -1,4 +1,4 @@
-"""Names that move, name servers that fail, and a machine that runs short. Each test has a network of its own."""
+"""Tests names that move, name servers that fail, and a machine that runs short. Each test has its own network."""
 
 import os
 import resource
@@ -74,7 +74,7 @@ def start(binary, gateways, sandbox, tmp_path):
 
 
 def verdict(reply):
-    """The address that answered, or breakerd's error."""
+    """Returns the address that responded, or else breakerd's error code."""
     return reply.headers.get("breakerd-error", reply.text)
 
 

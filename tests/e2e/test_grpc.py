@@ -1,4 +1,4 @@
-"""grpcio and grpc-js through breakerd to grpcio's server, with the setup of docs/grpc.md."""
+"""Sends calls from grpcio and grpc-js through breakerd to grpcio's server, with the setup of docs/grpc.md."""
 
 import json
 import re
@@ -149,7 +149,7 @@ def test_breakerd_repeats_only_a_read(ledger, start_proxy, connect):
 
 
 def test_a_retry_policy_repeats_a_write_that_the_server_itself_calls_unavailable(ledger, start_proxy, connect):
-    """The page warns of it, and it shows that the policy of the next tests is in force."""
+    """The page warns of this repeat. The test also shows that the retry policy of the next tests is in force."""
     result = connect(start_proxy(), RETRIES).call("Book", metadata={"end": "UNAVAILABLE"})
     assert (result.code, result.fate, len(ledger.seen("call"))) == ("UNAVAILABLE", "unknown", ATTEMPTS)
 
@@ -157,7 +157,8 @@ def test_a_retry_policy_repeats_a_write_that_the_server_itself_calls_unavailable
 def test_with_a_retry_policy_a_call_that_times_out_reaches_the_server_once(ledger, start_proxy, connect):
     sidecar = start_proxy(timeout="2s")
     client = connect(sidecar, RETRIES)
-    assert client.call("Balance").code == "OK"  # so that connecting takes none of the timeout
+    # This call connects, so that connecting takes none of the next call's timeout.
+    assert client.call("Balance").code == "OK"
     result = client.call("Book", metadata={"end": "never", "order-id": "A-1"})
     assert_error(result, "timeout", "DEADLINE_EXCEEDED", "unknown")
     assert sidecar.metric("breakerd_calls_total", route="book") == 1

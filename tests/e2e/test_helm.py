@@ -1,4 +1,4 @@
-"""deploy/helm, as a dependency of a team's own chart, installed on a real API server."""
+"""Installs deploy/helm on a real API server, as a dependency of a team's own chart."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ NAMESPACES = (f"team-{number}" for number in itertools.count())
 
 
 def workload(kind):
-    """The page's lines, with what a team has around them."""
+    """Returns a workload made of the page's lines and what a team would have around them."""
     container = {"name": "checkout", "image": "checkout", "securityContext": RESTRICTED}
     return (
         f"apiVersion: {'batch' if kind == 'Job' else 'apps'}/v1\nkind: {kind}\nmetadata: {{name: checkout}}\nspec:\n"
@@ -32,7 +32,7 @@ def workload(kind):
 
 
 class Team:
-    """A chart with one workload of each kind, and a `restricted` namespace for it."""
+    """A team has a chart with one workload of each kind, and a `restricted` namespace for the chart."""
 
     def __init__(self, cluster, folder):
         self.cluster, self.folder, self.chart = cluster, folder, folder / "shop"
@@ -64,7 +64,7 @@ class Team:
         return f"--values={self.folder / 'values.json'}"
 
     def install(self, *arguments, release="shop"):
-        """Returns the objects as the server has them."""
+        """Installs the chart, and returns the objects as the server has them."""
         self.helm("upgrade", "--install", release, self.chart, *arguments)
         kinds = "deployments,statefulsets,jobs,configmaps,podmonitors,prometheusrules"
         return by_name(self.cluster.kubectl("get", kinds, f"--namespace={self.namespace}")["items"])

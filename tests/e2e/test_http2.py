@@ -1,4 +1,4 @@
-"""curl and h2load through breakerd to nginx, over TLS with HTTP/2."""
+"""Sends calls from curl and h2load through breakerd to nginx, over TLS with HTTP/2."""
 
 import json
 import random
@@ -88,7 +88,7 @@ def assert_each_was_booked_once(orders, nginx, sidecar):
     times = Counter(request.target for request in requests)
     assert ([order for order in range(orders) if times[f"/{order}"] != 1], len(requests)) == ([], orders)
     assert {(request.protocol, request.status, request.body) for request in requests} == {("HTTP/2.0", "200", BODY)}
-    # An entry ends when its answer has been written, and a connection is counted until its entries have ended.
+    # A journal entry ends when its response has been written, and a connection is counted until its entries end.
     wait_for(lambda: sidecar.metric("breakerd_connections") == 0, "the callers to be gone")
     assert (sidecar.doubts(), sidecar.metric("breakerd_unheard_writes_total")) == ([], 0)
     assert sidecar.metric("breakerd_calls_total", outcome="success") == sidecar.metric("breakerd_calls_total") == orders
@@ -101,7 +101,7 @@ def assert_each_was_booked_once(orders, nginx, sidecar):
         (PRIOR_KNOWLEDGE, "http1", "2", "HTTP/1.1"),
         ("--http1.1", "auto", "1.1", "HTTP/1.1"),
         ("--http1.1", "http2", "1.1", "HTTP/2.0"),
-        ("--http2", "auto", "1.1", "HTTP/1.1"),  # asks for an upgrade, which is passed over
+        ("--http2", "auto", "1.1", "HTTP/1.1"),  # curl asks for an upgrade, which breakerd ignores.
     ],
 )
 def test_curl_pays_uploads_and_downloads_over_each_pair_of_versions(option, protocol, near, far, start, tmp_path):
@@ -132,7 +132,7 @@ def test_h2load_has_more_streams_than_nginx_allows_on_connections_that_nginx_kee
 
 
 def test_a_hundred_reloads_of_nginx_under_load_lose_no_write_repeat_none_and_leave_none_in_doubt(start, tmp_path):
-    # Only a reload ends a connection, so a write that reaches the new worker shows that the old one said goodbye.
+    # Only a reload ends a connection, so a write that reaches the new worker shows that the old worker sent GOAWAY.
     nginx, sidecar = start(settings="keepalive_requests 1000000000;")
     is_over = threading.Event()
 

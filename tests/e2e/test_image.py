@@ -1,4 +1,4 @@
-"""The image that the Dockerfile builds."""
+"""Tests the image that the Dockerfile builds."""
 
 import json
 import os
@@ -101,7 +101,7 @@ def test_with_a_mounted_file_it_is_healthy_and_relays_to_a_gateway_found_by_dns(
 
 
 def test_as_a_sidecar_it_reaches_an_https_gateway_by_name_and_drains_a_call_on_stop(create, sandbox, tmp_path):
-    # The pod: a container whose network has only loopback. The gateway and the caller enter it too.
+    # The pod is a container whose network has only loopback. The gateway and the caller enter that network too.
     service = create("--network=none", command=["simulate"])
     pod = sandbox.spawn(*service.start_command)
     pid = pod.wait_for(lambda: service.inspect()["State"]["Pid"], "the container's start")

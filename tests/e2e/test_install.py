@@ -10,7 +10,7 @@ from support import ROOT, http
 
 pytestmark = pytest.mark.install
 
-# The checkout's own, where the dependencies are already built.
+# The dependencies are already built in the checkout's own target folder.
 TARGET = ("--target-dir", ROOT / "target")
 
 
@@ -28,7 +28,7 @@ def from_package(folder):
     packages = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))["packages"]
     version = next(package["version"] for package in packages if package["name"] == "breakerd")
     folder.mkdir()
-    # -m: with the archive's fixed file times, cargo would take an earlier build for a current one.
+    # Without -m, the archive's fixed file times would make cargo take an earlier build for a current one.
     run("tar", "-xmf", TARGET[1] / f"package/breakerd-{version}.crate", "--strip-components=1", "-C", folder)
     return ("--path", folder)
 

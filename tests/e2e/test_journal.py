@@ -1,4 +1,4 @@
-"""Stripe's own SDKs across replicas and restarts. localstripe ignores keys, so its ledger shows every repeat."""
+"""Tests Stripe's own SDKs across replicas and restarts. localstripe ignores keys, so its ledger shows every repeat."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing

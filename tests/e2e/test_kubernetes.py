@@ -1,4 +1,4 @@
-"""deploy/kubernetes, applied to a real API server."""
+"""Applies deploy/kubernetes to a real API server."""
 
 import copy
 import json
@@ -147,13 +147,13 @@ def follow_the_documented_steps(folder, workloads):
 @pytest.mark.parametrize("kind", ["Deployment", "StatefulSet", "Job"])
 def test_the_documented_steps_add_the_sidecar_to_a_workload_and_keep_the_rest(cluster, tmp_path, kind):
     checkout, other = existing(kind, "checkout"), existing(kind, "other")
-    only_try = ["--dry-run=server"] if kind == "Job" else []  # a Job's pod can't be changed
+    only_try = ["--dry-run=server"] if kind == "Job" else []  # A Job's pod can't be changed.
     before = cluster.kubectl("apply", *only_try, "--namespace=payments", "--filename=-", stdin=json.dumps(checkout))
 
     objects = apply(cluster, follow_the_documented_steps(tmp_path, [labelled(checkout), other]))
 
     after = objects[f"{kind}/checkout"]
-    # First, so that it starts before the team's containers and stops after them.
+    # The sidecar comes first, so that it starts before the team's containers and stops after them.
     assert sidecar_of(after)["image"] == "registry.example/breakerd:0.1.0"
     assert pod_spec(after)["initContainers"][1:] == pod_spec(before)["initContainers"]
     assert pod_spec(after)["containers"] == pod_spec(before)["containers"]

@@ -1,4 +1,4 @@
-"""The alert rules and the dashboard, on a real Prometheus that scrapes two sidecars through an outage."""
+"""Tests the alert rules and the dashboard on a real Prometheus that scrapes two sidecars through an outage."""
 
 import json
 import math
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.monitoring
 ALERTS = ROOT / "deploy/prometheus/alerts.yaml"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]
-# What Grafana would fill in, with "All" chosen.
+# Grafana would fill in these values, with "All" chosen.
 VARIABLES = {
     "job": "breakerd",
     "route": ".*",
@@ -52,11 +52,11 @@ class AlertingPrometheus(Prometheus):
         return [value for value in values if not math.isnan(value)]
 
     def alerts(self):
-        """Those that are pending or firing, each with the number in its summary."""
+        """Returns the alerts that are pending or firing, each with the number in its summary."""
         return {
             (alert["labels"]["alertname"], alert["labels"].get("route")): float(alert["value"])
             for alert in self.get("alerts")["alerts"]
-            if alert["labels"]["alertname"] != "BreakerdMissing"  # pending until the first scrape
+            if alert["labels"]["alertname"] != "BreakerdMissing"  # This alert is pending until the first scrape.
         }
 
 
@@ -88,7 +88,7 @@ def prometheus(sandbox, sidecars):
 def cause_outage(simulator, sidecars):
     simulator.set_faults(resets=1)
     for sidecar in sidecars:
-        http("GET", f"{sidecar.url}/v1/charges/ch_1")  # a read, which is retried
+        http("GET", f"{sidecar.url}/v1/charges/ch_1")  # This call is a read, so it is retried.
         for path in ["charges", "refunds"] * 10:
             http("POST", f"{sidecar.url}/v1/{path}", data={"amount": 100})
 
@@ -107,7 +107,7 @@ def test_every_dashboard_query_returns_data_in_an_outage(simulator, sidecars, pr
         for target in panel["targets"]:
             query = filled_in(target["expr"])
             if query.startswith("max by (instance) (breakerd_fleet_connected"):
-                continue  # asked in the fleet's test
+                continue  # The fleet's test runs this query.
             prometheus.process.wait_for(lambda query=query: prometheus.values(query), f"data for {query}")
 
     headlines = {panel["title"]: filled_in(panel["targets"][0]["expr"]) for panel in PANELS if panel["type"] == "stat"}
@@ -162,7 +162,7 @@ def test_a_call_past_a_limit_raises_the_overload_alert(simulator, sidecars, prom
     simulator.set_faults(hang=1)
     sidecar, path = sidecars[0], "/v1/charges/ch_1/capture"
     hung = sandbox.own(HTTPConnection(sidecar.address))
-    sandbox.callback(sidecar.process.child.kill)  # a stop would wait for the hung call
+    sandbox.callback(sidecar.process.child.kill)  # A graceful stop would wait for the hung call.
     hung.request("POST", path)
     sidecar.process.wait_for(lambda: sidecar.metric("breakerd_calls_in_flight") == 1, "the first call")
 

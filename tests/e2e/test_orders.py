@@ -1,4 +1,4 @@
-"""The example payment service, between Kafka and breakerd."""
+"""Tests the example payment service, between Kafka and breakerd."""
 
 import re
 import signal
@@ -38,7 +38,7 @@ class Shop:
         self.service = self.command(*options, "run")
 
     def handle(self, *messages):
-        """Publishes them, and waits until the service has a verdict on each."""
+        """Publishes the messages, and waits until the service has a verdict on each."""
         expected = len(VERDICT.findall(self.service.stderr())) + len(messages)
         self.kafka.publish(*messages)
         self.service.wait_for(lambda: len(VERDICT.findall(self.service.stderr())) >= expected, "the verdicts")
@@ -154,7 +154,7 @@ def test_sigterm_finishes_and_commits_the_order_in_hand(shop):
     shop.stop_service()
     assert [result["status"] for result in shop.kafka.results()] == ["approved"]
 
-    # Enough orders to reach every partition, so that a redelivery would come before the last of them.
+    # These orders reach every partition, so a redelivery would come before the last of them.
     shop.gateway.set_faults()
     shop.start_service()
     shop.handle(*map(order, range(2, 42)))
@@ -172,7 +172,7 @@ def test_a_stop_that_runs_out_of_time_leaves_the_order_to_be_delivered_again(sho
     assert shop.service.child.wait(TIMEOUT) == 1
     assert "out of time to stop" in shop.service.stderr()
 
-    shop.sidecar.process.child.kill()  # which ends the hung call
+    shop.sidecar.process.child.kill()  # The kill ends the hung call.
     wait_for(lambda: shop.gateway.ledger()["calls"]["in_flight"] == 0, "the first call's end")
     shop.gateway.set_faults()
     shop.start_sidecar()
@@ -237,7 +237,7 @@ def test_bad_orders_and_refusals_are_kept_and_none_is_a_decline(shop):
     assert shop.kafka.reasons("dead-letters") == [("A-7", "gateway_429")]
     assert [(result["order_id"], result["status"]) for result in shop.kafka.results()] == [("A-4", "approved")]
 
-    # It ends although most of them are rejected again, into the topic that it reads.
+    # The replay ends, although most orders are rejected again into the topic that it reads.
     shop.gateway.set_faults()
     assert shop.replay("--rejected")[0] == 0
     assert shop.gateway.times_charged() == {"A-4": 1, "A-5": 1}

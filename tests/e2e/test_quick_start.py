@@ -8,7 +8,7 @@ from harness.process import wait_for
 from support import code_block, page
 
 PAGE = "quick-start.md"
-# What a reader's pace gives time for, after the line that begins so.
+# After a line that begins with one of these keys, the script waits for what a reader's slower pace would allow.
 PAUSES = {
     "breakerd run": "breakerd health && curl -so /dev/null 127.0.0.1:8490/_sim/ledger",
     "for n in": "breakerd doubts | grep -q B-7",
@@ -23,7 +23,7 @@ def sections(language):
 
 
 def assert_is_shown(shown, printed):
-    """Each line that the page shows is printed, in that order. An ellipsis stands for anything."""
+    """Checks that each line that the page shows is printed, in that order. An ellipsis stands for anything."""
     lines = iter(" ".join(line.split()) for line in printed.splitlines())
     for wanted in shown.splitlines():
         pattern = ".*".join(map(re.escape, " ".join(wanted.split()).split("…")))
@@ -32,7 +32,7 @@ def assert_is_shown(shown, printed):
 
 def test_the_five_minute_path(binary, sandbox, tmp_path):
     steps = sections("sh")
-    # test_install.py runs this one.
+    # test_install.py runs the install command.
     assert steps.pop("Install") == "cargo install --locked --path .\n"
     installed = tmp_path / "bin"
     installed.mkdir()

@@ -1,4 +1,4 @@
-"""A charge goes through unheard, the circuit opens, and Stripe's SDK repeats the charge by itself."""
+"""A charge goes through with no response, the circuit opens, and Stripe's SDK repeats the charge by itself."""
 
 import hashlib
 

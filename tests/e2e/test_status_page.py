@@ -1,4 +1,4 @@
-"""The status page: states, controls, notices and awkward names."""
+"""Tests the status page's states, controls, notices and awkward names."""
 
 import re
 import resource
@@ -201,7 +201,7 @@ def test_it_says_when_the_sidecar_is_lost_and_carries_on_after_a_restart(stack):
 
 def test_a_tab_in_the_background_gives_up_its_event_stream_until_it_is_shown(stack):
     def set_hidden(hidden):
-        """Headless tabs are always visible."""
+        """Makes the tab seem hidden or shown, since a headless tab is always visible."""
         script = "value => Object.defineProperty(document, 'hidden', { value, configurable: true })"
         stack.page.evaluate(script, hidden)
         stack.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
@@ -256,4 +256,4 @@ def test_among_many_routes_an_open_one_comes_first_and_any_can_be_found(stack):
     expect(names).to_have_text(["r98"])
     stack.page.get_by_role("searchbox").fill("none")
     expect(stack.page.get_by_text("No route has that in its name.")).to_be_visible()
-    allow_failed_requests(stack, "404")  # the chart of a route that the reload had just removed
+    allow_failed_requests(stack, "404")  # The page may ask for the chart of a route that the reload has just removed.

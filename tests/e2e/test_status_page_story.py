@@ -1,4 +1,4 @@
-"""The status page as someone on call meets it: late, on a poor connection, and among many routes."""
+"""Tests the status page as someone on call meets it: late, on a poor connection, and among many routes."""
 
 import re
 import socket
@@ -29,7 +29,7 @@ def with_setting(setting):
 
 
 class Relay(socketserver.ThreadingTCPServer):
-    """Stands between the browser and the admin port, and can drop a connection's bytes without closing it."""
+    """A relay stands between the browser and the admin port, and can drop a connection's bytes without closing it."""
 
     daemon_threads = True
 
@@ -62,7 +62,7 @@ def test_a_page_opened_after_an_outage_and_a_restart_has_its_start_cause_end_cos
     on_disk = {"BREAKERD_STATE_DIR": str(tmp_path / "journal")}
     stack.start(ROUTES.replace('"10m"', '"1ms"\nmax_cooldown = "1ms"'), on_disk)
     statuses = stack.charge(2)
-    while statuses.count(500) < 140:  # more changes of state than the event stream keeps
+    while statuses.count(500) < 140:  # This makes more changes of state than the event stream keeps.
         statuses += stack.charge(20, errors=1)
     stack.control("charge", "force-open")
     statuses += stack.charge(12)
@@ -232,7 +232,7 @@ def test_among_many_routes_focus_and_place_are_kept_and_all_can_be_found(stack):
     button = stack.card("30").get_by_role("button", name="Reset")
     button.focus()
     button.scroll_into_view_if_needed()
-    stack.page.wait_for_timeout(50)  # a frame, in which the browser picks what to keep in place
+    stack.page.wait_for_timeout(50)  # The browser needs a frame to pick what to keep in place.
     place = button.bounding_box()
     stack.control("59", "force-open")
     expect(stack.headline).to_have_text("Blocking calls on 59")

@@ -1,4 +1,4 @@
-"""Stripe's own SDKs, through breakerd, on a gateway written by others."""
+"""Tests Stripe's own SDKs through breakerd, on a gateway written by others."""
 
 from contextlib import closing
 

@@ -1,4 +1,4 @@
-"""OpenSSL on the other side: the files that it makes, and the servers that breakerd can't talk to."""
+"""Tests breakerd with the files that OpenSSL makes, and with OpenSSL servers that breakerd can't talk to."""
 
 import os
 import re
@@ -15,7 +15,7 @@ PASSWORD = "pass:a-test"
 
 @pytest.fixture
 def folder(tmp_path):
-    """Holds own.pem and own.key, made as the manual's readers make them."""
+    """Returns a folder that holds own.pem and own.key, made as the manual's readers would make them."""
     make_certificate(tmp_path / "own.pem", rsa=True)
     return tmp_path
 
@@ -72,7 +72,7 @@ def test_a_renegotiation_leaves_the_write_unknown_and_is_put_in_words(start, fol
     with ThreadPoolExecutor() as caller:
         reply = caller.submit(http, "POST", f"{sidecar.url}/pay")
         server.wait_for(lambda: "POST /pay" in server.stdout(), "the request")
-        (folder / "commands").write_text("R\n")  # renegotiate, and ask for a client certificate
+        (folder / "commands").write_text("R\n")  # R makes the server renegotiate, and ask for a client certificate.
         assert reply.result().headers["breakerd-delivery"] == "unknown"
     assert "renegotiate" in likely_cause(sidecar)
 

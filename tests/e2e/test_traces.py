@@ -1,4 +1,4 @@
-"""Traces, read by others' code: the collector's own receiver, which otel-tui embeds, and OTLP's generated messages."""
+"""Reads breakerd's traces with others' code: the collector's receiver in otel-tui, and OTLP's generated messages."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
 
 
 class Viewer:
-    """otel-tui on a terminal of its own."""
+    """A viewer runs otel-tui on a terminal of its own."""
 
     def __init__(self, sandbox):
         otlp, grpc = sandbox.reserve_port(), sandbox.reserve_port()
@@ -52,7 +52,10 @@ class Viewer:
             return False
 
     def _text(self):
-        """All that it has drawn, with no spaces: it may move the cursor instead."""
+        """Returns all that otel-tui has drawn.
+
+        Spaces are removed, since it may move the cursor instead of drawing one.
+        """
         with contextlib.suppress(BlockingIOError):
             self._drawn += os.read(self._terminal, 1 << 16)
         assert self._child.poll() is None, self._drawn

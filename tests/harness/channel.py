@@ -1,40 +1,40 @@
-"""One call's two messages, as a caller or a gateway sees them, in either version of HTTP."""
+"""A channel carries one call's request and response, for a caller or a gateway, in either version of HTTP."""
 
 import asyncio
 from typing import Protocol
 
 Fields = dict[str, str]
 BROKEN = (OSError, asyncio.IncompleteReadError)
-# Nearly the most headers that breakerd accepts.
+# This is nearly the most headers that breakerd accepts.
 MOST_HEADERS = 90
 
 
 class Channel(Protocol):
-    # The largest head that the other end has said it accepts, in bytes.
+    # The other end has said that it accepts heads of up to this many bytes.
     largest_head: int
 
     def send_head(self, fields: Fields, *, whole: bool = True) -> None:
-        """`fields` start with HTTP/2's pseudo-headers. Without `whole`, the head's end is never sent."""
+        """Sends a head whose fields start with HTTP/2's pseudo-headers. Unless `whole`, its end is never sent."""
 
     async def send(self, data: bytes, *, end: bool = False) -> None:
-        """Waits while the other end takes no more."""
+        """Sends part of the body, and waits for as long as the other end accepts no more."""
 
     async def receive_head(self) -> bool:
-        """Returns whether it is a 200 that isn't a gRPC error."""
+        """Receives a head, and returns whether the message is a 200 response that isn't a gRPC error."""
 
     async def receive(self) -> bytes:
-        """The next piece of the body, or nothing at its end."""
+        """Returns the next piece of the body, or no bytes at the end of the body."""
 
     def abort(self) -> None: ...
 
 
 def padding(size: int) -> Fields:
-    """Headers that take about `size` bytes, by HTTP/2's count of 32 more for each."""
+    """Returns headers that take about `size` bytes, counting 32 more for each header as HTTP/2 does."""
     return {f"x-{n:02}": "p" * (size // MOST_HEADERS - 36) for n in range(MOST_HEADERS if size else 0)}
 
 
 async def discard_body(channel: Channel) -> int:
-    """Returns its size."""
+    """Reads the rest of a body, and returns its size."""
     size = 0
     while piece := await channel.receive():
         size += len(piece)

@@ -1,4 +1,4 @@
-"""Just enough HTTP/1.1 for both ends."""
+"""This module speaks just enough HTTP/1.1 for a caller and a gateway."""
 
 import asyncio
 import re
@@ -10,7 +10,7 @@ PIECE = 64 * KIB
 
 
 class Http1:
-    """A connection, which is the channel of each call on it in turn."""
+    """An HTTP/1.1 connection is the channel of each of its calls in turn."""
 
     largest_head = 64 * KIB
 

@@ -1,4 +1,7 @@
-"""Just enough HTTP/2 for both ends. It decodes no headers, which in Python would cost more than the rest together."""
+"""This module speaks just enough HTTP/2 for a caller and a gateway.
+
+It decodes no headers, because in Python that would cost more than all the rest.
+"""
 
 import asyncio
 import struct
@@ -14,7 +17,7 @@ END_STREAM = ACK = 1
 END_HEADERS = 4
 MAX_CONCURRENT_STREAMS, INITIAL_WINDOW_SIZE, MAX_HEADER_LIST_SIZE = 3, 4, 6
 CANCEL = 8
-# `:status: 200`, as its place in HPACK's static table.
+# This byte encodes `:status: 200` by its index in HPACK's static table.
 STATUS_200 = b"\x88"
 FRAME = 16 * KIB
 FIRST_WINDOW = 65_535
@@ -22,7 +25,7 @@ WIDE_WINDOW = 1 << 30
 
 
 def literal(text: str) -> bytes:
-    """An HPACK string, with no Huffman coding."""
+    """Returns the text as an HPACK string, with no Huffman coding."""
     if len(text) < 127:
         return bytes([len(text)]) + text.encode()
     length, rest = [127], len(text) - 127
@@ -40,9 +43,9 @@ class Stream:
     def __init__(self, connection: "Http2", number: int) -> None:
         self.connection, self.number = connection, number
         self.largest_head = connection.settings.get(MAX_HEADER_LIST_SIZE, 64 * KIB)
-        # What its window has gained or lost since it opened.
+        # The stream's send window has gained or lost this many bytes since the stream opened.
         self.credit = 0
-        # The head, the pieces of the body, then nothing at the end, or None for a reset.
+        # The queue gets the head, the pieces of the body, and then empty bytes at the end or None for a reset.
         self.received: asyncio.Queue[bytes | None] = asyncio.Queue()
         self.may_send = asyncio.Event()
         self.has_ended = self.is_broken = False
@@ -120,7 +123,7 @@ class Stream:
 
 
 class Http2:
-    """A connection, once its preface has passed. With `accept`, it is the server's end."""
+    """This is an HTTP/2 connection whose preface has passed. Given `accept`, it is the server's end."""
 
     def __init__(
         self,
@@ -133,7 +136,7 @@ class Http2:
         self.streams: dict[int, Stream] = {}
         self.last_number = -1
         self.window, self.unreturned = FIRST_WINDOW, 0
-        # The other end's.
+        # These are the settings that the other end has sent.
         self.settings: dict[int, int] = {}
         self.has_settings = asyncio.Event()
         self.write(SETTINGS, 0, 0, b"".join(struct.pack(">HI", *setting) for setting in settings.items()))
@@ -179,7 +182,7 @@ class Http2:
             stream.may_send.set()
 
     def on_stream(self, kind: int, flags: int, number: int, payload: bytes) -> None:
-        # Only a stream's own window holds the other end back.
+        # The connection's window is kept wide open, so that only a stream's own window holds the other end back.
         self.unreturned += len(payload) if kind == DATA else 0
         if self.unreturned > WIDE_WINDOW // 2:
             self.write(WINDOW_UPDATE, 0, 0, self.unreturned.to_bytes(4))

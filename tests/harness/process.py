@@ -146,7 +146,7 @@ class Process:
         self.child.wait()
 
     def stop(self, how: signal.Signals = signal.SIGINT) -> None:
-        """Sends a signal and waits for the process to end. If it doesn't end, this kills it and fails."""
+        """Sends a signal and waits for the process to end. A process that doesn't end is killed, and the call fails."""
         self.child.send_signal(how)
         try:
             self.child.wait(TIMEOUT)
