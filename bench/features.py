@@ -15,7 +15,7 @@ from functools import partial
 
 from rig import LOAD_CPU, PROXY_CPU
 from rig.call import CHARGE
-from rig.load import Figures, flood, paced, warm_flood, warm_up
+from rig.load import Figures, at_rate, flood, flooded, paced, warm_flood, warm_up
 from rig.options import Options, add_rows, add_timing
 from rig.report import preamble, spread, table
 from rig.rounds import column, interleave, ratios
@@ -25,17 +25,6 @@ from rig.upstream import FastGateway, fast_gateway
 RATE = 500
 LEAST_RESUMED = 0.9
 Trial = Callable[[str, FastGateway, int], Figures]
-
-
-def flooded(settings: Settings, binary: str, upstream: FastGateway, seconds: int) -> Figures:
-    with sidecar(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
-        return warm_flood(server, seconds)
-
-
-def at_rate(settings: Settings, binary: str, upstream: FastGateway, seconds: int) -> Figures:
-    with sidecar(binary, upstream.https, settings, cpu=PROXY_CPU) as server:
-        warm_up(server, connections=16)
-        return paced(server, seconds, RATE)
 
 
 def in_fleet(is_frozen: bool, binary: str, upstream: FastGateway, seconds: int) -> Figures:
@@ -119,8 +108,8 @@ class Row:
     bound: float | None = None
 
 
-USUAL, STEADY = partial(flooded, DEFAULTS), partial(at_rate, DEFAULTS)
-STEADY_NO_FOLDER, HEALTHY_FLEET = partial(at_rate, NO_FOLDER), partial(in_fleet, False)
+USUAL, STEADY = partial(flooded, DEFAULTS), partial(at_rate, RATE, DEFAULTS)
+STEADY_NO_FOLDER, HEALTHY_FLEET = partial(at_rate, RATE, NO_FOLDER), partial(in_fleet, False)
 FEW, MANY = partial(crowded, 64), partial(crowded, 2000)
 FIGURES = {"cpu_us": "CPU per call", "p50_us": "median latency", "p99_us": "p99", "peak_mib": "peak memory"}
 ROWS = {

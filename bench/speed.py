@@ -14,33 +14,21 @@ from functools import partial
 from harness.sidecar import Sidecar
 from rig import PROXY_CPU
 from rig.compare import Bound, Row, report
-from rig.load import Figures, flood, paced, warm_flood, warm_up
+from rig.load import Figures, at_rate, flood, flooded, warm_flood, warm_up
 from rig.options import Options, add_peers, add_rows, add_timing
 from rig.peers import PEERS
 from rig.refusal import nginx_refusing, open_circuit
 from rig.report import preamble
 from rig.rounds import interleave
-from rig.targets import proxy
+from rig.targets import DEFAULTS, proxy
 from rig.upstream import FastGateway, fast_gateway
 
 FIXED_RATE = 1000
 
 
-def over_https(target: str, upstream: FastGateway, seconds: int) -> Figures:
-    with proxy(target, upstream.https, cpu=PROXY_CPU) as server:
-        return warm_flood(server, seconds)
-
-
 def over_http(target: str, upstream: FastGateway, seconds: int) -> Figures:
     with proxy(target, upstream.http, cpu=PROXY_CPU) as server:
         return warm_flood(server, seconds)
-
-
-def at_fixed_rate(target: str, upstream: FastGateway, seconds: int) -> Figures:
-    with proxy(target, upstream.https, cpu=PROXY_CPU) as server:
-        # The warm-up fills the pool, so that two calls that happen to overlap don't wait for a handshake.
-        warm_up(server, connections=16)
-        return paced(server, seconds, FIXED_RATE)
 
 
 def refusing(target: str, upstream: FastGateway, seconds: int) -> Figures:
@@ -57,9 +45,9 @@ def refusing(target: str, upstream: FastGateway, seconds: int) -> Figures:
 
 
 LOADS: dict[str, Callable[[str, FastGateway, int], Figures]] = {
-    "https": over_https,
+    "https": partial(flooded, DEFAULTS),
     "http": over_http,
-    "paced": at_fixed_rate,
+    "paced": partial(at_rate, FIXED_RATE, DEFAULTS),
     "refusal": refusing,
 }
 

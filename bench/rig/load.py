@@ -14,9 +14,10 @@ from collections.abc import Iterator
 
 from harness.process import Server, pinned, program, run
 
-from . import LOAD_CPU
+from . import LOAD_CPU, PROXY_CPU
 from .call import AUTHORIZATION, CHARGE, Call, connect, expect, is_whole, receive
-from .upstream import ANSWER_BYTES, GRPC_PATH, grpc_message
+from .targets import Settings, proxy
+from .upstream import ANSWER_BYTES, GRPC_PATH, FastGateway, grpc_message
 
 Figures = dict[str, float]
 MOST_IN_FLIGHT = 256
@@ -142,6 +143,20 @@ def paced(server: Server, seconds: int, rate: int) -> Figures:
                 connection.sendall(requests[sent])
                 sent += 1
         return {"cpu_us": (server.process.cpu_seconds() - before) / sent * 1e6, **percentiles(latencies)}
+
+
+def flooded(settings: Settings, target: str, upstream: FastGateway, seconds: int) -> Figures:
+    """Starts a target in front of the HTTPS gateway, and measures it at full speed."""
+    with proxy(target, upstream.https, settings, cpu=PROXY_CPU) as server:
+        return warm_flood(server, seconds)
+
+
+def at_rate(rate: int, settings: Settings, target: str, upstream: FastGateway, seconds: int) -> Figures:
+    """Starts a target in front of the HTTPS gateway, and measures it at `rate` calls a second."""
+    with proxy(target, upstream.https, settings, cpu=PROXY_CPU) as server:
+        # The warm-up fills the pool, so that two calls that happen to overlap don't wait for a handshake.
+        warm_up(server, connections=16)
+        return paced(server, seconds, rate)
 
 
 def percentiles(latencies_us: list[float]) -> Figures:

@@ -44,6 +44,10 @@ class Stack:
         ports = {"listen": self._listen, "admin_listen": self._admin}
         self.sidecar = Sidecar.start(self._sandbox, self._binary, self._config, env=env or {}, **ports)
 
+    def restart_sidecar(self, env):
+        self.sidecar.process.stop()
+        self.start_sidecar(env)
+
     def start(self, routes=ROUTES, env=None):
         self.configure(routes)
         self.start_sidecar(env)

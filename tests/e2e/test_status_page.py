@@ -122,10 +122,6 @@ def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(st
     note, card = stack.page.locator("#journal"), stack.card("charge")
     on_disk = {"BREAKERD_STATE_DIR": str(tmp_path / "journal")}
 
-    def restart(env):
-        stack.sidecar.process.stop()
-        stack.start_sidecar(env)
-
     stack.page.set_viewport_size(PHONE)
     stack.open(env=on_disk)
     expect(note).to_be_hidden()
@@ -133,7 +129,7 @@ def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(st
     expect(note).to_have_text("2 writes are in doubt.")
 
     reason = '<img src=x onerror="console.log(1)"> &amp; ' + "W" * 100
-    http("POST", f"{stack.url}internal/circuit-breaker/charge/force-open", params={"reason": reason}).raise_for_status()
+    stack.control("charge", "force-open", reason=reason)
     expect(card.locator(".reason")).to_contain_text(reason)
     assert stack.page.locator("img").count() == 0
     assert stack.page.locator("html").evaluate("box => box.scrollWidth <= box.clientWidth")
@@ -148,11 +144,11 @@ def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(st
     damaged = bytearray(log.read_bytes())
     damaged[len(damaged) // 3] ^= 0xFF
     log.write_bytes(damaged)
-    restart(on_disk)
+    stack.restart_sidecar(on_disk)
     expect(note).to_contain_text("The journal has a gap")
 
     (tmp_path / "a-file").touch()
-    restart(
+    stack.restart_sidecar(
         {"XDG_STATE_HOME": str(tmp_path / "a-file"), "BREAKERD_FLEET_URL": f"redis://{sandbox.reserve_port().address}"}
     )
     expect(note).to_have_text(re.compile(r"^The journal is only in memory: .+\. The fleet can't be reached\.$"))
@@ -249,7 +245,7 @@ def test_among_many_routes_an_open_one_comes_first_and_any_can_be_found(stack):
     names = stack.page.get_by_role("article").get_by_role("heading")
     expect(names).to_have_count(101)
     expect(stack.card("charge")).to_have_count(0)
-    http("POST", f"{stack.url}internal/circuit-breaker/r99/force-open").raise_for_status()
+    stack.control("r99", "force-open")
     expect(names.first).to_have_text("r99")
     expect(names).to_contain_text(["r99", "r1", "r2", "r10"])
     stack.page.get_by_role("searchbox").fill("R98")

@@ -67,8 +67,7 @@ def test_a_page_opened_after_an_outage_and_a_restart_has_its_start_cause_end_cos
     stack.control("charge", "force-open")
     statuses += stack.charge(12)
     stack.control("charge", "reset")
-    stack.sidecar.process.stop()
-    stack.start_sidecar(on_disk)
+    stack.restart_sidecar(on_disk)
     failed, refused = statuses.count(500), statuses.count(503)
     [outage] = http("GET", f"{stack.url}internal/outages").json()["outages"]
 
@@ -208,8 +207,7 @@ def test_it_says_that_the_sidecar_restarted_also_on_a_page_opened_later(stack, t
         stack.page.reload()
 
     expect(notice).to_be_visible()
-    stack.sidecar.process.stop()
-    stack.start_sidecar({"BREAKERD_STATE_DIR": "off"})
+    stack.restart_sidecar({"BREAKERD_STATE_DIR": "off"})
     expect(notice).to_contain_text(re.compile(f"restarted at {STAMP}. It has no state folder"))
     allow_failed_requests(stack, "net::ERR_")
 
