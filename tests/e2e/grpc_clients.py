@@ -45,7 +45,7 @@ class GrpcClient(Driver):
         return event["message"]
 
     def result(self):
-        """Returns the remaining `messages`, the `code`, `details`, `headers` and `trailers`, and the snippet's `fate`."""
+        """Returns the unread `messages`, `code`, `details`, `headers` and `trailers`, and the snippet's `fate`."""
         messages = []
         while "message" in (event := self.event()):
             messages.append(event["message"])
