@@ -1,10 +1,10 @@
-//! The comparison as stacked bars, in SVG.
+//! Draws the comparison of breakers as an SVG chart of stacked bars.
 
-use super::{JUDGES, Mean};
+use super::{BREAKERS, Mean};
 
 const LEFT: f64 = 230.0;
 const WIDTH: f64 = 480.0;
-/// Longer bars are cut here, and their figures tell the rest.
+/// The number of calls at which a bar is cut short. Its label still gives the full figures.
 const MOST: f64 = 8000.0;
 const BAR: usize = 13;
 const GROUP: usize = 3 * BAR + 10;
@@ -24,18 +24,18 @@ pub fn draw(rows: &[(String, [Mean; 3])]) -> String {
     for (group, (name, means)) in rows.iter().enumerate() {
         let top = 55 + group * GROUP;
         svg += &format!("<text x=\"10\" y=\"{}\" font-size=\"12\">{name}</text>\n", top + BAR + 10);
-        for (index, (judge, mean)) in JUDGES.iter().zip(means).enumerate() {
-            svg += &bar(judge, mean, top + index * BAR, if index == 0 { "bold" } else { "normal" });
+        for (index, (breaker, mean)) in BREAKERS.iter().zip(means).enumerate() {
+            svg += &bar(breaker, mean, top + index * BAR, if index == 0 { "bold" } else { "normal" });
         }
     }
     svg + "</svg>\n"
 }
 
-fn bar(judge: &str, mean: &Mean, top: usize, weight: &str) -> String {
+fn bar(breaker: &str, mean: &Mean, top: usize, weight: &str) -> String {
     let length = |calls: f64| calls.min(MOST) / MOST * WIDTH;
     let (doomed, both, baseline) = (length(mean.doomed), length(mean.doomed + mean.refused), top + 10);
     format!(
-        r#"<g font-weight="{weight}"><text x="{}" y="{baseline}" text-anchor="end">{judge}</text><rect x="{LEFT}" y="{top}" width="{both:.1}" height="11" fill="{REFUSED}"/><rect x="{LEFT}" y="{top}" width="{doomed:.1}" height="11" fill="{DOOMED}"/><text x="{:.1}" y="{baseline}">{}</text></g>
+        r#"<g font-weight="{weight}"><text x="{}" y="{baseline}" text-anchor="end">{breaker}</text><rect x="{LEFT}" y="{top}" width="{both:.1}" height="11" fill="{REFUSED}"/><rect x="{LEFT}" y="{top}" width="{doomed:.1}" height="11" fill="{DOOMED}"/><text x="{:.1}" y="{baseline}">{}</text></g>
 "#,
         LEFT - 6.0,
         LEFT + both + 5.0,

@@ -1,9 +1,9 @@
-//! The incidents of `bench/run drill`, for one replica and for fleets.
+//! Simulates the incidents of `bench/run drill`, for one replica and for fleets.
 
 use std::time::Duration;
 
 use breakerd::policy::incident::{Incident, Trouble, Usual};
-use breakerd::policy::simulation::{Link, Setup};
+use breakerd::policy::simulation::{Network, Setup};
 
 use super::{Mean, header, row};
 
@@ -42,7 +42,7 @@ pub fn alone() {
 }
 
 pub fn fleets() {
-    let (good, bad) = (Link::default(), Link { delay: Duration::from_millis(100), loss: 0.2, gone_from: None });
+    let (good, bad) = (Network::default(), Network { delay: Duration::from_millis(100), loss: 0.2, gone_from: None });
     let rows = [
         ("20 separate replicas", 20, None),
         ("a fleet of 3", 3, Some(good)),
@@ -51,17 +51,19 @@ pub fn fleets() {
         ("the same, 100 ms late and a fifth lost", 20, Some(bad)),
         ("a fleet of 50", 50, Some(good)),
     ];
-    table(rows.map(|(name, replicas, link)| (name, Usual::default(), Setup { replicas, link, ..Setup::default() })));
+    table(
+        rows.map(|(name, replicas, network)| (name, Usual::default(), Setup { replicas, network, ..Setup::default() })),
+    );
 }
 
-/// What 200 replicas ask of the store while the gateway is well.
+/// Prints the load that 200 replicas put on Valkey while the gateway is healthy.
 pub fn store() {
     const SECONDS: f64 = 300.0;
     header(&["1,000 calls a second", "exchanges a second", "values published a second"]);
     for (name, errors) in [("no errors", 0.0), ("0.1% errors", 0.001), ("1% errors", 0.01)] {
         let usual = Usual { rate: 1000.0, errors, ..Usual::default() };
         let incident = Incident { usual, trouble: Trouble::None, before: SECONDS, lasts: 0.0, after: 0.0 };
-        let outcomes = incident.play(&Setup { replicas: 200, link: Some(Link::default()), ..Setup::default() });
-        row(name, [outcomes.exchanges, outcomes.published].map(|count| format!("{:.1}", count as f64 / SECONDS)));
+        let simulated = incident.play(&Setup { replicas: 200, network: Some(Network::default()), ..Setup::default() });
+        row(name, [simulated.rounds, simulated.published].map(|count| format!("{:.1}", count as f64 / SECONDS)));
     }
 }

@@ -1,7 +1,7 @@
-//! Breakers compared on made-up incidents, on a virtual clock: `cargo bench --bench incidents [-- SECTION...]`.
+//! Compares breakers on simulated incidents, on a virtual clock: `cargo bench --bench incidents [-- SECTION...]`.
 //!
-//! The sections are `drill`, `fleet`, `store`, `kinds`, `rates`, `latencies`, `errors`, `healthy` and `defaults`.
-//! `chart` redraws the docs' chart.
+//! The sections are `drill`, `fleet`, `store`, `kinds`, `rates`, `latencies`, `errors`, `healthy` and `defaults`. The
+//! word `chart` redraws `docs/incidents.svg`.
 
 mod chart;
 mod drill;
@@ -16,7 +16,7 @@ use breakerd::policy::simulation::Setup;
 use windowed::Windowed;
 
 const SEEDS: u64 = 100;
-const JUDGES: [&str; 3] = ["breakerd", "textbook", "windowed"];
+const BREAKERS: [&str; 3] = ["breakerd", "textbook", "windowed"];
 
 fn main() -> std::io::Result<()> {
     let asked: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
@@ -38,13 +38,14 @@ fn main() -> std::io::Result<()> {
         section();
     }
     if asked.iter().any(|word| word == "chart") {
-        let rows: Vec<_> = kinds().into_iter().map(|(name, incident)| (name, all_judges(incident, SEEDS))).collect();
+        let rows: Vec<_> = kinds().into_iter().map(|(name, incident)| (name, all_breakers(incident, SEEDS))).collect();
         std::fs::write("docs/incidents.svg", chart::draw(&rows))?;
     }
     Ok(())
 }
 
-/// Long enough before for any breaker to have learned the route, and after for any to have closed.
+/// Returns an incident with enough healthy time before it for any breaker to learn the route, and enough after it for
+/// any breaker to close.
 fn incident(usual: Usual, trouble: Trouble, lasts: f64) -> Incident {
     Incident { usual, trouble, before: (300.0 / usual.rate).max(20.0), lasts, after: (30.0 / usual.rate).max(90.0) }
 }
@@ -67,7 +68,7 @@ fn kinds() -> Vec<(String, Incident)> {
     kinds
 }
 
-/// The same three incidents under each kind of usual traffic.
+/// Prints the cost of the same three incidents under each kind of usual traffic.
 fn vary(heading: &str, usuals: &[(&str, Usual)]) {
     let troubles = [("down", Trouble::Failing(1.0)), ("hang", Trouble::Hanging), ("50% fail", Trouble::Failing(0.5))];
     let rows = usuals.iter().flat_map(|&(name, usual)| {
@@ -95,13 +96,14 @@ fn errors() {
 }
 
 fn compare(heading: &str, rows: Vec<(String, Incident)>) {
-    header(&[&[heading], &JUDGES[..]].concat());
+    header(&[&[heading], &BREAKERS[..]].concat());
     for (name, incident) in rows {
         let seeds = if incident.usual.rate > 100.0 { SEEDS / 5 } else { SEEDS };
-        row(&name, all_judges(incident, seeds).map(Mean::pair));
+        row(&name, all_breakers(incident, seeds).map(Mean::pair));
     }
 }
 
+/// Prints how often each breaker opens on routes that have no incident.
 fn healthy() {
     const DAYS: u64 = 5;
     let usual = Usual::default();
@@ -114,14 +116,14 @@ fn healthy() {
         ("one call in ten takes 5 s", Usual { slow_share: 0.1, ..usual }),
         ("the same at 1 a second", Usual { slow_share: 0.1, rate: 1.0, ..usual }),
     ];
-    header(&[&["false openings a day"], &JUDGES[..]].concat());
+    header(&[&["false openings a day"], &BREAKERS[..]].concat());
     for (name, usual) in routes {
         let day = Incident { usual, trouble: Trouble::None, before: 86_400.0, lasts: 0.0, after: 0.0 };
-        row(name, all_judges(day, DAYS).map(|mean| format!("{:.1}", mean.openings)));
+        row(name, all_breakers(day, DAYS).map(|mean| format!("{:.1}", mean.openings)));
     }
 }
 
-/// Each of the fixed defaults against its neighbours, on the incidents that it decides.
+/// Compares each fixed default setting with nearby values, on the incidents where those settings matter.
 fn defaults() {
     let (usual, base) = (Usual::default(), Settings::default);
     let quiet = Usual { rate: 3.0, ..usual };
@@ -157,8 +159,8 @@ fn breakerd(incident: Incident, settings: Settings, seed: u64) -> Cost {
     incident.play(&Setup { settings, seed, ..Setup::default() }).total()
 }
 
-/// In the order of [`JUDGES`], on the same calls.
-fn all_judges(incident: Incident, seeds: u64) -> [Mean; 3] {
+/// Plays the same calls through each breaker, and returns the mean costs in the order of [`BREAKERS`].
+fn all_breakers(incident: Incident, seeds: u64) -> [Mean; 3] {
     let textbook = Settings {
         consecutive_failures: Auto::Exactly(5),
         failure_rate: None,
@@ -173,7 +175,7 @@ fn all_judges(incident: Incident, seeds: u64) -> [Mean; 3] {
     ]
 }
 
-/// A mean and not a median, so that a rare, costly mistake shows.
+/// A cost averaged over several seeds. It is a mean and not a median, so that a rare but costly mistake shows.
 #[derive(Clone, Copy)]
 struct Mean {
     doomed: f64,
@@ -183,12 +185,12 @@ struct Mean {
 
 impl Mean {
     fn of(seeds: u64, cost: impl Fn(u64) -> Cost) -> Self {
-        let mut sum = Cost::default();
-        (1..=seeds).for_each(|seed| sum += cost(seed));
+        let sum = Cost::combined(&(1..=seeds).map(cost).collect::<Vec<_>>(), |sum| sum);
         let [doomed, refused, openings] = [sum.doomed, sum.refused, sum.openings].map(|sum| sum as f64 / seeds as f64);
         Self { doomed, refused, openings }
     }
 
+    /// Formats the cost as "doomed/refused".
     fn pair(self) -> String {
         format!("{:.0}/{:.0}", self.doomed, self.refused)
     }

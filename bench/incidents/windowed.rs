@@ -1,11 +1,12 @@
-//! The usual windowed breaker of libraries: 50% of the last 100 calls opens it for 60 s, and 10 probes decide.
+//! The windowed breaker that libraries usually offer, for comparison. It opens for 60 s when half of the last 100 calls
+//! have failed, and then 10 probes decide whether it closes.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use breakerd::policy::Moment;
 use breakerd::policy::health::CallOutcome;
-use breakerd::policy::replay::Judge;
+use breakerd::policy::replay::AnyBreaker;
 
 const WINDOW: usize = 100;
 const PROBES: usize = 10;
@@ -13,15 +14,16 @@ const COOLDOWN: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Windowed {
-    /// `None` while closed. Once it has passed, the circuit is half open.
+    /// When the cooldown ends and the circuit becomes half open. This is `None` while the circuit is closed.
     open_until: Option<Moment>,
     probes_sent: usize,
     failed: VecDeque<bool>,
+    /// A count of the changes of state. A call's permit is this number, so that stale results can be ignored.
     generation: u64,
     openings: u64,
 }
 
-impl Judge for Windowed {
+impl AnyBreaker for Windowed {
     type CircuitPermit = u64;
 
     fn admit(&mut self, now: Moment) -> Option<u64> {

@@ -1,108 +1,111 @@
-//! A route's limit on calls in flight. Calls that hang give up their places, so that they can't outlast an outage.
+//! A route's limit on calls in flight.
+//!
+//! A plain limit would fill up with hung calls in an outage, and stay full after the gateway recovered, until they
+//! timed out. So this one tracks how long calls have waited. A call is *overdue* when it has waited far longer than the
+//! route's quickest recent response, and *hung* when a later call has had a good response meanwhile. Hung calls no
+//! longer count against `max_in_flight`. To find out whether overdue calls are hung, a full route lets one *trial* call
+//! a second go out.
 
 use std::collections::VecDeque;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Moment;
 
 pub const DEFAULT_MAX_IN_FLIGHT: u32 = 512;
-/// A call is overdue after this long, and after four times the route's quickest recent answer.
-const SHORTEST_HANG: Duration = Duration::from_secs(2);
-const FAR_BEYOND: u32 = 4;
-/// The quickest answer doubles in 200 slower ones.
-const FADE: f64 = 1.00347;
-/// While every place is taken and nothing is answered, this is how often a call goes out to test the gateway.
+/// No call is overdue before it has waited this long.
+const SOONEST_OVERDUE: Duration = Duration::from_secs(2);
+/// A call is overdue only after this many times the route's quickest recent latency.
+const OVERDUE_FACTOR: u32 = 4;
+/// Each slower response multiplies the remembered quickest latency by this factor, which doubles it in 200 responses.
+const QUICKEST_GROWTH: f64 = 1.00347;
+/// The interval between trial calls, while the route is full and has overdue calls.
 const TRIAL_EVERY: Duration = Duration::from_secs(1);
-/// A route may hold this many of the shared places for each that is free, so that the others always find some.
-const SHARE: usize = 8;
-/// Places beyond `max_connections`, for calls that go out past hung ones. Trials leave half of them for the recovery.
+/// A route may hold this many of the shared permits for each that is still free. It thus uses at most 8/9 of
+/// `max_connections`, so that a hung route can't starve the others.
+const PERMITS_PER_FREE: usize = 8;
+/// How many permits exist beyond `max_connections`, for calls that go out past overdue ones. Trials may use only half
+/// of them, which leaves the rest for real traffic once the gateway recovers.
 pub const SPARE: usize = 32;
-/// An overdue call may be only slow, and cutting it off puts a payment in doubt. So one whose caller waits is cut off
-/// only for a trial, once nothing has been answered for this many times as long as makes a call overdue.
-const SILENT_FOR: u32 = 4;
+/// A call whose caller still waits is cut off only to make room for a trial, and only once there has been no good
+/// response for this many times the overdue limit. The call may merely be slow, and cutting it off puts a payment in
+/// doubt.
+const CUT_OFF_FACTOR: u32 = 4;
 
-/// The places that all routes draw on: one for each of `max_connections`.
+/// A snapshot of the permits that all routes share. There is one for each of `max_connections`.
 #[derive(Clone, Copy, Debug)]
 pub struct Shared {
     pub free: usize,
-    /// The same, with the spare ones.
+    /// How many permits are free if the [`SPARE`] ones are included.
     pub free_or_spare: usize,
+    /// Whether other routes need some of the permits. A route that is alone may take them all.
     pub has_other_routes: bool,
 }
 
 impl Shared {
     pub fn of(used: usize, limit: usize, spare: usize, has_other_routes: bool) -> Self {
-        Self {
-            free: limit.saturating_sub(used),
-            free_or_spare: limit.saturating_add(spare).saturating_sub(used),
-            has_other_routes,
-        }
+        let free_or_spare = limit.saturating_add(spare).saturating_sub(used);
+        Self { free: limit.saturating_sub(used), free_or_spare, has_other_routes }
     }
 }
 
-/// What the limiter knows of a call that is waiting for the upstream.
+/// The limiter's handle on a call that is waiting for the upstream.
 pub trait Waiter {
+    /// Returns whether the call's caller has left.
     fn is_abandoned(&self) -> bool;
-    /// Ends its wait before its `timeout`.
+    /// Makes the call stop waiting before its `timeout`.
     fn cut_off(&self);
-    /// Has it drop the copy of its request that it keeps for another attempt.
+    /// Makes the call drop the copy of its request body that it keeps for another attempt.
     fn release_body(&self);
 }
 
 /// A waiter that the limiter shares with its call, which may run on another thread.
 pub type SharedWaiter = Arc<dyn Waiter + Send + Sync>;
 
-impl<W: Waiter + ?Sized> Waiter for Arc<W> {
-    fn is_abandoned(&self) -> bool {
-        W::is_abandoned(self)
-    }
-
-    fn cut_off(&self) {
-        W::cut_off(self);
-    }
-
-    fn release_body(&self) {
-        W::release_body(self);
-    }
-}
-
-/// A call's place. It can't be copied, so it is released once.
+/// A call's permission to be in flight. It can't be copied, so it is released only once.
 #[derive(Debug)]
 pub struct ConcurrencyPermit {
     admitted: Moment,
-    /// The number of its entry, while it waits.
+    /// The number of the call's entry in the limiter's `waits`, while it is waiting for the upstream.
     wait: Option<u64>,
 }
 
-struct Wait<W> {
+struct WaitingCall<W> {
     number: u64,
     since: Moment,
     waiter: W,
 }
 
+/// One route's limit on calls in flight. `W` is a pointer to a [`Waiter`].
+///
+/// For each call, use [`admit`](Self::admit) first and [`release`](Self::release) last. The call counts as waiting for
+/// the upstream from its admission. In between, use [`stop_waiting`](Self::stop_waiting) whenever that stops being so,
+/// and [`start_waiting`](Self::start_waiting) or [`send_late`](Self::send_late) when it is so again.
 pub struct Limiter<W> {
     max_in_flight: usize,
     in_flight: usize,
-    /// Oldest first.
-    waits: VecDeque<Wait<W>>,
+    /// The calls that are waiting for the upstream, oldest first.
+    waits: VecDeque<WaitingCall<W>>,
     next_number: u64,
-    /// When the latest call to get a good answer was admitted.
+    /// The latest admission time of any call that got a good response.
     healthy_at: Moment,
-    latest_answer: Moment,
+    /// When a call with a good response last finished.
+    latest_response: Moment,
+    /// The latency of the quickest recent good response.
     quickest: Option<Duration>,
     next_trial: Moment,
 }
 
-/// How a call gets a place.
+/// What it takes to admit one more call.
 #[derive(Default)]
-struct Plan {
+struct AdmitPlan {
     is_trial: bool,
-    /// The index of the wait that has to end for it.
+    /// The index in `waits` of the call that must be cut off to make room, if any.
     cut_off: Option<usize>,
 }
 
-impl<W: Waiter> Limiter<W> {
+impl<W: Deref<Target: Waiter>> Limiter<W> {
     pub fn new(max_in_flight: u32) -> Self {
         Self {
             max_in_flight: max_in_flight as usize,
@@ -110,7 +113,7 @@ impl<W: Waiter> Limiter<W> {
             waits: VecDeque::new(),
             next_number: 0,
             healthy_at: Moment::ZERO,
-            latest_answer: Moment::ZERO,
+            latest_response: Moment::ZERO,
             quickest: None,
             next_trial: Moment::ZERO,
         }
@@ -128,10 +131,12 @@ impl<W: Waiter> Limiter<W> {
         self.waits.front().map(|wait| now.saturating_sub(wait.since))
     }
 
+    /// Returns whether [`Self::admit`] would admit a call now.
     pub fn has_place(&self, shared: Shared, now: Moment) -> bool {
         self.plan(shared, now).is_some()
     }
 
+    /// Returns a permit, or `None` if the route is full. It may cut off an overdue call to make room.
     pub fn admit(&mut self, waiter: W, shared: Shared, now: Moment) -> Option<ConcurrencyPermit> {
         let plan = self.plan(shared, now)?;
         if plan.is_trial {
@@ -141,100 +146,115 @@ impl<W: Waiter> Limiter<W> {
             wait.waiter.cut_off();
         }
         self.in_flight += 1;
-        let mut concurrency_permit = ConcurrencyPermit { admitted: now, wait: None };
-        self.start_waiting(&mut concurrency_permit, waiter, now);
-        Some(concurrency_permit)
+        let mut permit = ConcurrencyPermit { admitted: now, wait: None };
+        self.start_waiting(&mut permit, waiter, now);
+        Some(permit)
     }
 
-    /// For a call whose answer has begun, and has gone silent.
-    pub fn start_waiting(&mut self, concurrency_permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
-        self.stop_waiting(concurrency_permit);
-        // Workers read the clock before they take the lock.
+    /// Records that the call is waiting for the upstream from `now`, as when its response stops partway.
+    pub fn start_waiting(&mut self, permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
+        self.stop_waiting(permit);
+        // Workers read the clock before they take the lock, so `now` may be out of order. The list must stay sorted.
         let since = self.waits.back().map_or(now, |latest| latest.since.max(now));
-        self.waits.push_back(Wait { number: self.next_number, since, waiter });
-        concurrency_permit.wait = Some(self.next_number);
+        self.waits.push_back(WaitingCall { number: self.next_number, since, waiter });
+        permit.wait = Some(self.next_number);
         self.next_number += 1;
     }
 
-    /// For a call that kept its place while it waited to be sent.
-    pub fn send_late(&mut self, concurrency_permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
-        concurrency_permit.admitted = now;
-        self.start_waiting(concurrency_permit, waiter, now);
+    /// Restarts the timing of a call that held its permit while it waited to be sent.
+    pub fn send_late(&mut self, permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
+        permit.admitted = now;
+        self.start_waiting(permit, waiter, now);
     }
 
-    pub fn stop_waiting(&mut self, concurrency_permit: &mut ConcurrencyPermit) {
-        if let Some(Ok(index)) =
-            concurrency_permit.wait.take().map(|own| self.waits.binary_search_by_key(&own, |wait| wait.number))
-        {
+    /// Records that the call isn't waiting for the upstream, so that it can't become overdue.
+    pub fn stop_waiting(&mut self, permit: &mut ConcurrencyPermit) {
+        let Some(number) = permit.wait.take() else { return };
+        if let Ok(index) = self.waits.binary_search_by_key(&number, |wait| wait.number) {
             self.waits.remove(index);
         }
     }
 
-    pub fn release(&mut self, mut concurrency_permit: ConcurrencyPermit, was_answered_well: bool, now: Moment) {
-        self.stop_waiting(&mut concurrency_permit);
+    /// Takes back a finished call's permit. A good response is one that came from the gateway and was no failure.
+    pub fn release(&mut self, mut permit: ConcurrencyPermit, had_good_response: bool, now: Moment) {
+        self.stop_waiting(&mut permit);
         self.in_flight -= 1;
-        if was_answered_well {
-            let latency = now.saturating_sub(concurrency_permit.admitted);
-            self.healthy_at = self.healthy_at.max(concurrency_permit.admitted);
-            self.latest_answer = now;
-            self.quickest = Some(self.quickest.map_or(latency, |quickest| latency.min(quickest.mul_f64(FADE))));
+        if had_good_response {
+            let latency = now.saturating_sub(permit.admitted);
+            self.healthy_at = self.healthy_at.max(permit.admitted);
+            self.latest_response = now;
+            self.quickest =
+                Some(self.quickest.map_or(latency, |quickest| latency.min(quickest.mul_f64(QUICKEST_GROWTH))));
         }
     }
 
-    /// Whether the call is left over from a hang that has ended, so that its failure says nothing about the present:
-    /// calls are answered, and none has hung for half as long as it has waited.
-    pub fn is_left_over(&self, concurrency_permit: &ConcurrencyPermit, now: Moment) -> bool {
-        let latest_hang =
-            self.overdue(now).checked_sub(1).map_or(concurrency_permit.admitted, |index| self.waits[index].since);
-        let healthy_for = self.healthy_at.saturating_sub(latest_hang.max(concurrency_permit.admitted));
-        healthy_for > (now.saturating_sub(concurrency_permit.admitted) / 2).max(self.patience() + TRIAL_EVERY)
+    /// Returns whether the call is left over from a hang that has ended, so that its failure says nothing about the
+    /// present. That is so if calls have had good responses, and none has become overdue, for half as long as it has
+    /// waited.
+    pub fn is_left_over(&self, permit: &ConcurrencyPermit, now: Moment) -> bool {
+        let latest_hang = self.overdue(now).checked_sub(1).map_or(permit.admitted, |index| self.waits[index].since);
+        let healthy_for = self.healthy_at.saturating_sub(latest_hang.max(permit.admitted));
+        healthy_for > (now.saturating_sub(permit.admitted) / 2).max(self.overdue_after() + TRIAL_EVERY)
     }
 
-    /// Takes back the memory that overdue calls hold, as far as that leaves no further caller in doubt.
+    /// Frees the memory that overdue calls hold. Those whose callers have left are cut off. The others only drop their
+    /// copies of the request body, since cutting them off would leave a caller in doubt.
     pub fn release_bodies(&self, now: Moment) {
-        for Wait { waiter, .. } in self.waits.range(..self.overdue(now)) {
+        for WaitingCall { waiter, .. } in self.waits.range(..self.overdue(now)) {
             if waiter.is_abandoned() { waiter.cut_off() } else { waiter.release_body() }
         }
     }
 
-    fn plan(&self, shared: Shared, now: Moment) -> Option<Plan> {
-        let has_share =
-            if shared.has_other_routes { self.in_flight < shared.free.saturating_mul(SHARE) } else { shared.free > 0 };
+    /// Returns how one more call can be admitted, or `None` if it can't.
+    fn plan(&self, shared: Shared, now: Moment) -> Option<AdmitPlan> {
+        let has_share = if shared.has_other_routes {
+            self.in_flight < shared.free.saturating_mul(PERMITS_PER_FREE)
+        } else {
+            shared.free > 0
+        };
         if has_share && self.in_flight < self.max_in_flight {
-            return Some(Plan::default());
+            return Some(AdmitPlan::default());
         }
-        // An overdue call that a later one has overtaken is hung, and no load on a gateway that is answering.
+        // Hung calls put no load on a gateway that is responding to later ones, so they don't count.
         let overdue = self.overdue(now);
         let hung = overdue.min(self.waits.partition_point(|wait| wait.since < self.healthy_at));
-        let without = |calls: usize, is_trial| {
-            if calls == 0 || self.in_flight - calls >= self.max_in_flight {
-                return None;
-            }
-            // An abandoned call is in doubt already.
-            let abandoned = || self.waits.range(..calls).position(|wait| wait.waiter.is_abandoned());
-            let cut_off = match if has_share { None } else { abandoned() } {
-                Some(abandoned) => Some(abandoned),
-                None if has_share || shared.free_or_spare > if is_trial { SPARE / 2 } else { 0 } => None,
-                None if is_trial
-                    && now >= self.latest_answer.max(self.waits[0].since) + SILENT_FOR * self.patience() =>
-                {
-                    Some(0)
-                }
-                None => return None,
-            };
-            Some(Plan { is_trial, cut_off })
-        };
-        without(hung, false).or_else(|| without(overdue, true).filter(|_| now >= self.next_trial))
+        let trial = || self.plan_past(overdue, true, has_share, shared, now).filter(|_| now >= self.next_trial);
+        self.plan_past(hung, false, has_share, shared, now).or_else(trial)
     }
 
-    /// How many of the waits are.
+    /// Returns how a call can be admitted if the oldest `calls` waiting calls don't count against `max_in_flight`.
+    /// `has_share` tells whether the route may take another of the shared permits.
+    fn plan_past(
+        &self,
+        calls: usize,
+        is_trial: bool,
+        has_share: bool,
+        shared: Shared,
+        now: Moment,
+    ) -> Option<AdmitPlan> {
+        if calls == 0 || self.in_flight - calls >= self.max_in_flight {
+            return None;
+        }
+        // A call whose caller has left is in doubt already, so it is the first to be cut off.
+        let abandoned = || self.waits.range(..calls).position(|wait| wait.waiter.is_abandoned());
+        let cut_off = if has_share { None } else { abandoned() };
+        let kept_spare = if is_trial { SPARE / 2 } else { 0 };
+        if has_share || cut_off.is_some() || shared.free_or_spare > kept_spare {
+            return Some(AdmitPlan { is_trial, cut_off });
+        }
+        let may_cut_off_at = self.latest_response.max(self.waits[0].since) + CUT_OFF_FACTOR * self.overdue_after();
+        (is_trial && now >= may_cut_off_at).then_some(AdmitPlan { is_trial, cut_off: Some(0) })
+    }
+
+    /// Returns how many of the waiting calls are overdue.
     pub fn overdue(&self, now: Moment) -> usize {
-        let patience = self.patience();
-        self.waits.partition_point(|wait| wait.since + patience <= now)
+        let overdue_after = self.overdue_after();
+        self.waits.partition_point(|wait| wait.since + overdue_after <= now)
     }
 
-    fn patience(&self) -> Duration {
-        self.quickest.map_or(SHORTEST_HANG, |quickest| (quickest * FAR_BEYOND).max(SHORTEST_HANG))
+    /// Returns how long a call must wait to be overdue.
+    fn overdue_after(&self) -> Duration {
+        self.quickest.map_or(SOONEST_OVERDUE, |quickest| (quickest * OVERDUE_FACTOR).max(SOONEST_OVERDUE))
     }
 }
 
@@ -265,12 +285,12 @@ mod tests {
         let (mut limiter, mut calls, mut refused) = (Limiter::new(128), Vec::new(), 0);
         for step in 0..3000 {
             let now = Duration::from_millis(10) * step;
-            for (_, concurrency_permit) in calls.extract_if(.., |(ends, _)| *ends <= now) {
-                limiter.release(concurrency_permit, true, now);
+            for (_, permit) in calls.extract_if(.., |(ends, _)| *ends <= now) {
+                limiter.release(permit, true, now);
             }
             let takes = Duration::from_millis(if step.is_multiple_of(2) { slow } else { 50 });
-            match limiter.admit(Awaited, Shared::of(calls.len(), 256, SPARE, true), now) {
-                Some(concurrency_permit) => calls.push((now + takes, concurrency_permit)),
+            match limiter.admit(&Awaited, Shared::of(calls.len(), 256, SPARE, true), now) {
+                Some(permit) => calls.push((now + takes, permit)),
                 None => refused += 1,
             }
         }

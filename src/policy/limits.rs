@@ -1,10 +1,11 @@
-//! How memory and descriptors are shared out.
+//! How the memory for request bodies and the process's file descriptors are shared out.
 
 use super::limiter::SPARE;
 
-/// Whether a request's body may grow to `size` while `others` bytes are held for other requests.
+/// Returns whether a request's body may grow to `size` bytes while other requests hold `others` bytes.
 ///
-/// A body must leave room for sixteen of its own size, or an eighth of the whole, so large ones can't starve small.
+/// A body must leave room for sixteen more of its size, or an eighth of `max_buffered` if that is less, so that large
+/// uploads can't starve small calls.
 pub fn body_fits(size: usize, others: usize, max_buffered: usize) -> bool {
     let to_leave = size.saturating_mul(16).min(max_buffered / 8);
     others.saturating_add(size).saturating_add(to_leave) <= max_buffered
@@ -13,21 +14,25 @@ pub fn body_fits(size: usize, others: usize, max_buffered: usize) -> bool {
 /// How many connections of each kind the descriptor limit has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ConnectionLimits {
-    /// Callers' connections, and as many calls in flight, each with a descriptor for its upstream.
+    /// The most connections from callers. As many calls may be in flight, each with a descriptor for its upstream.
     pub callers: usize,
-    /// Connections past that limit, which stay for one call or its refusal.
+    /// The most connections accepted beyond `callers`. Each stays only for one call or its refusal.
     pub overflow: usize,
+    /// The most connections to the admin API.
     pub admin: usize,
-    /// Calls beyond `callers`, that go out past hung ones.
+    /// The most calls in flight beyond `callers`, which are let out past overdue calls.
     pub spare: usize,
 }
 
 impl ConnectionLimits {
     pub const MOST_OVERFLOW: usize = 256;
 
+    /// Divides the process's limit of `descriptors` among the kinds of connection.
     pub fn within(descriptors: usize, max_connections: usize, workers: usize, listeners: usize) -> Self {
-        let (overflow, admin) = ((descriptors / 16).clamp(2, Self::MOST_OVERFLOW), (descriptors / 16).clamp(2, 64));
-        // The standard streams, signals, logs, files being reloaded, name look-ups, and each runtime's own.
+        let overflow = (descriptors / 16).clamp(2, Self::MOST_OVERFLOW);
+        let admin = (descriptors / 16).clamp(2, 64);
+        // breakerd itself needs descriptors for the standard streams, signals, logs, reloads, name look-ups and each
+        // worker's runtime.
         let own = 20 + 4 * workers + listeners;
         let spare = (descriptors / 128).min(SPARE);
         let callers = descriptors.saturating_sub(own + overflow + admin + spare) / 2;

@@ -1,68 +1,84 @@
-//! Plays calls with known fates through a breaker on a virtual clock, and counts what its judgement cost.
+//! Plays calls whose outcomes are known through a breaker on a virtual clock, and counts what its decisions cost.
 
 use std::collections::BTreeMap;
-use std::ops::AddAssign;
+
 use std::time::Duration;
 
 use super::Moment;
 use super::breaker::{Breaker, CallIdentity, CircuitPermit, State};
 use super::health::CallOutcome;
 
-/// A call, and how it ends if it is let through.
+/// When a call arrives, and how it ends if it is let through.
 #[derive(Clone, Copy, Debug)]
 pub struct Fate {
     pub at: Moment,
     pub takes: Duration,
     pub outcome: CallOutcome,
-    /// The call was never made, so its outcome is a guess.
+    /// Whether the outcome is a guess, because the logged call was blocked or is replayed at another time.
     pub guessed: bool,
 }
 
+/// What a breaker's decisions cost, counted in calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
-    /// Calls that were let through and failed.
+    /// The calls that were let through and failed.
     pub doomed: u64,
-    /// Calls that were blocked, or found no place, and would have succeeded.
+    /// The calls that would have succeeded, but were blocked or found the route full.
     pub refused: u64,
-    /// Calls that were sent over a quarter of a second late.
+    /// The calls that were sent more than a quarter of a second late.
     pub delayed: u64,
-    /// How many doomed and refused calls rest on a guess.
+    /// How many of the doomed calls have a guessed outcome.
     pub guessed_doomed: u64,
+    /// How many of the refused calls have a guessed outcome.
     pub guessed_refused: u64,
     /// How often the circuit left the closed state.
     pub openings: u64,
 }
 
-impl AddAssign for Cost {
-    fn add_assign(&mut self, other: Self) {
-        self.doomed += other.doomed;
-        self.refused += other.refused;
-        self.delayed += other.delayed;
-        self.guessed_doomed += other.guessed_doomed;
-        self.guessed_refused += other.guessed_refused;
-        self.openings += other.openings;
+impl Cost {
+    /// Adds the cost of one call, which was either sent or refused.
+    pub fn count(&mut self, call: Fate, was_sent: bool) {
+        let is_doomed = was_sent && call.outcome == CallOutcome::Failure;
+        let is_refused = !was_sent && call.outcome == CallOutcome::Success;
+        self.doomed += u64::from(is_doomed);
+        self.refused += u64::from(is_refused);
+        self.guessed_doomed += u64::from(is_doomed && call.guessed);
+        self.guessed_refused += u64::from(is_refused && call.guessed);
+    }
+
+    /// Combines several costs into one. Each count is `combine` applied to the sum of that count.
+    pub fn combined(costs: &[Self], combine: impl Fn(u64) -> u64) -> Self {
+        let of = |count: fn(&Self) -> u64| combine(costs.iter().map(count).sum());
+        Self {
+            doomed: of(|cost| cost.doomed),
+            refused: of(|cost| cost.refused),
+            delayed: of(|cost| cost.delayed),
+            guessed_doomed: of(|cost| cost.guessed_doomed),
+            guessed_refused: of(|cost| cost.guessed_refused),
+            openings: of(|cost| cost.openings),
+        }
     }
 }
 
-/// A breaker of any design, so that others can be compared on the same calls.
-pub trait Judge {
+/// A breaker of any design, so that benchmarks can compare other designs with breakerd's on the same calls.
+pub trait AnyBreaker {
     type CircuitPermit;
 
     fn admit(&mut self, now: Moment) -> Option<Self::CircuitPermit>;
-    fn finish(&mut self, circuit_permit: Self::CircuitPermit, outcome: CallOutcome, now: Moment);
-    /// Since this was last asked.
+    fn finish(&mut self, permit: Self::CircuitPermit, outcome: CallOutcome, now: Moment);
+    /// Returns how often the circuit has opened since this method was last called.
     fn take_openings(&mut self) -> u64;
 }
 
-impl Judge for Breaker {
+impl AnyBreaker for Breaker {
     type CircuitPermit = CircuitPermit;
 
     fn admit(&mut self, now: Moment) -> Option<CircuitPermit> {
         self.arrive(&CallIdentity::default(), now).and_then(|()| Self::admit(self, CallIdentity::default(), now)).ok()
     }
 
-    fn finish(&mut self, circuit_permit: CircuitPermit, outcome: CallOutcome, now: Moment) {
-        Self::finish(self, circuit_permit, outcome, now);
+    fn finish(&mut self, permit: CircuitPermit, outcome: CallOutcome, now: Moment) {
+        Self::finish(self, permit, outcome, now);
     }
 
     fn take_openings(&mut self) -> u64 {
@@ -70,23 +86,21 @@ impl Judge for Breaker {
     }
 }
 
-/// `calls` come in order of time, and none waits. [`super::simulation`] plays whole sidecars.
-pub fn replay<J: Judge>(mut judge: J, calls: impl IntoIterator<Item = Fate>) -> Cost {
-    let (mut cost, mut in_flight) = (Cost::default(), BTreeMap::new());
+/// Plays `calls`, which must be in order of time, through one breaker. No call waits and no limit applies: use
+/// [`super::simulation`] for those.
+pub fn replay<J: AnyBreaker>(mut breaker: J, calls: impl IntoIterator<Item = Fate>) -> Cost {
+    let mut cost = Cost::default();
+    let mut in_flight = BTreeMap::new();
     for (index, call) in calls.into_iter().enumerate() {
         while let Some(earliest) = in_flight.first_entry().filter(|entry| *entry.key() <= (call.at, index)) {
-            let ((ends, _), (circuit_permit, outcome)) = earliest.remove_entry();
-            judge.finish(circuit_permit, outcome, ends);
+            let ((ends, _), (permit, outcome)) = earliest.remove_entry();
+            breaker.finish(permit, outcome, ends);
         }
-        let circuit_permit = judge.admit(call.at);
-        let (doomed, refused) = match circuit_permit {
-            Some(_) => (u64::from(call.outcome == CallOutcome::Failure), 0),
-            None => (0, u64::from(call.outcome == CallOutcome::Success)),
-        };
-        let (guessed_doomed, guessed_refused) = if call.guessed { (doomed, refused) } else { (0, 0) };
-        cost += Cost { doomed, refused, delayed: 0, guessed_doomed, guessed_refused, openings: judge.take_openings() };
-        if let Some(circuit_permit) = circuit_permit {
-            in_flight.insert((call.at + call.takes, index), (circuit_permit, call.outcome));
+        let permit = breaker.admit(call.at);
+        cost.count(call, permit.is_some());
+        cost.openings += breaker.take_openings();
+        if let Some(permit) = permit {
+            in_flight.insert((call.at + call.takes, index), (permit, call.outcome));
         }
     }
     cost

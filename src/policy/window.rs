@@ -1,21 +1,22 @@
-//! Counts over a sliding window, in constant time and space.
+//! Counts calls over a sliding window of time, in constant time and memory.
 
 use std::time::Duration;
 
 use super::Moment;
 
-/// A count leaves the window at most a twentieth of its length early, and never late.
+/// How many buckets a window is divided into. A count expires at most one bucket early, and never late.
 const BUCKETS: usize = 20;
 
-/// Calls, and the events among them that a rule is about.
+/// A number of calls and a number of events. The breaker's events are failures, and the retry budget's are retries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub calls: u64,
     pub events: u64,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Window {
+    /// A ring of buckets, each covering `width` of time. `newest` is the index of the one being filled.
     buckets: [Counts; BUCKETS],
     total: Counts,
     width: Duration,
@@ -25,13 +26,7 @@ pub struct Window {
 
 impl Window {
     pub fn new(length: Duration) -> Self {
-        Self {
-            buckets: [Counts::default(); BUCKETS],
-            total: Counts::default(),
-            width: length / BUCKETS as u32,
-            newest: 0,
-            newest_ends: Moment::ZERO,
-        }
+        Self { width: length / BUCKETS as u32, ..Self::default() }
     }
 
     pub fn add(&mut self, counts: Counts, now: Moment) {
@@ -47,6 +42,7 @@ impl Window {
         self.total
     }
 
+    /// Expires the buckets that have left the window by `now`.
     fn slide(&mut self, now: Moment) {
         for _ in 0..BUCKETS {
             if now < self.newest_ends {
@@ -58,7 +54,7 @@ impl Window {
             self.total.calls -= expired.calls;
             self.total.events -= expired.events;
         }
-        // Everything has expired, so the buckets may start anywhere.
+        // Every bucket has expired, so the newest one can simply start now.
         self.newest_ends = now + self.width;
     }
 }

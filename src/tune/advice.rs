@@ -3,24 +3,30 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use super::calls::Calls;
+use super::calls::RouteCalls;
 use super::incidents;
 use super::replay::{Replicas, replay};
 use crate::policy::breaker::{Auto, Settings};
 use crate::policy::replay::Cost;
 
+/// The fewest successes and failures on which any advice is given.
 pub const LEAST_CALLS: usize = 100;
-/// A smaller gain is more likely this log's luck than a better setting.
+/// The share of lost calls that settings must save to count as better. A smaller gain is more likely luck.
 const LEAST_GAIN: f64 = 0.2;
+/// The number of calls that settings must also save to count as better.
 const LEAST_CALLS_SAVED: u64 = 10;
-/// Some fixed cooldown always happens to end with one particular outage.
+/// The fewest incidents on which a change is recommended. With fewer, some fixed cooldown always happens to end just as
+/// an outage does.
 const LEAST_INCIDENTS: u64 = 3;
 const CANDIDATES_SHOWN: usize = 3;
-/// Each is replayed with its own jitter, which moves a single replay's cost by up to a cooldown's calls.
+/// How many replays are averaged, each with different jitter. Jitter moves one replay's cost by up to a cooldown's
+/// worth of calls.
 const SEEDS: u64 = 5;
-/// The calls that one trial may replay. A long log has enough incidents to even out the jitter with fewer seeds.
+/// The number of replayed calls beyond which a trial uses fewer seeds. A long log has enough incidents to even out the
+/// jitter by itself.
 const CALLS_A_TRIAL: u64 = 1_000_000;
 
+/// A set of settings, and what they cost when the log was replayed under them.
 #[derive(Clone)]
 pub struct Trial {
     pub settings: Settings,
@@ -30,15 +36,15 @@ pub struct Trial {
 pub struct Advice {
     pub present: Trial,
     pub defaults: Trial,
-    /// The best first.
+    /// The most promising other settings that were tried, best first.
     pub candidates: Vec<Trial>,
-    pub verdict: Verdict,
+    pub conclusion: Conclusion,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Conclusion {
     DefaultsAreAsGood,
-    /// A candidate did better, but that may be luck.
+    /// Other settings did better than the defaults, but that may be luck.
     TooFewIncidents,
     DefaultsAreBetter,
     PresentIsBest,
@@ -46,8 +52,9 @@ pub enum Verdict {
 }
 
 impl Trial {
+    /// Returns the calls lost under these settings: the doomed and the refused together.
     fn total(&self) -> u64 {
-        total(self.cost)
+        self.cost.doomed + self.cost.refused
     }
 
     fn clearly_beats(&self, other: &Self) -> bool {
@@ -55,77 +62,61 @@ impl Trial {
         saved >= LEAST_CALLS_SAVED && saved as f64 >= LEAST_GAIN * other.total() as f64
     }
 
-    /// A doomed call fails whatever the breaker does, but a refused one is a payment that the breaker lost.
-    fn spares_payments_like(&self, other: &Self) -> bool {
+    /// Returns whether these settings refuse no more good calls than `other`. Refusals matter most: a doomed call fails
+    /// whatever the breaker does, but a refused one is a payment that the breaker lost.
+    fn refuses_no_more_than(&self, other: &Self) -> bool {
         self.cost.refused <= other.cost.refused
     }
 }
 
 impl Advice {
-    /// `None` where there are too few calls to tell. `log_length` is the number of calls on all routes.
-    pub fn on(calls: &Calls, replicas: Replicas, present: &Settings, log_length: u64) -> Option<Self> {
-        if calls.all().iter().filter(|call| call.is_evidence()).count() < LEAST_CALLS {
+    /// Works out the advice for one route, or returns `None` if it has too few calls. `log_length` is the number of
+    /// calls on all routes.
+    pub fn on(calls: &RouteCalls, replicas: Replicas, present: &Settings, log_length: u64) -> Option<Self> {
+        if calls.all.iter().filter(|call| call.is_evidence()).count() < LEAST_CALLS {
             return None;
         }
-        let length = calls.all().len();
+        let length = calls.all.len();
         let seeds = (CALLS_A_TRIAL / log_length).clamp(1, SEEDS);
-        let trial =
-            |settings: Settings| Trial { cost: mean_cost(calls, 0..length, replicas, &settings, seeds), settings };
+        let trial_on = |part: Range<usize>, settings: Settings| {
+            let costs: Vec<_> = (0..seeds).map(|seed| replay(calls, part.clone(), replicas, &settings, seed)).collect();
+            Trial { cost: Cost::combined(&costs, |sum| (sum + seeds / 2) / seeds), settings }
+        };
+        let trial = |settings| trial_on(0..length, settings);
         let &Settings { mode, failure_statuses, wait_on_silence, shared, .. } = present;
         let defaults = trial(Settings { mode, failure_statuses, wait_on_silence, shared, ..Settings::default() });
         let present = if *present == defaults.settings { defaults.clone() } else { trial(present.clone()) };
         let candidates = if defaults.total() >= LEAST_CALLS_SAVED { search(&defaults, trial) } else { Vec::new() };
 
-        // An opening with no incident is a false alarm, and those are evidence too.
-        let enough_incidents = defaults.cost.openings.max(incidents::find(calls.all()).len() as u64) >= LEAST_INCIDENTS;
+        // An opening outside any incident is a false alarm, which is evidence about the settings too.
+        let enough_incidents = defaults.cost.openings.max(incidents::find(&calls.all).len() as u64) >= LEAST_INCIDENTS;
         let wins_both_halves = |trial: &Trial| {
-            let total = |half: &Range<usize>, trial: &Trial| {
-                total(mean_cost(calls, half.clone(), replicas, &trial.settings, seeds))
-            };
+            let total = |half: &Range<usize>, trial: &Trial| trial_on(half.clone(), trial.settings.clone()).total();
             [0..length / 2, length / 2..length].iter().all(|half| total(half, trial) < total(half, &defaults))
         };
-        let looks_better = |trial: &Trial| trial.clearly_beats(&defaults) && trial.spares_payments_like(&defaults);
+        let looks_better = |trial: &Trial| trial.clearly_beats(&defaults) && trial.refuses_no_more_than(&defaults);
         let beats_defaults = |trial: &Trial| looks_better(trial) && enough_incidents && wins_both_halves(trial);
-        let verdict = match candidates.first().filter(|best| beats_defaults(best)) {
-            Some(best) if !beats_defaults(&present) || best.clearly_beats(&present) => Verdict::CandidateIsBest,
-            _ if beats_defaults(&present) => Verdict::PresentIsBest,
-            _ if defaults.clearly_beats(&present) => Verdict::DefaultsAreBetter,
-            _ if candidates.iter().chain([&present]).any(looks_better) => Verdict::TooFewIncidents,
-            _ => Verdict::DefaultsAreAsGood,
+        let conclusion = match candidates.first().filter(|best| beats_defaults(best)) {
+            Some(best) if !beats_defaults(&present) || best.clearly_beats(&present) => Conclusion::CandidateIsBest,
+            _ if beats_defaults(&present) => Conclusion::PresentIsBest,
+            _ if defaults.clearly_beats(&present) => Conclusion::DefaultsAreBetter,
+            _ if candidates.iter().chain([&present]).any(looks_better) => Conclusion::TooFewIncidents,
+            _ => Conclusion::DefaultsAreAsGood,
         };
-        Some(Self { present, defaults, candidates, verdict })
+        Some(Self { present, defaults, candidates, conclusion })
     }
 
     pub fn recommended(&self) -> &Settings {
-        match (self.verdict, self.candidates.first()) {
-            (Verdict::CandidateIsBest, Some(best)) => &best.settings,
-            (Verdict::PresentIsBest, _) => &self.present.settings,
+        match (self.conclusion, self.candidates.first()) {
+            (Conclusion::CandidateIsBest, Some(best)) => &best.settings,
+            (Conclusion::PresentIsBest, _) => &self.present.settings,
             _ => &self.defaults.settings,
         }
     }
 }
 
-fn total(cost: Cost) -> u64 {
-    cost.doomed + cost.refused
-}
-
-fn mean_cost(calls: &Calls, part: Range<usize>, replicas: Replicas, settings: &Settings, seeds: u64) -> Cost {
-    let mut sum = Cost::default();
-    for seed in 0..seeds {
-        sum += replay(calls, part.clone(), replicas, settings, seed);
-    }
-    let mean = |sum: u64| (sum + seeds / 2) / seeds;
-    Cost {
-        doomed: mean(sum.doomed),
-        refused: mean(sum.refused),
-        delayed: mean(sum.delayed),
-        guessed_doomed: mean(sum.guessed_doomed),
-        guessed_refused: mean(sum.guessed_refused),
-        openings: mean(sum.openings),
-    }
-}
-
-/// Tries each setting's alternatives in turn, and keeps a change only if it helps by more than a twentieth.
+/// Returns the best few candidates. It tries each setting's alternatives in turn, and keeps a change only if that saves
+/// more than a twentieth of the lost calls.
 fn search(defaults: &Trial, trial: impl Fn(Settings) -> Trial) -> Vec<Trial> {
     let exactly = |millis| Auto::Exactly(Duration::from_millis(millis));
     let alternatives: [&dyn Fn(Settings) -> Vec<Settings>; 5] = [
@@ -140,14 +131,16 @@ fn search(defaults: &Trial, trial: impl Fn(Settings) -> Trial) -> Vec<Trial> {
         &|base| [Some(0.5), Some(0.65), None].map(|failure_rate| Settings { failure_rate, ..base.clone() }).into(),
         &|base| [1, 3].map(|successes_to_close| Settings { successes_to_close, ..base.clone() }).into(),
     ];
-    let rank = |trial: &Trial| (!trial.spares_payments_like(defaults), trial.total());
-    let (mut best, mut tried) = (defaults.clone(), Vec::new());
+    let rank = |trial: &Trial| (!trial.refuses_no_more_than(defaults), trial.total());
+    let mut best = defaults.clone();
+    let mut tried = Vec::new();
     for alternatives in alternatives {
-        let round: Vec<Trial> = alternatives(best.settings.clone()).into_iter().map(&trial).collect();
-        let helps = |trial: &&Trial| trial.spares_payments_like(defaults) && trial.total() * 20 < best.total() * 19;
-        // One that only ties with what it came from would show a change that does nothing.
-        tried.extend(round.iter().filter(|trial| trial.total() * 20 < best.total() * 19).cloned());
-        best = round.iter().filter(helps).min_by_key(|trial| trial.total()).unwrap_or(&best).clone();
+        let round = alternatives(best.settings.clone()).into_iter().map(&trial);
+        // A candidate that merely ties with the settings it came from would suggest a change that does nothing.
+        let better: Vec<Trial> = round.filter(|trial| trial.total() * 20 < best.total() * 19).collect();
+        let acceptable = better.iter().filter(|trial| trial.refuses_no_more_than(defaults));
+        best = acceptable.min_by_key(|trial| trial.total()).cloned().unwrap_or(best);
+        tried.extend(better);
     }
     tried.sort_by_key(rank);
     tried.truncate(CANDIDATES_SHOWN);

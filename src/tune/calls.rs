@@ -1,4 +1,4 @@
-//! One route's calls, with a guess at how those that were blocked would have ended.
+//! One route's logged calls, with a guess at how the blocked ones would have ended.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -9,49 +9,53 @@ use jiff::Timestamp;
 use crate::policy::breaker::{Auto, Settings};
 use crate::policy::health::CallOutcome;
 
-/// From all replicas, in order of time.
+/// One route's calls from all replicas.
 #[derive(Default)]
-pub struct Calls {
-    all: Vec<Call>,
-    /// The longest that a call took to time out.
+pub struct RouteCalls {
+    /// The calls, of which there is at least one. [`Self::finish`] sorts them by time.
+    pub all: Vec<LoggedCall>,
+    /// The longest that any call took to time out, which stands for the route's `timeout` setting.
     pub timeout: Option<Duration>,
 }
 
-/// Kept small: a log has millions.
+/// One call from the access log. It is kept small, because a log has millions.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct LoggedCall {
+    /// When the call arrived, in microseconds since the Unix epoch.
     pub micros: i64,
-    /// Without its wait on a silence.
+    /// How long the call took in milliseconds, not counting any wait on a silence.
     pub millis: f32,
-    /// Never `Blocked`: see [`Kind::Blocked`].
+    /// What the call counts as. This is never `Blocked`: a blocked call gets a guessed outcome.
     pub outcome: CallOutcome,
-    pub kind: Kind,
+    pub handling: Handling,
     pub replica: u16,
-    /// Short hashes are enough, since a breaker compares them only with the few that are failing.
+    /// A short hash of the idempotency key. 32 bits are enough here and for `tenant`, since a breaker compares them
+    /// only with the few that are failing.
     pub key: Option<NonZeroU32>,
     pub tenant: Option<NonZeroU32>,
 }
 
+/// What happened to a logged call, as far as that affects how it is replayed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum Handling {
     Sent,
-    /// It counted as a failure in spite of its status: by a rule for answers, or by `slow_call`.
+    /// The call counted as a failure despite a good status, because of an `answers` rule or `slow_call`.
     GoodStatus,
     NotConnected,
-    /// Its outcome and duration are guesses.
+    /// The circuit blocked the call, so its outcome and duration are guesses.
     Blocked,
-    /// It ended in breakerd, for a reason that no breaker setting changes.
+    /// The call ended in breakerd, for a reason that no breaker setting would change.
     Unsent,
 }
 
-impl Call {
-    /// It was made, and says something about the upstream.
+impl LoggedCall {
+    /// Returns whether the call really succeeded or failed, and so says something about the upstream.
     pub fn is_evidence(&self) -> bool {
         !self.is_guessed() && self.outcome != CallOutcome::Ignored
     }
 
     pub fn is_guessed(&self) -> bool {
-        self.kind == Kind::Blocked
+        self.handling == Handling::Blocked
     }
 
     pub fn time(&self) -> Timestamp {
@@ -66,50 +70,38 @@ impl Call {
         Duration::from_micros(self.micros.abs_diff(earlier.micros))
     }
 
+    /// Guesses that this call would have had the same outcome and duration as `made`.
     fn end_like(&mut self, made: &Self) {
         (self.outcome, self.millis) = (made.outcome, made.millis);
     }
 }
 
-impl Calls {
-    /// Never empty.
-    pub fn all(&self) -> &[Call] {
-        &self.all
-    }
-
-    pub fn push(&mut self, call: Call) {
-        self.all.push(call);
-    }
-
-    /// Once every log has been read.
+impl RouteCalls {
+    /// Sorts the calls and guesses the blocked ones' outcomes. Call it once every log has been read. `present` holds
+    /// the route's present settings, if they are known.
     pub fn finish(&mut self, present: Option<&Settings>) {
-        self.excuse_slow_answers(present);
+        self.excuse_slow_responses(present);
+        // Every field breaks ties, so that the order of a log's lines can't change the result.
         self.all.sort_unstable_by_key(|call| {
-            (
-                call.micros,
-                call.millis.to_bits(),
-                call.outcome as u8,
-                call.kind as u8,
-                call.replica,
-                call.key,
-                call.tenant,
-            )
+            let &LoggedCall { micros, millis, outcome, handling, replica, key, tenant } = call;
+            (micros, millis.to_bits(), outcome as u8, handling as u8, replica, key, tenant)
         });
-        if self.all.iter().any(Call::is_guessed) {
+        if self.all.iter().any(LoggedCall::is_guessed) {
             self.guess_from_nearest();
             self.guess_from_own_failures(|call| call.tenant);
             self.guess_from_own_failures(|call| call.key);
         }
     }
 
-    /// An answer that was only slow is a success, since each replay applies its own `slow_call`.
-    fn excuse_slow_answers(&mut self, present: Option<&Settings>) {
-        let suspects = self.all.iter().filter(|call| call.kind == Kind::GoodStatus);
-        let Some(quickest) = suspects.map(Call::takes).min() else { return };
+    /// Turns the calls that failed only by being slow into successes, since each replay applies its own `slow_call`.
+    fn excuse_slow_responses(&mut self, present: Option<&Settings>) {
+        let suspects = self.all.iter().filter(|call| call.handling == Handling::GoodStatus);
+        let Some(quickest) = suspects.map(LoggedCall::takes).min() else { return };
         let limit = match present.map(|settings| settings.slow_call) {
             Some(Some(Auto::Exactly(limit))) => limit,
             Some(_) => return,
-            // A line doesn't name the cause, but a `slow_call` would have let the usual answer pass.
+            // The log doesn't say why such a call failed. Assume `slow_call` only if even the quickest of them was
+            // slower than most successes.
             None => {
                 let successes = || self.all.iter().filter(|call| call.outcome == CallOutcome::Success);
                 if 2 * successes().filter(|call| call.takes() < quickest).count() <= successes().count() {
@@ -118,18 +110,23 @@ impl Calls {
                 quickest
             }
         };
-        for call in self.all.iter_mut().filter(|call| call.kind == Kind::GoodStatus && call.takes() >= limit) {
+        for call in self.all.iter_mut().filter(|call| call.handling == Handling::GoodStatus && call.takes() >= limit) {
             call.outcome = CallOutcome::Success;
         }
     }
 
+    /// Guesses that each blocked call would have ended like the nearest call in time that succeeded or failed.
     fn guess_from_nearest(&mut self) {
-        let (calls, mut before, mut start) = (&mut self.all, None, 0);
+        let calls = &mut self.all;
+        // Each pass covers the calls from `start` up to the next real outcome. `before` is the previous real one.
+        let (mut before, mut start) = (None, 0);
         while start < calls.len() {
-            let end = calls[start..].iter().position(Call::is_evidence).map_or(calls.len(), |offset| start + offset);
+            let end =
+                calls[start..].iter().position(LoggedCall::is_evidence).map_or(calls.len(), |offset| start + offset);
             let after = calls.get(end).copied();
             for call in calls[start..end].iter_mut().filter(|call| call.is_guessed()) {
-                if let Some(nearest) = before.into_iter().chain(after).min_by_key(|made: &Call| call.since(made)) {
+                if let Some(nearest) = before.into_iter().chain(after).min_by_key(|made: &LoggedCall| call.since(made))
+                {
                     call.end_like(&nearest);
                 }
             }
@@ -137,21 +134,24 @@ impl Calls {
         }
     }
 
-    /// Others' successes say nothing of a tenant or a key that failed both before and after it was blocked.
-    fn guess_from_own_failures(&mut self, owner: fn(&Call) -> Option<NonZeroU32>) {
+    /// Guesses failure for a blocked call whose `owner`, a tenant or a key, failed both before and after it. Other
+    /// callers' successes say nothing about such a call.
+    fn guess_from_own_failures(&mut self, owner: fn(&LoggedCall) -> Option<NonZeroU32>) {
         let mut blocked_since_failure: HashMap<_, Vec<usize>> = HashMap::new();
         for index in 0..self.all.len() {
             let call = self.all[index];
             let Some(owner) = owner(&call) else { continue };
-            match (call.kind, call.outcome) {
-                (Kind::Blocked, _) => {
+            match (call.handling, call.outcome) {
+                (Handling::Blocked, _) => {
                     if let Some(blocked) = blocked_since_failure.get_mut(&owner) {
                         blocked.push(index);
                     }
                 }
-                (Kind::Sent | Kind::GoodStatus, CallOutcome::Failure) => {
+                (Handling::Sent | Handling::GoodStatus, CallOutcome::Failure) => {
                     let blocked = blocked_since_failure.entry(owner).or_default();
-                    blocked.drain(..).for_each(|blocked| self.all[blocked].end_like(&call));
+                    for index in blocked.drain(..) {
+                        self.all[index].end_like(&call);
+                    }
                 }
                 (_, CallOutcome::Success) => drop(blocked_since_failure.remove(&owner)),
                 _ => {}

@@ -1,12 +1,14 @@
-//! Finds the stretches of a log in which far more calls failed than usually do. No breaker has a say in this.
+//! Finds a log's incidents: the stretches in which far more calls failed than usual. No breaker is involved, so the
+//! result doesn't depend on the settings being judged.
 
-use super::calls::Call;
+use super::calls::LoggedCall;
 use crate::policy::health::CallOutcome;
 
 const CALLS_IN_A_SAMPLE: usize = 200;
 
-/// The share of calls that fail while nothing is wrong: that of a good stretch, so that incidents don't raise it.
-pub fn usual_share(calls: &[Call]) -> f64 {
+/// Returns the share of calls that fail while nothing is wrong. It is the lower quartile over stretches of 200 calls,
+/// so that incidents don't raise it.
+fn usual_share(calls: &[LoggedCall]) -> f64 {
     let failed: Vec<bool> =
         calls.iter().filter(|call| call.is_evidence()).map(|call| call.outcome == CallOutcome::Failure).collect();
     let mut failures: Vec<usize> =
@@ -15,16 +17,20 @@ pub fn usual_share(calls: &[Call]) -> f64 {
     failures.get(failures.len() / 4).map_or(0.0, |&failures| failures as f64 / CALLS_IN_A_SAMPLE as f64)
 }
 
-/// Page's CUSUM test: each call adds the log of how much likelier it is in an incident than outside one.
-pub fn find(calls: &[Call]) -> Vec<&[Call]> {
-    // Past a quarter, failing is an incident even if the log shows nothing else.
+/// Returns the calls of each incident, found by Page's CUSUM test. Each call adds to a score the logarithm of how much
+/// likelier its outcome is in an incident than outside one.
+pub fn find(calls: &[LoggedCall]) -> Vec<&[LoggedCall]> {
+    // More than a quarter of calls failing is never taken as usual, even if the whole log is like that.
     let usual = usual_share(calls).clamp(0.005, 0.25);
     let troubled = usual.sqrt();
-    let (for_failure, for_success) = ((troubled / usual).ln(), ((1.0 - troubled) / (1.0 - usual)).ln());
-    // A longer log holds more coincidences.
+    let for_failure = (troubled / usual).ln();
+    let for_success = ((1.0 - troubled) / (1.0 - usual)).ln();
+    // A longer log holds more coincidences, so it needs a higher score.
     let convincing = ((calls.len() as f64).ln() + 2.0).max(12.0);
 
-    let (mut incidents, mut start, mut end, mut score, mut peak) = (Vec::new(), 0, 0, 0.0, 0.0);
+    let mut incidents = Vec::new();
+    // A possible incident runs from `start` to `end`, which is where its score reached its `peak`.
+    let (mut start, mut end, mut score, mut peak) = (0, 0, 0.0, 0.0);
     for (index, call) in calls.iter().enumerate() {
         score += match call.outcome {
             CallOutcome::Failure => for_failure,

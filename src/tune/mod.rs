@@ -1,4 +1,7 @@
-//! Judges breaker settings by replaying an access log through the breaker that serves traffic.
+//! `breakerd tune`: judges breaker settings by replaying an access log through the same breaker that serves traffic.
+//!
+//! `log` parses the files into each route's `calls`. `advice` uses `replay` to cost the present settings, the defaults
+//! and some candidates, and `report` prints the result.
 
 mod advice;
 mod calls;
@@ -9,6 +12,6 @@ mod replay;
 mod report;
 
 pub use advice::Advice;
-pub use log::{Log, MOST_FILES};
+pub use log::{MOST_FILES, ParsedLog};
 pub use replay::Replicas;
-pub use report::{Report, Study};
+pub use report::{Study, TuneReport};

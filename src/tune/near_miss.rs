@@ -1,28 +1,32 @@
-//! Why a line was not read as a call.
+//! Explains why a line of a log could not be read as a call, and how to convert the log.
 
 use std::fmt;
 
 use serde_json::Value;
 
-/// In order of how much each explains.
+/// A reason why a line is not a call. When several apply to a file, the earliest variant explains it best.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum NearMiss {
     Compressed,
     Array,
     NumberAsText(&'static str),
+    /// The call is inside another JSON object.
     Wrapped,
+    /// The log is CSV or plain text.
     Table,
+    /// The call's JSON is spread over several lines.
     Spread,
     Missing(&'static str),
     BadValue(&'static str),
     Binary,
+    /// The line is from a program's own log, not from an access log.
     OwnLog,
 }
 
 impl NearMiss {
-    /// `None` for a line that looks nothing like a call.
+    /// Diagnoses a line that failed to parse. Returns `None` if it looks nothing like a call.
     pub fn of(line: &[u8]) -> Option<Self> {
-        // gzip, zstd, bzip2, xz and zip.
+        // These are the first bytes of gzip, zstd, bzip2, xz and zip files.
         const MAGIC: [&[u8]; 5] = [b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"BZh9", b"\xfd7zXZ", b"PK\x03\x04"];
         let text = String::from_utf8_lossy(line);
         let text = text.trim();
@@ -66,7 +70,8 @@ impl NearMiss {
         as_text.map(Self::NumberAsText).or(missing.map(Self::Missing)).or(bad)
     }
 
-    /// Other lines are to be expected beside the calls.
+    /// Returns whether such a line probably holds calls that `tune` is missing. Other lines are normal beside the
+    /// calls.
     pub fn hides_calls(self) -> bool {
         !matches!(self, Self::OwnLog | Self::Binary)
     }
@@ -76,7 +81,7 @@ fn is<T: serde::de::DeserializeOwned>(value: &Value) -> bool {
     T::deserialize(value).is_ok()
 }
 
-/// Follows "line 3".
+/// The text completes a sentence that begins with a line's number, such as "line 3".
 impl fmt::Display for NearMiss {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

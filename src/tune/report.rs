@@ -1,14 +1,17 @@
-//! What `tune` prints.
+//! Formats what `tune` prints: each route's traffic, incidents and costs, and the settings to use.
 
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
 use comfy_table::{CellAlignment, Table, presets};
 
-use super::advice::{Advice, LEAST_CALLS, Trial, Verdict};
-use super::calls::{Call, Calls, Kind};
+use super::advice::Conclusion::{
+    CandidateIsBest, DefaultsAreAsGood, DefaultsAreBetter, PresentIsBest, TooFewIncidents,
+};
+use super::advice::{Advice, LEAST_CALLS, Trial};
+use super::calls::{Handling, LoggedCall, RouteCalls};
 use super::incidents;
-use super::log::{File, Log};
+use super::log::{LogFile, ParsedLog};
 use super::replay::Replicas;
 use crate::config::{breaker_keys, toml_key};
 use crate::policy::breaker::Settings;
@@ -17,24 +20,28 @@ use crate::units::{count, roughly};
 
 const TIMELINE_WIDTH: usize = 60;
 const INCIDENTS_SHOWN: usize = 8;
+const DEFINITIONS: &str =
+    "A doomed call was let through and failed. A refused call was blocked and would have succeeded.";
 
+/// What was found out about one route.
 pub struct Study<'a> {
     pub route: &'a str,
-    pub calls: &'a Calls,
-    /// The route is in the configuration, so its present settings are known.
+    pub calls: &'a RouteCalls,
+    /// Whether the route is in the configuration file, so that its present settings are known.
     pub configured: bool,
+    /// The advice, or `None` if the route has too few calls for any.
     pub advice: Option<Advice>,
 }
 
-pub struct Report<'a> {
-    pub log: &'a Log,
+pub struct TuneReport<'a> {
+    pub log: &'a ParsedLog,
     pub replicas: Replicas,
     pub studies: Vec<Study<'a>>,
 }
 
-impl Report<'_> {
+impl TuneReport<'_> {
     pub fn summary(&self) -> String {
-        let calls = self.studies.iter().map(|study| study.calls.all().len() as u64).sum();
+        let calls = self.studies.iter().map(|study| study.calls.all.len() as u64).sum();
         let mut summary = format!("Read {} on {}.", count(calls, "call"), count(self.studies.len() as u64, "route"));
         match &self.log.files[..] {
             [only] => summary += &left_out(only),
@@ -47,17 +54,15 @@ impl Report<'_> {
         summary
     }
 
-    /// The settings to use on every route that has enough calls to tell.
+    /// Returns the recommended settings as TOML, for every route that has enough calls.
     pub fn toml(&self) -> String {
-        self.studies
-            .iter()
-            .map(|study| format!("# {}\n{}", study.conclusion(), study.table()))
-            .collect::<Vec<_>>()
-            .join("\n")
+        let section = |study: &Study<'_>| format!("# {}\n{}", study.conclusion(), study.table());
+        self.studies.iter().map(section).collect::<Vec<_>>().join("\n")
     }
 }
 
-fn left_out(file: &File) -> String {
+/// Returns sentences about the file's lines that are not replayed, each with a space before it.
+fn left_out(file: &LogFile) -> String {
     let mut text = String::new();
     if file.unrouted > 0 {
         text += &format!(" Left out {} that matched no route.", count(file.unrouted, "call"));
@@ -71,29 +76,26 @@ fn left_out(file: &File) -> String {
     text
 }
 
-impl Display for Report<'_> {
+impl Display for TuneReport<'_> {
     fn fmt(&self, out: &mut Formatter<'_>) -> fmt::Result {
         writeln!(out, "{}", self.summary())?;
-        writeln!(
-            out,
-            "A doomed call was let through and failed. A refused call was blocked and would have succeeded."
-        )?;
-        match self.replicas {
-            Replicas { count: 1, .. } => {
-                writeln!(out, "The log is replayed as one replica. For several, give a file for each.")
-            }
-            Replicas { count, is_fleet: true } => writeln!(out, "The logs are replayed as a fleet of {count}."),
-            Replicas { count, .. } => {
-                writeln!(out, "The logs are replayed as {count} separate replicas. For a fleet, add --fleet.")
-            }
-        }?;
-        self.studies.iter().try_for_each(|study| write!(out, "\n{study}"))?;
+        writeln!(out, "{DEFINITIONS}")?;
+        let Replicas { count, is_fleet } = self.replicas;
+        if count == 1 {
+            writeln!(out, "The log is replayed as one replica. For several, give a file for each.")?;
+        } else if is_fleet {
+            writeln!(out, "The logs are replayed as a fleet of {count}.")?;
+        } else {
+            writeln!(out, "The logs are replayed as {count} separate replicas. For a fleet, add --fleet.")?;
+        }
+        for study in &self.studies {
+            write!(out, "\n{study}")?;
+        }
         writeln!(out, "\nConclusion\n")?;
         for study in &self.studies {
             writeln!(out, "# {}", study.conclusion())?;
-            let changes =
-                |advice: &&Advice| matches!(advice.verdict, Verdict::CandidateIsBest | Verdict::DefaultsAreBetter);
-            if study.advice.as_ref().filter(changes).is_some() {
+            let conclusion = study.advice.as_ref().map(|advice| advice.conclusion);
+            if matches!(conclusion, Some(CandidateIsBest | DefaultsAreBetter)) {
                 writeln!(out, "{}", study.table())?;
             }
         }
@@ -103,35 +105,28 @@ impl Display for Report<'_> {
 
 impl Study<'_> {
     fn conclusion(&self) -> String {
-        let sentence =
-            match (self.advice.as_ref().map(|advice| advice.verdict), incidents::find(self.calls.all()).len()) {
-                (None, _) => format!("too little data: it takes {LEAST_CALLS} calls that succeeded or failed"),
-                (Some(Verdict::DefaultsAreAsGood), 0) => {
-                    "the defaults are as good, though no incident has tested them".into()
-                }
-                (Some(Verdict::DefaultsAreAsGood), _) => {
-                    "the defaults are as good: nothing that was tried is clearly better".into()
-                }
-                (Some(Verdict::TooFewIncidents), _) => {
-                    "the defaults are as good as this log can show: too few incidents to trust a candidate".into()
-                }
-                (Some(Verdict::DefaultsAreBetter), _) => {
-                    "the defaults would have done better than the present settings".into()
-                }
-                (Some(Verdict::PresentIsBest), _) => {
-                    "keep the present settings: they did better than the defaults".into()
-                }
-                (Some(Verdict::CandidateIsBest), incidents) => {
-                    format!("these would have done best, on the evidence of {}", count(incidents as u64, "incident"))
-                }
-            };
+        let incidents = incidents::find(&self.calls.all).len() as u64;
+        let sentence = match self.advice.as_ref().map(|advice| advice.conclusion) {
+            None => &format!("too little data: it takes {LEAST_CALLS} calls that succeeded or failed"),
+            Some(DefaultsAreAsGood) if incidents == 0 => "the defaults are as good, though no incident has tested them",
+            Some(DefaultsAreAsGood) => "the defaults are as good: nothing that was tried is clearly better",
+            Some(TooFewIncidents) => {
+                "the defaults are as good as this log can show: too few incidents to trust a candidate"
+            }
+            Some(DefaultsAreBetter) => "the defaults would have done better than the present settings",
+            Some(PresentIsBest) => "keep the present settings: they did better than the defaults",
+            Some(CandidateIsBest) => {
+                &format!("these would have done best, on the evidence of {}", count(incidents, "incident"))
+            }
+        };
         format!("{}: {sentence}", toml_key(self.route))
     }
 
-    /// With every tuned key, so that it means the same whatever `[defaults.breaker]` holds.
+    /// Returns the route's recommended `breaker` table. It lists every tuned key, so that it means the same whatever
+    /// `[defaults.breaker]` holds.
     fn table(&self) -> String {
         let Some(advice) = &self.advice else { return String::new() };
-        // These are not tuned, and their defaults written here would undo a team's own in `[defaults.breaker]`.
+        // These four keys aren't tuned. Writing their defaults here would override the user's `[defaults.breaker]`.
         let keys = breaker_keys(advice.recommended()).into_iter().zip(breaker_keys(&Settings::default()));
         let keys = keys.filter(|(key, usual)| {
             key != usual || !matches!(key.0, "mode" | "failure_statuses" | "wait_on_silence" | "shared")
@@ -141,8 +136,9 @@ impl Study<'_> {
     }
 
     fn traffic(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let calls = self.calls.all();
-        let (seen, span) = (Seen::among(calls), span(calls));
+        let calls = &self.calls.all;
+        let tally = Tally::among(calls);
+        let span = span(calls);
         write!(out, "  traffic    {} over {}", count(calls.len() as u64, "call"), roughly(span))?;
         match calls.len() as f64 / span.as_secs_f64() {
             _ if span.is_zero() => writeln!(out)?,
@@ -150,12 +146,10 @@ impl Study<'_> {
             rate if rate >= 1.0 / 60.0 => writeln!(out, ", {:.1} a minute", rate * 60.0)?,
             rate => writeln!(out, ", {:.1} a day", rate * 86_400.0)?,
         }
-        writeln!(out, "  failures   {} ({:.2}%)", seen.failures, 100.0 * seen.share())?;
-        match calls.iter().filter(|call| call.kind == Kind::Unsent).count() {
-            0 => {}
-            unsent => {
-                writeln!(out, "  unsent     {unsent} ended in breakerd, not by the circuit, and are not replayed")?
-            }
+        writeln!(out, "  failures   {} ({:.2}%)", tally.failures, 100.0 * tally.share())?;
+        let unsent = calls.iter().filter(|call| call.handling == Handling::Unsent).count();
+        if unsent > 0 {
+            writeln!(out, "  unsent     {unsent} ended in breakerd, not by the circuit, and are not replayed")?;
         }
         if let Some([median, p99, most]) = percentiles(calls, CallOutcome::Success, [0.5, 0.99, 1.0]) {
             writeln!(out, "  successes  median {median}, p99 {p99}, slowest {most}")?;
@@ -164,26 +158,28 @@ impl Study<'_> {
     }
 
     fn timeline(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let calls = self.calls.all();
+        let calls = &self.calls.all;
         let step = span(calls).as_micros() / TIMELINE_WIDTH as u128 + 1;
-        let mut columns = [Seen::default(); TIMELINE_WIDTH];
-        calls.iter().for_each(|call| columns[(call.since(&calls[0]).as_micros() / step) as usize].add(call));
-        let busiest = columns.iter().map(|seen| seen.calls).max().unwrap_or(1) as f64;
-        let mut row = |name: &str, height: &dyn Fn(&Seen) -> f64| {
+        let mut columns = [Tally::default(); TIMELINE_WIDTH];
+        for call in calls {
+            columns[(call.since(&calls[0]).as_micros() / step) as usize].add(call);
+        }
+        let busiest = columns.iter().map(|tally| tally.calls).max().unwrap_or(1) as f64;
+        let mut row = |name: &str, height: &dyn Fn(&Tally) -> f64| {
             let bar =
-                |seen| [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((height(seen) * 8.0).ceil() as usize).min(8)];
+                |tally| [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((height(tally) * 8.0).ceil() as usize).min(8)];
             writeln!(out, "  {name:<10} |{}|", columns.iter().map(bar).collect::<String>())
         };
-        row("calls", &|seen| seen.calls as f64 / busiest)?;
-        row("% failed", &Seen::share)?;
-        if columns.iter().any(|seen| seen.blocked > 0) {
-            row("% blocked", &|seen| seen.blocked as f64 / seen.calls.max(1) as f64)?;
+        row("calls", &|tally| tally.calls as f64 / busiest)?;
+        row("% failed", &Tally::share)?;
+        if columns.iter().any(|tally| tally.blocked > 0) {
+            row("% blocked", &|tally| tally.blocked as f64 / tally.calls.max(1) as f64)?;
         }
         writeln!(out, "{:13}{:<31}{:>31}", "", time(&calls[0]), time(&calls[calls.len() - 1]))
     }
 
     fn incidents(&self, out: &mut Formatter<'_>) -> fmt::Result {
-        let mut found = incidents::find(self.calls.all());
+        let mut found = incidents::find(&self.calls.all);
         let total = found.len();
         let more = if total > INCIDENTS_SHOWN { format!(", the largest {INCIDENTS_SHOWN}") } else { String::new() };
         writeln!(out, "  {}{more}", count(total as u64, "incident"))?;
@@ -191,14 +187,9 @@ impl Study<'_> {
         found.truncate(INCIDENTS_SHOWN);
         found.sort_by_key(|calls| calls[0].time());
         for calls in found {
-            let Seen { successes, failures, blocked, .. } = Seen::among(calls);
-            write!(
-                out,
-                "    {} for {}: {failures} of {} calls failed",
-                time(&calls[0]),
-                roughly(span(calls)),
-                successes + failures
-            )?;
+            let Tally { successes, failures, blocked, .. } = Tally::among(calls);
+            let (began, lasted) = (time(&calls[0]), roughly(span(calls)));
+            write!(out, "    {began} for {lasted}: {failures} of {} calls failed", successes + failures)?;
             if let Some([median]) = percentiles(calls, CallOutcome::Failure, [0.5]) {
                 write!(out, ", typically after {median}")?;
             }
@@ -226,7 +217,9 @@ impl Study<'_> {
             let changed = keys.filter(|(new, usual)| new != usual && new.0 != "max_cooldown");
             row(changed.map(|((key, value), _)| format!("{key} = {value}")).collect::<Vec<_>>().join(", "), trial);
         }
-        table.column_iter_mut().skip(1).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        for column in table.column_iter_mut().skip(1) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
         table.lines().try_for_each(|line| writeln!(out, " {}", line.trim_end()))
     }
 }
@@ -237,21 +230,19 @@ impl Display for Study<'_> {
         writeln!(out, "Route {}{note}\n", toml_key(self.route))?;
         self.traffic(out)?;
         let Some(advice) = &self.advice else { return Ok(()) };
-        for part in [Self::timeline, Self::incidents] {
-            writeln!(out)?;
-            part(self, out)?;
-        }
+        writeln!(out)?;
+        self.timeline(out)?;
+        writeln!(out)?;
+        self.incidents(out)?;
         writeln!(out)?;
         self.costs(out, advice)?;
         if advice.present.cost.delayed > 0 {
             let settings = if self.configured { "present settings" } else { "defaults" };
             let delayed = count(advice.present.cost.delayed, "call");
-            writeln!(
-                out,
-                "\n  With the {settings}, {delayed} would have waited over 0.25 s on a silence before being sent."
-            )?;
+            write!(out, "\n  With the {settings}, {delayed} ")?;
+            writeln!(out, "would have waited over 0.25 s on a silence before being sent.")?;
         }
-        match Seen::among(self.calls.all()).blocked {
+        match Tally::among(&self.calls.all).blocked {
             0 => Ok(()),
             blocked => writeln!(
                 out,
@@ -262,23 +253,25 @@ impl Display for Study<'_> {
     }
 }
 
-/// What the log itself says, with no guess in it.
+/// Counts of calls by what the log says happened to them. Guessed outcomes are not used.
 #[derive(Clone, Copy, Default)]
-struct Seen {
+struct Tally {
     calls: u64,
     successes: u64,
     failures: u64,
     blocked: u64,
 }
 
-impl Seen {
-    fn among(calls: &[Call]) -> Self {
-        let mut seen = Self::default();
-        calls.iter().for_each(|call| seen.add(call));
-        seen
+impl Tally {
+    fn among(calls: &[LoggedCall]) -> Self {
+        let mut tally = Self::default();
+        for call in calls {
+            tally.add(call);
+        }
+        tally
     }
 
-    fn add(&mut self, call: &Call) {
+    fn add(&mut self, call: &LoggedCall) {
         self.calls += 1;
         match call.outcome {
             _ if call.is_guessed() => self.blocked += 1,
@@ -288,12 +281,14 @@ impl Seen {
         }
     }
 
+    /// Returns the share that failed, of the calls that succeeded or failed.
     fn share(&self) -> f64 {
         self.failures as f64 / (self.successes + self.failures).max(1) as f64
     }
 }
 
-fn percentiles<const N: usize>(calls: &[Call], outcome: CallOutcome, shares: [f64; N]) -> Option<[String; N]> {
+/// Returns the formatted latencies at these `shares` (0 to 1), among the calls that really had this outcome.
+fn percentiles<const N: usize>(calls: &[LoggedCall], outcome: CallOutcome, shares: [f64; N]) -> Option<[String; N]> {
     let mut millis: Vec<f32> =
         calls.iter().filter(|call| !call.is_guessed() && call.outcome == outcome).map(|call| call.millis).collect();
     millis.sort_unstable_by(f32::total_cmp);
@@ -301,10 +296,11 @@ fn percentiles<const N: usize>(calls: &[Call], outcome: CallOutcome, shares: [f6
     Some(shares.map(|share| roughly(Duration::from_secs_f32(millis[(last as f64 * share).round() as usize] / 1000.0))))
 }
 
-fn span(calls: &[Call]) -> Duration {
+/// Returns the time from the first call's arrival to the last one's.
+fn span(calls: &[LoggedCall]) -> Duration {
     calls.first().zip(calls.last()).map_or(Duration::ZERO, |(first, last)| last.since(first))
 }
 
-fn time(call: &Call) -> String {
+fn time(call: &LoggedCall) -> String {
     format!("{:.0}", call.time())
 }

@@ -1,7 +1,10 @@
-//! How a route's limiter and its breaker decide on a call together. The sidecar and the simulator both go through here.
+//! Decides whether a call may go, by asking the route's breaker and its limiter together. The sidecar and the
+//! simulation both use this module, so they decide alike.
 
 #[cfg(test)]
 mod tests;
+
+use std::ops::Deref;
 
 use super::Moment;
 use super::breaker::{Blocked, Breaker, CallIdentity, CallResult, CircuitPermit, Step};
@@ -10,31 +13,38 @@ use super::limiter::{ConcurrencyPermit, Limiter, Shared, Waiter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
+    /// The route's circuit, or the tenant's, blocks the call.
     Blocked(Blocked),
-    /// The route has no place for another call.
+    /// The route already has as many calls in flight as it may.
     Full,
 }
 
-/// What a call needs in order to be sent: a place within the limits, and a ticket from the circuit.
+/// The two permits that a call needs in order to be sent: the limiter's and the breaker's.
 #[derive(Debug)]
 pub struct Permit {
     pub concurrency_permit: ConcurrencyPermit,
     pub circuit_permit: CircuitPermit,
 }
 
+/// A route's limiter and breaker, borrowed for one step of a call.
+///
+/// For each call, use [`arrive`](Self::arrive) before its body is read and [`admit`](Self::admit) afterwards. If the
+/// permit [must wait](CircuitPermit::must_wait), repeat [`proceed`](Self::proceed) until the call is sent or refused.
+/// Pass every permit to [`finish`](Self::finish), even that of a call which was never sent.
 pub struct Admission<'a, W> {
     pub limiter: &'a mut Limiter<W>,
     pub breaker: &'a mut Breaker,
 }
 
-impl<W: Waiter> Admission<'_, W> {
-    /// Refuses a call before its body is read, if it would be refused afterwards.
+impl<W: Deref<Target: Waiter>> Admission<'_, W> {
+    /// Records a call's arrival, and refuses it now if [`Self::admit`] would, which saves reading its body.
     pub fn arrive(self, call: &CallIdentity, shared: Shared, now: Moment) -> Result<(), Refusal> {
         self.breaker.arrive(call, now).map_err(Refusal::Blocked)?;
         if self.limiter.has_place(shared, now) { Ok(()) } else { Err(Refusal::Full) }
     }
 
-    /// A call whose ticket must wait keeps its place meanwhile, so the limits bound the waiting calls too.
+    /// Returns the call's permits. A call that must wait on a silence holds its concurrency permit meanwhile, so the
+    /// limits bound the waiting calls too.
     pub fn admit(self, call: CallIdentity, waiter: W, shared: Shared, now: Moment) -> Result<Permit, Refusal> {
         self.breaker.check(&call, now).map_err(Refusal::Blocked)?;
         let mut concurrency_permit = self.limiter.admit(waiter, shared, now).ok_or(Refusal::Full)?;
@@ -45,7 +55,7 @@ impl<W: Waiter> Admission<'_, W> {
         Ok(Permit { concurrency_permit, circuit_permit })
     }
 
-    /// For a permit whose ticket must wait. One that is refused is still settled, as ignored.
+    /// Returns what a call that is waiting on a silence does next. Finish a refused call as `Ignored`.
     pub fn proceed(self, permit: &mut Permit, waiter: W, now: Moment) -> Step {
         let step = self.breaker.proceed(&mut permit.circuit_permit, now);
         if step == Step::Send {
@@ -54,13 +64,10 @@ impl<W: Waiter> Admission<'_, W> {
         step
     }
 
-    /// Gives what the call counts as.
-    pub fn finish(
-        self,
-        Permit { concurrency_permit, circuit_permit }: Permit,
-        result: CallResult,
-        now: Moment,
-    ) -> CallOutcome {
+    /// Takes back a call's permits with its result, and returns what the call counts as. The failure of a call left
+    /// over from a hang that has ended is kept from the breaker.
+    pub fn finish(self, permit: Permit, result: CallResult, now: Moment) -> CallOutcome {
+        let Permit { concurrency_permit, circuit_permit } = permit;
         let has_failed = result.outcome == CallOutcome::Failure;
         let is_left_over = has_failed && self.limiter.is_left_over(&concurrency_permit, now);
         self.limiter.release(concurrency_permit, result.answered && !has_failed, now);

@@ -1,4 +1,4 @@
-//! Whole routes on a virtual clock, with every limit in force.
+//! Tests whole routes on a virtual clock, with every limit in force.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -26,7 +26,7 @@ struct Flags {
     body_released: Cell<bool>,
 }
 
-impl Waiter for Rc<Flags> {
+impl Waiter for Flags {
     fn is_abandoned(&self) -> bool {
         self.abandoned.get()
     }
@@ -41,7 +41,7 @@ impl Waiter for Rc<Flags> {
 }
 
 #[derive(Clone, Debug)]
-struct Setup {
+struct Scenario {
     max_in_flight: u32,
     max_connections: usize,
     max_buffered: usize,
@@ -51,7 +51,7 @@ struct Setup {
     settings: Settings,
 }
 
-impl Default for Setup {
+impl Default for Scenario {
     fn default() -> Self {
         Self {
             max_in_flight: 8,
@@ -73,13 +73,13 @@ struct InFlight {
     outcome: CallOutcome,
 }
 
-/// Two routes in one process. Every call keeps its body, as one that may be resent does.
+/// A model of one process with two routes. Every call keeps its body, as one that may be resent does.
 struct Sidecar {
-    setup: Setup,
+    setup: Scenario,
     routes: [(Limiter<Rc<Flags>>, Breaker); 2],
-    /// By when they end.
+    /// The calls in flight, keyed by when they end.
     calls: BTreeMap<(Moment, u64), InFlight>,
-    /// On a silence.
+    /// The calls that are waiting on a silence, each with the index of its route.
     waiting: Vec<(usize, Permit, Rc<Flags>)>,
     /// How long each route's latest call would take.
     takes: [Duration; 2],
@@ -89,7 +89,7 @@ struct Sidecar {
 }
 
 impl Sidecar {
-    fn new(setup: Setup) -> Self {
+    fn new(setup: Scenario) -> Self {
         let routes = [1, 2].map(|seed| (Limiter::new(setup.max_in_flight), Breaker::new(setup.settings.clone(), seed)));
         Self {
             setup,
@@ -112,9 +112,9 @@ impl Sidecar {
         self.calls.len() + self.waiting.len()
     }
 
-    /// Says whether the call was sent at once.
+    /// Offers a call that the gateway would respond to after `takes`. Returns whether it was sent at once.
     fn call(&mut self, route: usize, takes: Duration) -> bool {
-        let Setup { max_connections, max_buffered, body, timeout, .. } = self.setup;
+        let Scenario { max_connections, max_buffered, body, timeout, .. } = self.setup;
         let shared = Shared::of(self.held(), max_connections, SPARE, true);
         self.takes[route] = takes;
         let (now, flags) = (self.now, Rc::<Flags>::default());
@@ -173,7 +173,7 @@ impl Sidecar {
         }
     }
 
-    /// Offers a call at each step, and gives how many were sent.
+    /// Offers a call every 10 ms for the time `lasting`, and returns how many were sent at once.
     fn offer(&mut self, route: usize, takes: Duration, lasting: Duration) -> usize {
         let offer = |_: &u128| {
             let was_sent = self.call(route, takes);
@@ -186,7 +186,7 @@ impl Sidecar {
 
 #[test]
 fn a_hung_gateway_gets_max_in_flight_calls_and_then_one_a_second() {
-    let mut sidecar = Sidecar::new(Setup::default());
+    let mut sidecar = Sidecar::new(Scenario::default());
     assert_eq!(sidecar.offer(0, Duration::MAX, seconds(2)), 8);
     assert_eq!(sidecar.offer(0, Duration::MAX, seconds(10)), 10);
     assert_eq!(sidecar.cut_off_while_awaited, 0);
@@ -194,7 +194,7 @@ fn a_hung_gateway_gets_max_in_flight_calls_and_then_one_a_second() {
 
 #[test]
 fn a_gateway_that_is_always_slow_never_gets_more_than_max_in_flight() {
-    let mut sidecar = Sidecar::new(Setup::default());
+    let mut sidecar = Sidecar::new(Scenario::default());
     sidecar.call(0, seconds(5));
     sidecar.wait(seconds(5));
     assert_eq!(sidecar.offer(0, seconds(5), seconds(60)), 8 * 12);
@@ -202,7 +202,7 @@ fn a_gateway_that_is_always_slow_never_gets_more_than_max_in_flight() {
 
 #[test]
 fn hung_routes_leave_places_for_a_healthy_one() {
-    let mut sidecar = Sidecar::new(Setup { max_in_flight: 512, max_connections: 256, ..Setup::default() });
+    let mut sidecar = Sidecar::new(Scenario { max_in_flight: 512, max_connections: 256, ..Scenario::default() });
     sidecar.offer(0, Duration::MAX, seconds(20));
     assert_eq!(sidecar.offer(1, LATENCY, seconds(1)), 100);
 }
@@ -212,7 +212,7 @@ fn an_abandoned_call_is_cut_off_before_an_older_one_that_is_awaited() {
     let mut limiter = Limiter::new(8);
     let shared = |free| Shared { free, free_or_spare: free, has_other_routes: false };
     let calls = [(); 3].map(|()| Rc::<Flags>::default());
-    let _slots = calls.each_ref().map(|call| limiter.admit(call.clone(), shared(1), Moment::ZERO));
+    let _permits = calls.each_ref().map(|call| limiter.admit(call.clone(), shared(1), Moment::ZERO));
     calls[1].abandoned.set(true);
     assert!(limiter.admit(Rc::default(), shared(0), seconds(1)).is_none());
     assert!(limiter.admit(Rc::default(), shared(0), seconds(2)).is_some());
@@ -222,7 +222,8 @@ fn an_abandoned_call_is_cut_off_before_an_older_one_that_is_awaited() {
 #[test]
 fn timeouts_count_while_the_hang_goes_on() {
     let settings = Settings { consecutive_failures: Auto::Exactly(5), ..Settings::default() };
-    let mut sidecar = Sidecar::new(Setup { max_in_flight: 2000, timeout: seconds(10), settings, ..Setup::default() });
+    let mut sidecar =
+        Sidecar::new(Scenario { max_in_flight: 2000, timeout: seconds(10), settings, ..Scenario::default() });
     let nine_in_ten_hang = |call: &u32| {
         let was_sent = sidecar.call(0, if call.is_multiple_of(10) { LATENCY } else { Duration::MAX });
         sidecar.wait(STEP);
@@ -231,19 +232,19 @@ fn timeouts_count_while_the_hang_goes_on() {
     assert!((0..3000).find(nine_in_ten_hang).is_some(), "the circuit never opened");
 }
 
-fn setups() -> impl Strategy<Value = Setup> {
+fn setups() -> impl Strategy<Value = Scenario> {
     use prop::sample::select;
     let limits = (select(&[16u32, 128, 512][..]), select(&[64, 256, 2048][..]), select(&[1 << 20, 32 << 20][..]));
     let times = (select(&[5, 10, 25, 60][..]), select(&[1, 5, 30, 600][..]));
     (limits, times, select(&[512, 16 << 10][..]), any::<bool>()).prop_map(
-        |((max_in_flight, max_connections, max_buffered), (timeout, leave_after), body, watches_for_stalls)| Setup {
+        |((max_in_flight, max_connections, max_buffered), (timeout, leave_after), body, watches_for_stalls)| Scenario {
             max_in_flight,
             max_connections,
             max_buffered,
             body,
             timeout: seconds(timeout),
             callers_leave_after: seconds(leave_after),
-            settings: if watches_for_stalls { Settings::default() } else { Setup::default().settings },
+            settings: if watches_for_stalls { Settings::default() } else { Scenario::default().settings },
         },
     )
 }
@@ -257,7 +258,7 @@ proptest! {
         steps_between_calls in prop::sample::select(&[1u32, 2, 10, 50][..]),
         (warm_up, hang) in (prop::sample::select(&[0u32, 600][..]), 1..3000u32),
         (burst, burst_at) in (prop::sample::select(&[0, 40, 600, 3000][..]), 0.0..1.0),
-        // Never, or when the gateway comes back.
+// Hung calls get their responses either when the gateway recovers or never.
         hung_calls_are_answered in prop::bool::weighted(0.25),
         both_routes_hang: bool,
     ) {

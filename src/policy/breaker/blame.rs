@@ -1,27 +1,33 @@
-//! Whose fault a failure is: one request's, one tenant's or the gateway's.
+//! Decides whether a failure is the fault of one request, one tenant or the gateway, so that one bad payment or one
+//! broken account doesn't open the circuit for everybody.
 
 use std::time::Duration;
 
-use super::history::SHORTEST_RUN;
 use super::repeats::YIELD_FOR;
-use super::{Auto, Blocked, Breaker, CallIdentity, CallResult, Mode, OpenTenant, Outage, Phase};
+use super::results::SHORTEST_RUN;
+use super::{Auto, Breaker, CallIdentity, CallResult, OngoingOutage, OpenTenant, Phase};
 use crate::policy::Moment;
 use crate::policy::health::CallOutcome;
 
+/// What a call's result is put down to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Blame {
-    /// The result counts for the route. With it goes the key or tenant that may yet prove to be the cause, or 0.
+    /// The result counts for the route. The number is the hash of the key or tenant that may yet prove to be the cause,
+    /// or 0 if there is none.
     Gateway(u64),
+    /// The same idempotency key failed recently. Only a fixed `consecutive_failures` counts such a repeat.
     Request,
+    /// The tenant's previous call failed too, while other tenants are doing well.
     Tenant,
 }
 
 impl Breaker {
-    /// Oldest first.
+    /// Returns the tenants whose own circuits are open, starting with the one that opened first.
     pub fn open_tenants(&self, now: Moment) -> Vec<OpenTenant> {
         self.tenants.as_ref().map_or_else(Vec::new, |tenants| tenants.open(now))
     }
 
+    /// Records that the call's tenant is active, and whether the call would make a good probe.
     pub(super) fn note_caller(&mut self, call: &CallIdentity, now: Moment) {
         if call.tenant.is_some() || self.tenants.is_some() {
             let is_repeat = || self.failed_keys.contains(call.key, now);
@@ -32,12 +38,7 @@ impl Breaker {
         }
     }
 
-    pub(super) fn blocked_caller(&self, call: &CallIdentity, now: Moment) -> Option<Blocked> {
-        let retry_in = self.caller_waits(call, now).filter(|_| self.settings.mode == Mode::Enforce)?;
-        Some(Blocked { retry_in })
-    }
-
-    /// How long this call is kept out where another would go through.
+    /// Returns how long this call is kept out because of its key or tenant, even if the route's circuit admits others.
     pub(super) fn caller_waits(&self, call: &CallIdentity, now: Moment) -> Option<Duration> {
         let yields = match self.phase {
             Phase::Held(_) => return None,
@@ -49,14 +50,14 @@ impl Breaker {
         })
     }
 
+    /// Treats the call as its tenant's probe, if that tenant's circuit is open.
     pub(super) fn count_tenants_probe(&mut self, call: &CallIdentity, now: Moment) {
         if let Some(tenants) = &mut self.tenants {
-            let cooldown = |outage: &Outage| outage.cooldown(&self.settings, &self.traffic, self.traffic.rate(), now);
-            tenants.count_probe(call.tenant_id(), cooldown, now);
+            tenants.count_probe(call.tenant_id(), |outage| outage.cooldown(&self.settings, &self.traffic, now), now);
         }
     }
 
-    /// Also counts the result for the call's key and tenant.
+    /// Records the result for the call's key and tenant, and returns what it is put down to.
     pub(super) fn blame(&mut self, call: &CallIdentity, sent: Moment, result: CallResult, now: Moment) -> Blame {
         let id = call.tenant_id();
         if result.outcome == CallOutcome::Success {
@@ -81,15 +82,16 @@ impl Breaker {
         if is_alone {
             blame = if tenants.failures(id) > 0 { Blame::Tenant } else { Blame::Gateway(id) };
         }
-        let cooldown = |outage: &Outage| {
-            let asked = result.retry_after.filter(|_| outage.heeds_retry_after(settings)).unwrap_or_default();
-            outage.cooldown(settings, traffic, traffic.rate(), now).max(asked.min(settings.max_cooldown))
+        let cooldown = |outage: &OngoingOutage| {
+            let asked = result.retry_after.filter(|_| outage.honours_retry_after(settings)).unwrap_or_default();
+            outage.cooldown(settings, traffic, now).max(asked.min(settings.max_cooldown))
         };
-        tenants.count_failure(call, sent, is_alone.then(|| (run, Outage::beginning(now, traffic))), cooldown, now);
+        let opens = is_alone.then(|| (run, OngoingOutage::beginning(now, traffic)));
+        tenants.count_failure(call, sent, opens, cooldown, now);
         blame
     }
 
-    /// Whether the calls that hang are those of a tenant or two, beside others that are well.
+    /// Returns whether the hanging calls all belong to one or two tenants, while another tenant is doing well.
     pub(super) fn is_tenants_stall(&self, now: Moment) -> bool {
         let Some(tenants) = &self.tenants else { return false };
         self.stall.few_tenants().is_some_and(|few| !few.contains(&0) && tenants.are_others_well(&few, now))

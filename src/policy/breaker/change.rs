@@ -1,14 +1,12 @@
-//! The states, and why a circuit moves between them.
+//! A circuit's states, and the reasons for which it moves between them.
 
-use std::fmt;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Moment;
-use crate::units;
 
-/// Ordered from best to worst.
+/// A circuit's state as users see it. The variants are ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
@@ -29,7 +27,7 @@ impl State {
     }
 }
 
-/// What an operator can do to a circuit.
+/// A command that an operator can give a circuit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Control {
     ForceOpen,
@@ -49,6 +47,7 @@ impl Control {
     }
 }
 
+/// One change of state. `from` and `to` can be equal, as when a closed circuit is reset.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Change {
     pub from: State,
@@ -57,18 +56,22 @@ pub struct Change {
     pub reason: Reason,
 }
 
+/// Why a circuit changed state. `telemetry::events` words each reason for operators.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Reason {
     Started,
+    /// A run of failures reached `consecutive_failures`.
     FailuresInARow {
         failures: u32,
+        /// The share of calls that usually fail, given when it explains why `auto` needed more than five failures.
         usual_share: Option<f64>,
     },
-    /// The failure that opened it was a call that outlasted `slow_call`.
+    /// A run of failures reached `consecutive_failures`, and the last was a call that outlasted `slow_call`.
     SlowCalls {
         failures_in_a_row: u32,
         limit: Duration,
     },
+    /// Five calls each waited at least this long, and no call succeeded meanwhile.
     Stall {
         waited: Duration,
     },
@@ -77,71 +80,25 @@ pub enum Reason {
         calls: u64,
         window: Duration,
     },
-    /// Calls that failed or stalled with no success between them, here and on other replicas.
+    /// Calls failed or stalled on this and other replicas, with no success between them.
     FleetFailures {
         calls: u32,
         replicas: u32,
     },
+    /// This replica started while the circuit was open on that many others.
     FleetIsOpen {
         replicas: u32,
     },
+    /// Other replicas' probes succeeded.
     FleetRecovered,
     CooldownEnded,
     ProbeFailed,
     ProbesSucceeded(u32),
+    /// A half-open circuit had no call for five minutes.
     NoCalls,
     UpstreamChanged,
     Control(Control, Option<Duration>),
+    /// A hold that the configuration file plans has begun.
     PlannedHold,
     HoldEnded,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Started => write!(formatter, "started"),
-            Self::FailuresInARow { failures: 1, .. } => write!(formatter, "a call failed"),
-            Self::FailuresInARow { failures, usual_share: None } => write!(formatter, "{failures} failures in a row"),
-            Self::FailuresInARow { failures, usual_share: Some(share) } => {
-                write!(formatter, "{failures} failures in a row, where {:.0}% of calls usually fail", share * 100.0)
-            }
-            Self::SlowCalls { failures_in_a_row, limit } => {
-                let (failures, limit) = (units::count(failures_in_a_row.into(), "failure"), units::duration(limit));
-                write!(formatter, "{failures} in a row, counting calls with no answer within {limit}")
-            }
-            Self::Stall { waited } => {
-                write!(
-                    formatter,
-                    "stalled: 5 calls have waited {:.1}s, and no call has succeeded meanwhile",
-                    waited.as_secs_f64()
-                )
-            }
-            Self::FailureRate { failures, calls, window } => {
-                let (percent, window) = (failures * 100 / calls.max(1), units::duration(window));
-                write!(formatter, "{failures} of {calls} calls ({percent}%) failed within {window}")
-            }
-            Self::Control(Control::Reset, _) => write!(formatter, "reset by an operator"),
-            Self::Control(control, duration) => {
-                let state = if control == Control::ForceOpen { "open" } else { "closed" };
-                let until = duration
-                    .map_or("until a reset".to_owned(), |duration| format!("for {}", units::duration(duration)));
-                write!(formatter, "forced {state} by an operator, {until}")
-            }
-            Self::FleetFailures { calls, replicas } => {
-                write!(formatter, "{calls} calls in a row failed or stalled, on {replicas} replicas")
-            }
-            Self::FleetIsOpen { replicas } => {
-                write!(formatter, "started while it was open on {}", units::count(replicas.into(), "other replica"))
-            }
-            Self::FleetRecovered => write!(formatter, "the fleet's probes succeeded"),
-            Self::PlannedHold => write!(formatter, "a hold that the file plans"),
-            Self::HoldEnded => write!(formatter, "the hold ended"),
-            Self::CooldownEnded => write!(formatter, "the cooldown ended"),
-            Self::ProbeFailed => write!(formatter, "a probe failed"),
-            Self::ProbesSucceeded(1) => write!(formatter, "a probe succeeded"),
-            Self::ProbesSucceeded(probes) => write!(formatter, "{probes} probes succeeded"),
-            Self::NoCalls => write!(formatter, "no call arrived for five minutes"),
-            Self::UpstreamChanged => write!(formatter, "the upstream's URL changed"),
-        }
-    }
 }

@@ -1,49 +1,53 @@
-//! How long to wait before the next probe.
+//! Works out how long an open circuit waits before its next probe. Probing often wastes payments on a gateway that is
+//! down, and probing seldom blocks payments after it has recovered.
 
 use std::time::Duration;
 
 use super::{Auto, Settings, Traffic};
 use crate::policy::Moment;
 
-/// After a probe has succeeded, the cooldown climbs back to its whole length over this many failed ones.
+/// A half-open circuit or a tenant's circuit closes after this long with no call, as its evidence is then too old.
+pub const FORGET_AFTER: Duration = Duration::from_secs(300);
+/// After a probe has succeeded, the cooldown climbs back to its full length over this many failed probes.
 const STEPS_BACK: u32 = 5;
-/// The first cooldown is the time of this many calls, and at least this many seconds.
-const FIRST: (f64, f64) = (5.0, 0.1);
+/// An outage's first `auto` cooldown is the time in which this many calls arrive.
+const FIRST_CALLS: f64 = 5.0;
+/// The lower bound on that first cooldown, in seconds.
+const FIRST_SECONDS: f64 = 0.1;
 
-/// From a circuit's opening to its closing.
+/// What the cooldown depends on, from when a circuit opens until it closes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Outage {
-    began: Moment,
-    /// How long the trouble had lasted by then.
+pub struct OngoingOutage {
+    pub began: Moment,
+    /// How long the gateway had already been in trouble when the circuit opened.
     head_start: Duration,
-    /// The route's count of calls by then.
+    /// How many calls had arrived on the route when the circuit opened.
     arrived: usize,
     failed_probes: u32,
+    /// How many probes have failed since one succeeded, up to [`STEPS_BACK`]. This is `None` if none has succeeded.
     failed_since_a_success: Option<u32>,
 }
 
-impl Outage {
+impl OngoingOutage {
     pub fn beginning(began: Moment, traffic: &Traffic) -> Self {
-        Self { began, arrived: traffic.arrived(), ..Self::default() }
+        Self { began, arrived: traffic.arrived, ..Self::default() }
     }
 
-    pub fn began(&self) -> Moment {
-        self.began
-    }
-
-    /// Calls a second. A chance lull among the latest few doesn't lengthen a cooldown.
+    /// Returns the calls a second: the present rate, or the average over the outage if that is higher. So a chance lull
+    /// among the latest few calls doesn't lengthen a cooldown.
     pub fn rate(&self, traffic: &Traffic, now: Moment) -> f64 {
         let seconds = now.saturating_sub(self.began).as_secs_f64().max(1.0);
-        traffic.rate().max(traffic.arrived().saturating_sub(self.arrived) as f64 / seconds)
+        traffic.rate().max(traffic.arrived.saturating_sub(self.arrived) as f64 / seconds)
     }
 
-    /// For trouble that is known to be older than the opening.
+    /// Records that the trouble began at least `time` before `now`, which may be before the circuit opened.
     pub fn has_lasted(&mut self, time: Duration, now: Moment) {
         self.head_start = self.head_start.max(time.saturating_sub(now.saturating_sub(self.began)));
     }
 
-    /// The failures that open a circuit may be one batch, whose `Retry-After` is not meant for everybody.
-    pub fn heeds_retry_after(&self, settings: &Settings) -> bool {
+    /// Returns whether a `Retry-After` may lengthen the cooldown. With `auto`, only a failed probe's does: the failures
+    /// that opened the circuit may all be one batch, whose `Retry-After` isn't meant for other calls.
+    pub fn honours_retry_after(&self, settings: &Settings) -> bool {
         settings.cooldown != Auto::Fitted || self.failed_probes > 0
     }
 
@@ -56,10 +60,13 @@ impl Outage {
         self.failed_since_a_success = self.failed_since_a_success.map(|failed| (failed + 1).min(STEPS_BACK));
     }
 
-    pub fn cooldown(&self, settings: &Settings, traffic: &Traffic, rate: f64, now: Moment) -> Duration {
-        self.uncapped(settings, traffic, rate, now).min(settings.max_cooldown)
+    /// Returns the cooldown at this replica's present rate of calls, up to `max_cooldown`. Tenants' circuits use it.
+    pub fn cooldown(&self, settings: &Settings, traffic: &Traffic, now: Moment) -> Duration {
+        self.uncapped(settings, traffic, traffic.rate(), now).min(settings.max_cooldown)
     }
 
+    /// Returns the cooldown at `rate` calls a second, before `max_cooldown` applies. A fixed one doubles with each
+    /// failed probe.
     pub fn uncapped(&self, settings: &Settings, traffic: &Traffic, rate: f64, now: Moment) -> Duration {
         match settings.cooldown {
             Auto::Exactly(cooldown) => cooldown.saturating_mul(2u32.saturating_pow(self.failed_probes)),
@@ -67,18 +74,21 @@ impl Outage {
         }
     }
 
-    /// If the outage lasts as long again as it has (5 s at least), a cooldown of c costs age / c probes, and after the
-    /// recovery blocks rate x c / 2 calls. The sum is least at the square root below.
+    /// Returns the `auto` cooldown in seconds.
+    ///
+    /// Suppose that the outage lasts as long again as its age (5 s at least). A cooldown of c then wastes age / c
+    /// probes, and blocks rate × c / 2 calls after the recovery. The sum is least when c = √(2 × age / rate).
     fn fitted_seconds(&self, traffic: &Traffic, rate: f64, now: Moment) -> f64 {
         let age = (now.saturating_sub(self.began) + self.head_start).as_secs_f64();
         let balanced = 2.0 * age.max(5.0) / rate;
-        // However busy the route, a gateway that is down gets some peace.
+        // However busy the route is, this ceiling is at least 0.5 s, rising to 2.6 s after ten minutes.
         let whole = balanced.max(0.25).max(age * 0.01125).sqrt();
-        // Most trouble is over in a moment.
-        let early = (FIRST.0 / rate).max(FIRST.1).max(age / 2.0);
-        // A success shows that the outage is partial, and then every moment of waiting refuses payments.
+        // Most trouble is over in a moment, so the first cooldowns stay below the ceiling.
+        let early = (FIRST_CALLS / rate).max(FIRST_SECONDS).max(age / 2.0);
+        // A successful probe shows a partial outage, in which waiting refuses good payments, so the ceiling drops.
         let share = self.failed_since_a_success.map_or(1.0, |failed| f64::from(failed.max(1)) / f64::from(STEPS_BACK));
-        // Were many probes out at once, a quick failure among them would always beat the slow successes.
-        (whole * share).min(early).max(traffic.average_success() / 2.0)
+        // Half the usual latency is the minimum. With many probes out at once, a quick failure would always reopen the
+        // circuit before the slow successes came back.
+        (whole * share).min(early).max(traffic.average / 2.0)
     }
 }

@@ -1,19 +1,20 @@
-//! What the closed state has seen, and whether it is enough to open on.
+//! The results counted since the circuit last closed, and the two rules that open it on them: `consecutive_failures`
+//! and `failure_rate`.
 
-use super::history::{History, Run, SHORTEST_RUN};
-use super::{Auto, Reason, Settings, Traffic};
+use super::{Auto, Reason, RecentResults, Settings};
 use crate::policy::Moment;
 use crate::policy::health::CallOutcome;
 use crate::policy::window::{Counts, Window};
 
 #[derive(Debug)]
 pub struct Evidence {
-    /// In the order of results.
+    /// The failures since the last success, in the order in which results arrived.
     pub failures_in_a_row: u32,
+    /// The recent calls, and as its `events` the failures among them.
     pub window: Window,
-    /// Calls that were admitted and have no result yet.
+    /// How many calls have been admitted and have no result yet.
     pub waiting: u64,
-    /// The number of the latest call to have a result.
+    /// The highest number of any call that has succeeded or failed.
     latest: u64,
 }
 
@@ -32,40 +33,32 @@ impl Evidence {
         }
     }
 
-    /// Only a set `consecutive_failures` counts a repeat.
+    /// Records another failure of a key that failed recently, and returns any reason to open the circuit. Only a fixed
+    /// `consecutive_failures` counts such a failure.
     pub fn count_repeat(&mut self, settings: &Settings) -> Option<Reason> {
         self.waiting = self.waiting.saturating_sub(1);
         let Auto::Exactly(limit) = settings.consecutive_failures else { return None };
         self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
+        self.too_long_a_run(limit)
+    }
+
+    /// Returns a reason to open the circuit if the failures in a row have reached a fixed `consecutive_failures`.
+    pub fn too_long_a_run(&self, limit: u32) -> Option<Reason> {
         let failures = self.failures_in_a_row;
         (failures >= limit).then_some(Reason::FailuresInARow { failures, usual_share: None })
     }
 
-    pub fn too_long_a_run(
-        &self,
-        number: u64,
-        settings: &Settings,
-        history: &mut History,
-        traffic: &Traffic,
-    ) -> Option<Reason> {
-        match settings.consecutive_failures {
-            Auto::Exactly(failures) => (self.failures_in_a_row >= failures)
-                .then_some(Reason::FailuresInARow { failures: self.failures_in_a_row, usual_share: None }),
-            Auto::Fitted => history.judge(number, traffic.rate()).map(|Run { failures, usual_share }| {
-                let usual_share = Some(usual_share).filter(|&share| failures > SHORTEST_RUN && share >= 0.005);
-                Reason::FailuresInARow { failures, usual_share }
-            }),
-        }
-    }
-
-    pub fn too_high_a_rate(&mut self, settings: &Settings, history: &History, now: Moment) -> Option<Reason> {
-        let (threshold, Counts { calls, events: failures }) = (settings.failure_rate?, self.window.total(now));
+    /// Returns a reason to open the circuit if the window has `min_calls` calls, and `failure_rate` of them failed.
+    pub fn too_high_a_rate(&mut self, settings: &Settings, results: &RecentResults, now: Moment) -> Option<Reason> {
+        let threshold = settings.failure_rate?;
+        let Counts { calls, events: failures } = self.window.total(now);
         let reaches = |calls| failures as f64 / calls as f64 >= threshold;
         if calls < settings.min_calls.into() || !reaches(calls) {
             return None;
         }
-        // Where successes are slow, the first results are all quick failures. The calls that they overtook count too.
-        let calls = calls + self.waiting.saturating_sub(history.waiting_after(self.latest));
+        // Where successes are slow, the first results are all quick failures. So the calls that are still in flight,
+        // although a later call has finished, count here as not failed.
+        let calls = calls + self.waiting.saturating_sub(results.waiting_after(self.latest));
         reaches(calls).then_some(Reason::FailureRate { failures, calls, window: settings.window })
     }
 }

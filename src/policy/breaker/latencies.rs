@@ -1,10 +1,10 @@
-//! How long a route's recent successes took, as a histogram.
+//! A histogram of how long a route's recent successful calls took.
 
 use std::time::Duration;
 
-/// Four to each doubling, from a millisecond to over four minutes.
+/// The number of buckets. There are four for each doubling of latency, from a millisecond to about four minutes.
 const BUCKETS: usize = 68;
-/// At this many, every count is halved, so that the recent ones weigh most.
+/// When the histogram holds this many latencies, every count is halved, so that recent calls weigh most.
 const KEPT: u16 = 512;
 
 #[derive(Debug)]
@@ -22,14 +22,15 @@ impl Default for Latencies {
 impl Latencies {
     pub fn add(&mut self, latency: Duration) {
         if self.total == KEPT {
-            self.counts.iter_mut().for_each(|count| *count /= 2);
+            self.counts = self.counts.map(|count| count / 2);
             self.total = self.counts.iter().sum();
         }
         self.counts[bucket(latency)] += 1;
         self.total += 1;
     }
 
-    /// A time within which at least this share ended.
+    /// Returns a time within which at least `share` (0 to 1) of the calls ended, rounded up to the end of a bucket.
+    /// Returns `Duration::MAX` if that is the last bucket, which has no end.
     pub fn quantile(&self, share: f64) -> Duration {
         let mut left = (f64::from(self.total) * share).ceil() as u16;
         let reaches = |&count: &u16| {
@@ -39,14 +40,17 @@ impl Latencies {
         self.counts.iter().position(reaches).filter(|&index| index < BUCKETS - 1).map_or(Duration::MAX, end_of)
     }
 
-    /// -ln of the chance that calls would all still be unanswered after these `waits`, which come longest first.
+    /// Returns how unlikely it is that healthy calls would all still have no response after these `waits`, as -ln of
+    /// the probability. `waits` must come longest first.
     ///
-    /// `unfinished` is the calls in flight for each success so far. They may all be slow, as a route's first answers
-    /// are its quickest.
+    /// `unfinished` is the number of calls in flight divided by the number of successes so far. Those calls are assumed
+    /// to be slower than any in the histogram, because a route's first responses are its quickest.
     pub fn surprise(&self, waits: impl Iterator<Item = Duration>, unfinished: f64) -> f64 {
         let total = f64::from(self.total);
         let unseen = 1.0 + total * unfinished;
-        let (mut index, mut longer, mut chance) = (BUCKETS, 0, 1.0);
+        // `longer` is the number of latencies in the buckets from `index` up.
+        let (mut index, mut longer) = (BUCKETS, 0);
+        let mut chance = 1.0;
         for wait in waits {
             while index > bucket(wait) {
                 index -= 1;
@@ -58,12 +62,14 @@ impl Latencies {
     }
 }
 
+/// Returns the index of a latency's bucket, which depends on the three leading bits of its milliseconds.
 fn bucket(latency: Duration) -> usize {
     let millis = latency.as_secs().min(1000) as u32 * 1000 + latency.subsec_millis();
     let shift = (millis | 4).ilog2() - 2;
     ((shift * 4 + (millis >> shift)) as usize).min(BUCKETS - 1)
 }
 
+/// Returns the shortest latency that is too long for this bucket.
 fn end_of(bucket: usize) -> Duration {
     let shift = (bucket / 4).saturating_sub(1);
     Duration::from_millis(((bucket - shift * 4 + 1) as u64) << shift)

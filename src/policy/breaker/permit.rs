@@ -1,4 +1,4 @@
-//! What passes between a breaker and a call.
+//! The values that pass between a breaker and the code that makes calls.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,90 +6,86 @@ use std::time::Duration;
 use crate::policy::Moment;
 use crate::policy::health::CallOutcome;
 
-/// What a breaker is told about a call.
+/// What a breaker is told about a call when it arrives.
 #[derive(Clone, Debug, Default)]
 pub struct CallIdentity {
-    /// A hash of its idempotency key, the same on every replica.
+    /// A hash of the call's idempotency key. It is the same on every replica.
     pub key: Option<u64>,
     pub tenant: Option<Tenant>,
-    /// It waits on a silence for half of this at most. With none it never waits.
+    /// The call's timeout. The call waits on a silence for at most half of it, and with `None` it never waits.
     pub timeout: Option<Duration>,
 }
 
+/// The account that a call is made for, as named by the route's `tenant` field.
 #[derive(Clone, Debug)]
 pub struct Tenant {
-    /// A hash of the whole value, the same on every replica.
+    /// A hash of the field's whole value. It is the same on every replica.
     pub id: u64,
     pub name: Arc<str>,
 }
 
 impl CallIdentity {
-    /// Calls with no tenant are as of one more, which has no circuit.
+    /// Returns the tenant's id. Calls with no tenant share the id 0, which never gets a circuit of its own.
     pub(super) fn tenant_id(&self) -> u64 {
         self.tenant.as_ref().map_or(0, |tenant| tenant.id)
     }
 }
 
-/// What the breaker asks of its surroundings.
+/// The actions that a breaker asks its owner to take, since it does no I/O itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Effects {
-    /// A silence has begun, and the idle connections may be dead too.
+    /// Close the upstream's idle connections: a silence has begun, and they may be dead too.
     pub drop_idle_pool: bool,
-    /// The calls that wait on a silence should ask again.
+    /// Wake the calls that wait on a silence, so that each asks again whether it may go.
     pub wake_waiting: bool,
-    /// The fleet should hear from this replica soon.
+    /// Start the next gossip round early, because this replica has news for the fleet.
     pub exchange: bool,
 }
 
-/// Permission for one call. It can't be copied, so a call counts once.
-#[derive(Debug)]
+/// The breaker's permission for one call. It can't be copied, so each call is counted once.
+#[derive(Debug, Default)]
 pub struct CircuitPermit {
-    /// `None` for a call that only shadow mode lets through, or that waits.
+    /// The call's number in the order of admission. It is `None` while the call waits on a silence, and if only shadow
+    /// mode let the call through.
     pub(super) number: Option<u64>,
     pub(super) issued: Moment,
-    /// The head of its answer has come, and the body is streaming.
+    /// Whether [`super::Breaker::answer_began`] has already seen this call.
     pub(super) answered: bool,
+    /// Whether the result was counted before the call finished, as that of a streaming probe is.
     pub(super) counted: bool,
-    /// Its wait says nothing of the gateway.
+    /// Whether the call was held up by its caller or by breakerd, so that its latency says nothing about the gateway.
     pub(super) is_untimed: bool,
     pub(super) call: CallIdentity,
-    /// While it waits on a silence.
+    /// When the call will be refused if it is still waiting on a silence. This is `None` if it isn't waiting.
     pub(super) gives_up: Option<Moment>,
     pub(super) would_wait: bool,
 }
 
 impl CircuitPermit {
     pub(super) fn new(number: Option<u64>, call: CallIdentity, issued: Moment) -> Self {
-        Self {
-            number,
-            issued,
-            answered: false,
-            counted: false,
-            is_untimed: false,
-            call,
-            gives_up: None,
-            would_wait: false,
-        }
+        Self { number, issued, call, ..Self::default() }
     }
 
-    /// The call may not be sent yet.
+    /// Returns whether the call has to wait on a silence before it is sent.
     pub fn must_wait(&self) -> bool {
         self.gives_up.is_some()
     }
 
+    /// Returns whether the call would have been blocked, were the breaker not in shadow mode.
     pub fn would_block(&self) -> bool {
         self.number.is_none() && !self.would_wait && !self.must_wait()
     }
 
-    /// Only shadow mode let it through at once.
+    /// Returns whether the call would have waited on a silence, were the breaker not in shadow mode.
     pub fn would_wait(&self) -> bool {
         self.would_wait
     }
 }
 
+/// The breaker's refusal of a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Blocked {
-    /// How long until a call may be let through.
+    /// How long it is until a call may be let through.
     pub retry_in: Duration,
 }
 
@@ -97,11 +93,11 @@ pub struct Blocked {
 #[derive(Clone, Copy, Debug)]
 pub struct CallResult {
     pub outcome: CallOutcome,
-    /// The upstream answered, whatever the answer counts as.
+    /// Whether the gateway sent a response, even one that counts as a failure.
     pub answered: bool,
-    /// No key or tenant can be the cause of that.
+    /// Whether the call failed to connect. Such a failure is never blamed on a key or a tenant.
     pub could_not_connect: bool,
-    /// How long a failing answer asked to be left alone.
+    /// The pause that a failed response asked for, in its `Retry-After` header.
     pub retry_after: Option<Duration>,
 }
 

@@ -1,3 +1,5 @@
+//! A breaker's settings and their defaults. `docs/configuration.md` describes each one.
+
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -5,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::policy::grpc;
 use crate::policy::health::Statuses;
 
+/// The values of a route's `breaker` table. A rule whose setting is `None` is switched off.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Settings {
     pub mode: Mode,
@@ -13,14 +16,14 @@ pub struct Settings {
     pub window: Duration,
     pub min_calls: u32,
     pub slow_call: Option<Auto<Duration>>,
-    /// Only with `slow_call = "auto"`.
+    /// Whether new calls wait while the gateway seems to hang. This has an effect only with `slow_call = "auto"`.
     pub wait_on_silence: bool,
     pub cooldown: Auto<Duration>,
     pub max_cooldown: Duration,
     pub successes_to_close: u32,
     pub failure_statuses: Statuses,
     pub failure_grpc_statuses: grpc::Statuses,
-    /// Whether it pools its judgement with the fleet.
+    /// Whether the breaker gossips with the other replicas of a fleet.
     pub shared: bool,
 }
 
@@ -28,7 +31,7 @@ pub struct Settings {
 #[serde(rename_all = "snake_case")]
 pub enum Mode {
     Enforce,
-    /// Moves through the states, and blocks nothing.
+    /// The circuit changes state as usual, but only a hold blocks calls.
     Shadow,
 }
 
@@ -41,7 +44,7 @@ impl Mode {
     }
 }
 
-/// A threshold that is either fitted to the route's traffic or exactly what was set.
+/// A threshold that is either fitted to the route's traffic (`"auto"`) or exactly what the user set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Auto<T> {
     Fitted,
@@ -49,7 +52,7 @@ pub enum Auto<T> {
 }
 
 impl Settings {
-    /// With `max_cooldown` as it is where the file leaves it out.
+    /// Sets `cooldown`, and gives `max_cooldown` the default that goes with it.
     pub fn with_cooldown(self, cooldown: Auto<Duration>) -> Self {
         let max_cooldown = if let Auto::Exactly(cooldown) = cooldown { cooldown } else { Self::default().max_cooldown };
         Self { cooldown, max_cooldown, ..self }
@@ -69,7 +72,8 @@ impl Default for Settings {
             cooldown: Auto::Fitted,
             max_cooldown: Duration::from_secs(30),
             successes_to_close: 2,
-            // With 408 the gateway gave up on a request that breakerd had whole; with 424 something behind it failed.
+            // A 408 means that the gateway timed out on a request that breakerd had whole, so the caller isn't at
+            // fault. A 424 means that a service behind the gateway failed.
             failure_statuses: Statuses::class(5).chain([408, 424]).collect(),
             failure_grpc_statuses: grpc::Statuses::usual_failures(),
             shared: true,

@@ -1,26 +1,31 @@
-//! A circuit for each tenant that is failing. A healthy tenant takes no memory.
+//! A small circuit for each tenant that is failing, so that one broken account is blocked without blocking the route. A
+//! healthy tenant takes no memory.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::cooldown::FORGET_AFTER;
 use super::repeats::YIELD_FOR;
-use super::transitions::FORGET_AFTER;
-use super::{CallIdentity, Outage, Tenant};
+use super::{CallIdentity, OngoingOutage, Tenant};
 use crate::policy::Moment;
 
+/// The most failing tenants that a route remembers.
 pub const MOST_TENANTS: usize = 1024;
+/// The most characters of a tenant's name that are kept for display.
 const LONGEST_NAME: usize = 128;
-/// A tenant is calling for this long after its latest call.
-const CALLING: Duration = Duration::from_secs(60);
+/// A tenant counts as active for this long after its latest call.
+const ACTIVE_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Debug, Default)]
 pub struct Tenants {
-    failing: BTreeMap<u64, Circuit>,
-    /// The latest different tenants to call, newest first.
+    /// The circuits of the tenants that are failing, by tenant id.
+    pub(super) failing: BTreeMap<u64, TenantCircuit>,
+    /// The last four different tenants to call, newest first. They show whether anybody else is doing well.
     callers: [Option<Caller>; 4],
 }
 
+/// A tenant that called recently, and whether its latest result was a failure.
 #[derive(Clone, Copy, Debug)]
 struct Caller {
     id: u64,
@@ -29,19 +34,22 @@ struct Caller {
 }
 
 #[derive(Debug)]
-struct Circuit {
+pub(super) struct TenantCircuit {
     name: Arc<str>,
+    /// How many of the tenant's calls have failed since its circuit was created.
     failures: u32,
     latest_call: Moment,
-    /// With a key that hadn't just failed.
+    /// When the open circuit last saw a call whose key had not failed recently.
     latest_fresh_call: Moment,
-    open: Option<Open>,
+    open: Option<OpenState>,
 }
 
+/// The progress of a tenant's open circuit. It has no half-open state: a probe may go whenever `next_probe` has passed.
 #[derive(Clone, Copy, Debug)]
-struct Open {
-    outage: Outage,
+struct OpenState {
+    outage: OngoingOutage,
     next_probe: Moment,
+    /// How many probes in a row have succeeded.
     successes: u32,
 }
 
@@ -54,6 +62,8 @@ pub struct OpenTenant {
 }
 
 impl Tenants {
+    /// Records that a tenant has called, and forgets its circuit if it had been idle for five minutes. `is_repeat`
+    /// tells whether the call's key failed recently.
     pub fn arrive(&mut self, id: u64, is_repeat: impl FnOnce() -> bool, now: Moment) {
         if let Some(circuit) = self.failing.get_mut(&id) {
             let is_stale = now >= circuit.latest_call + FORGET_AFTER;
@@ -64,17 +74,16 @@ impl Tenants {
                 circuit.latest_fresh_call = now;
             }
         }
-        let place = self.callers.iter().position(|caller| caller.is_some_and(|caller| caller.id == id));
-        let has_failed = match place.and_then(|place| self.callers[place]) {
-            Some(caller) => caller.has_failed,
-            None => self.failing.contains_key(&id),
-        };
-        let last = place.unwrap_or(self.callers.len() - 1);
+        let index = self.callers.iter().position(|caller| caller.is_some_and(|caller| caller.id == id));
+        let known = index.and_then(|index| self.callers[index]);
+        let has_failed = known.map_or_else(|| self.failing.contains_key(&id), |caller| caller.has_failed);
+        let last = index.unwrap_or(self.callers.len() - 1);
         self.callers.copy_within(..last, 1);
         self.callers[0] = Some(Caller { id, at: now, has_failed });
     }
 
-    /// How long the tenant's own circuit blocks it.
+    /// Returns how much longer the tenant's own circuit blocks this call. A call whose key failed recently also leaves
+    /// the probe to the tenant's other calls.
     pub fn blocked(&self, id: u64, is_repeat: impl FnOnce() -> bool, now: Moment) -> Option<Duration> {
         let circuit = self.failing.get(&id)?;
         let next_probe = circuit.open?.next_probe;
@@ -82,17 +91,20 @@ impl Tenants {
         (now < until).then(|| until - now)
     }
 
-    pub fn count_probe(&mut self, id: u64, cooldown: impl FnOnce(&Outage) -> Duration, now: Moment) {
+    /// Records that a call was let through. If the tenant's circuit is open, its next probe must wait for a cooldown.
+    pub fn count_probe(&mut self, id: u64, cooldown: impl FnOnce(&OngoingOutage) -> Duration, now: Moment) {
         if let Some(open) = self.failing.get_mut(&id).and_then(|circuit| circuit.open.as_mut()) {
             open.next_probe = now + cooldown(&open.outage);
         }
     }
 
+    /// Records a success, which closes the tenant's circuit unless more probes are needed. A call that was sent before
+    /// the circuit opened is no probe.
     pub fn count_success(&mut self, id: u64, sent: Moment, successes_to_close: u32, now: Moment) {
-        self.mark(id, false);
+        self.mark_caller(id, false);
         let Some(circuit) = self.failing.get_mut(&id) else { return };
         match &mut circuit.open {
-            Some(open) if sent <= open.outage.began() => {}
+            Some(open) if sent <= open.outage.began => {}
             Some(open) if open.successes + 1 < successes_to_close => {
                 open.outage.count_success();
                 open.successes += 1;
@@ -102,21 +114,24 @@ impl Tenants {
         }
     }
 
-    /// `opens` is the run that opens the tenant's circuit and the outage that then begins, or none where the route's should open instead.
+    /// Records a failure, which opens the tenant's circuit if it completes a run or was a probe.
+    ///
+    /// `opens` holds the number of failures that opens the circuit, and the outage that would then begin. It is `None`
+    /// if no other tenant is doing well, since the route's circuit should open instead.
     pub fn count_failure(
         &mut self,
         call: &CallIdentity,
         sent: Moment,
-        opens: Option<(u32, Outage)>,
-        cooldown: impl FnOnce(&Outage) -> Duration,
+        opens: Option<(u32, OngoingOutage)>,
+        cooldown: impl FnOnce(&OngoingOutage) -> Duration,
         now: Moment,
     ) {
-        self.mark(call.tenant_id(), true);
+        self.mark_caller(call.tenant_id(), true);
         let Some(Tenant { id, name }) = &call.tenant else { return };
         if self.failing.len() >= MOST_TENANTS && !self.failing.contains_key(id) {
             self.forget_half();
         }
-        let circuit = self.failing.entry(*id).or_insert_with(|| Circuit {
+        let circuit = self.failing.entry(*id).or_insert_with(|| TenantCircuit {
             name: name.chars().take(LONGEST_NAME).collect::<String>().into(),
             failures: 0,
             latest_call: now,
@@ -125,55 +140,47 @@ impl Tenants {
         });
         circuit.failures = circuit.failures.saturating_add(1);
         let outage = match &mut circuit.open {
-            Some(open) if sent > open.outage.began() => {
+            Some(open) if sent > open.outage.began => {
                 open.outage.count_failure();
                 open.outage
             }
-            None if let Some((run, outage)) = opens
-                && circuit.failures >= run =>
-            {
-                outage
-            }
+            None if let Some((_, outage)) = opens.filter(|&(run, _)| circuit.failures >= run) => outage,
             _ => return,
         };
-        circuit.open = Some(Open { outage, next_probe: now + cooldown(&outage), successes: 0 });
+        circuit.open = Some(OpenState { outage, next_probe: now + cooldown(&outage), successes: 0 });
     }
 
-    /// In a row.
+    /// Returns how many of the tenant's calls have failed since it was last healthy.
     pub fn failures(&self, id: u64) -> u32 {
         self.failing.get(&id).map_or(0, |circuit| circuit.failures)
     }
 
-    /// Whether any tenant but these is calling, and hasn't just failed.
+    /// Returns whether an active tenant, other than `these`, did not fail on its latest call.
     pub fn are_others_well(&self, these: &[u64], now: Moment) -> bool {
-        let is_well = |caller: &Caller| !caller.has_failed && now < caller.at + CALLING;
+        let is_well = |caller: &Caller| !caller.has_failed && now < caller.at + ACTIVE_FOR;
         self.callers.iter().flatten().any(|caller| is_well(caller) && !these.contains(&caller.id))
     }
 
+    /// Returns the tenants whose circuits are open and not idle, starting with the one that opened first.
     pub fn open(&self, now: Moment) -> Vec<OpenTenant> {
         let current = self.failing.values().filter(|circuit| now < circuit.latest_call + FORGET_AFTER);
-        let view = |circuit: &Circuit| {
-            let Open { outage, next_probe, .. } = circuit.open?;
+        let view = |circuit: &TenantCircuit| {
+            let OpenState { outage, next_probe, .. } = circuit.open?;
             let next_probe_in = next_probe.saturating_sub(now);
-            Some(OpenTenant { name: circuit.name.clone(), since: outage.began(), next_probe_in })
+            Some(OpenTenant { name: circuit.name.clone(), since: outage.began, next_probe_in })
         };
         let mut open: Vec<_> = current.filter_map(view).collect();
         open.sort_by_key(|tenant| tenant.since);
         open
     }
 
-    #[cfg(test)]
-    pub fn remembered(&self) -> usize {
-        self.failing.len()
-    }
-
-    fn mark(&mut self, id: u64, has_failed: bool) {
+    fn mark_caller(&mut self, id: u64, has_failed: bool) {
         if let Some(caller) = self.callers.iter_mut().flatten().find(|caller| caller.id == id) {
             caller.has_failed = has_failed;
         }
     }
 
-    /// Closed circuits go first, and those that have been idle longest.
+    /// Makes room by forgetting half of the circuits: closed ones before open ones, and the longest idle first.
     fn forget_half(&mut self) {
         let mut order: Vec<_> =
             self.failing.iter().map(|(&id, circuit)| (circuit.open.is_some(), circuit.latest_call, id)).collect();

@@ -1,6 +1,8 @@
-//! A limit on attempts, for a route or an upstream.
+//! A limit on the rate of attempts, for a route or an upstream.
 //!
-//! This is GCRA in its leaky-bucket form. `governor` can't change its rate, as a share of a fleet's limit does.
+//! It is a leaky bucket (GCRA): each attempt takes a token, which adds one to a debt that drains at the limit's rate.
+//! An attempt waits until the debt is small enough. The `governor` crate isn't used because it can't change its rate,
+//! as a replica's share of a fleet's limit must.
 
 mod share;
 #[cfg(test)]
@@ -10,16 +12,17 @@ use std::num::NonZeroU32;
 use std::time::Duration;
 
 pub use share::Demand;
-use share::Share;
+use share::FleetShare;
 
 use super::Moment;
 use super::gossip::Heard;
 
-/// For all of an attempt's limits together.
+/// The longest that an attempt waits for its tokens, over all its rate limits together.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
 /// The share of a period's attempts that may go at once, so that calls well within the limit seldom wait.
 const BURST: f64 = 0.1;
 
+/// A `rate_limit` setting: at most this many attempts in each period.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     pub attempts: NonZeroU32,
@@ -32,40 +35,46 @@ impl Rate {
     }
 }
 
+/// A rate limit's refusal of an attempt.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limited {
-    /// Until an attempt would go without waiting.
+    /// How long it is until an attempt could go without waiting.
     pub retry_in: Duration,
 }
 
+/// One rate limit's state on this replica.
+///
+/// Call [`take`](Self::take) before each attempt, and wait until the time that it returns. If the attempt isn't made
+/// after all, call [`give_back`](Self::give_back). In a fleet, each gossip round calls [`report`](Self::report) and
+/// then [`hear`](Self::hear).
 #[derive(Debug)]
 pub struct RateLimit {
     rate: Rate,
-    /// The attempts that the rate hasn't yet paid for, as of `at`.
+    /// The tokens that have been taken and have not yet drained away, as of the time `at`.
     owed: f64,
     at: Moment,
-    share: Share,
+    share: FleetShare,
 }
 
 impl RateLimit {
     pub fn new(rate: Rate) -> Self {
-        Self { rate, owed: 0.0, at: Moment::ZERO, share: Share::default() }
+        Self { rate, owed: 0.0, at: Moment::ZERO, share: FleetShare::whole() }
     }
 
     pub fn reconfigure(&mut self, rate: Rate, now: Moment) {
         self.drain(now);
-        // What is owed keeps its length in time at most, or a much lower limit would stop everything for long.
+        // Under a lower limit the debt is scaled down to drain in the same time, or it would block calls for long.
         self.owed *= (rate.a_second() / self.rate.a_second()).min(1.0);
         self.rate = rate;
     }
 
-    /// Reserves an attempt's turn, no later than `deadline`, and gives its moment.
+    /// Takes a token for one attempt, and returns when the attempt may go. Refuses if that would be after `deadline`.
     pub fn take(&mut self, deadline: Moment, now: Moment) -> Result<Moment, Limited> {
         self.drain(now);
-        self.share.count_attempt();
-        let burst = f64::from(self.rate.attempts.get()) * self.share.fraction() * BURST;
-        // A small share gets its calls unevenly, and would lose turns that it couldn't save up.
-        let burst = if self.share.fraction() < 1.0 { burst.max(1.0) } else { burst };
+        self.share.attempts = self.share.attempts.saturating_add(1);
+        let burst = f64::from(self.rate.attempts.get()) * self.share.fraction * BURST;
+        // A replica with a small share gets its calls unevenly, and would waste tokens if it couldn't save up one.
+        let burst = if self.share.fraction < 1.0 { burst.max(1.0) } else { burst };
         let wait = Duration::try_from_secs_f64((self.owed - burst).max(0.0) / self.a_second()).unwrap_or(self.rate.per);
         if wait > deadline.saturating_sub(now) {
             return Err(Limited { retry_in: wait });
@@ -74,31 +83,32 @@ impl RateLimit {
         Ok(now + wait)
     }
 
-    /// For a turn that has just come, and makes no attempt.
+    /// Gives back a token whose time has come, but which no attempt will use.
     pub fn give_back(&mut self, now: Moment) {
         self.drain(now);
         self.owed = (self.owed - 1.0).max(0.0);
     }
 
-    /// Attempts a second that this replica may make.
+    /// Returns the attempts a second that this replica may make.
     pub fn a_second(&self) -> f64 {
-        self.rate.a_second() * self.share.fraction()
+        self.rate.a_second() * self.share.fraction
     }
 
-    /// What to publish in this exchange, if anything.
+    /// Returns this replica's demand, if it should be published in this gossip round.
     pub fn report(&mut self, now: Moment) -> Option<Demand> {
         self.share.report(self.rate.a_second(), now)
     }
 
-    /// After each exchange that was answered, even with nothing. `replicas` includes this one.
+    /// Updates this replica's share from the others' demands. Call it after every gossip round that Valkey responded
+    /// to, even one with no demands. `replicas` is the fleet's size, including this replica.
     pub fn hear(&mut self, demands: &[Heard<Demand>], replicas: usize, now: Moment) {
         self.drain(now);
         self.share.hear(demands, replicas, self.rate.a_second(), now);
     }
 
-    /// From now on the whole limit is its own.
+    /// Gives this replica the whole limit again.
     pub fn leave_fleet(&mut self) {
-        self.share = Share::default();
+        self.share = FleetShare::whole();
     }
 
     fn drain(&mut self, now: Moment) {

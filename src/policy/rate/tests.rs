@@ -1,8 +1,8 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::policy::simulation::Link;
-use crate::policy::simulation::store::Store;
+use crate::policy::simulation::Network;
+use crate::policy::simulation::valkey::FakeValkey;
 
 fn per_second(attempts: u32) -> Rate {
     Rate { attempts: NonZeroU32::new(attempts).unwrap(), per: Duration::from_secs(1) }
@@ -11,10 +11,11 @@ fn per_second(attempts: u32) -> Rate {
 #[test]
 fn a_call_waits_a_second_at_most_and_is_then_told_when_to_come_back() {
     let mut limit = RateLimit::new(per_second(10));
-    let turns: Vec<_> = (0..14).map(|_| limit.take(LONGEST_WAIT, Moment::ZERO).map(|turn| turn.as_millis())).collect();
-    assert_eq!(turns[..4], [Ok(0), Ok(0), Ok(100), Ok(200)]);
+    let tokens: Vec<_> =
+        (0..14).map(|_| limit.take(LONGEST_WAIT, Moment::ZERO).map(|token| token.as_millis())).collect();
+    assert_eq!(tokens[..4], [Ok(0), Ok(0), Ok(100), Ok(200)]);
     let refusal = Err(Limited { retry_in: Duration::from_millis(1100) });
-    assert_eq!(turns[11..], [Ok(1000), refusal, refusal]);
+    assert_eq!(tokens[11..], [Ok(1000), refusal, refusal]);
 }
 
 #[test]
@@ -25,37 +26,38 @@ fn a_lower_limit_does_not_inherit_a_long_queue() {
     assert!(limit.take(LONGEST_WAIT * 2, LONGEST_WAIT).is_ok());
 }
 
-/// Attempts asked for and granted in each 20 s of a minute, and the values published.
-fn share(limit: u32, replicas: usize, link: Link, load: impl Fn(usize, u64) -> f64) -> ([(f64, f64); 3], u64) {
+/// Simulates a fleet for a minute. Returns the attempts a second that were asked for and granted in each third of it,
+/// and the number of demands published. `load` gives a replica's attempts a second in each third.
+fn share(limit: u32, replicas: usize, network: Network, load: impl Fn(usize, u64) -> f64) -> ([(f64, f64); 3], u64) {
     let mut limits: Vec<_> = (0..replicas).map(|_| RateLimit::new(per_second(limit))).collect();
-    let (mut store, mut dice, mut counts) =
-        (Store::new(link, replicas, 1), fastrand::Rng::with_seed(1), [(0.0, 0.0); 3]);
+    let (mut valkey, mut rng, mut counts) =
+        (FakeValkey::new(network, replicas, 1), fastrand::Rng::with_seed(1), [(0.0, 0.0); 3]);
     for step in 0..6000 {
         let (now, period) = (Duration::from_millis(step * 10), step / 2000);
         for (index, limit) in limits.iter_mut().enumerate() {
             if (step + index as u64).is_multiple_of(25)
-                && let Some((_, demands)) = store.exchange(index, limit.report(now), now)
+                && let Some((_, demands)) = valkey.exchange(index, limit.report(now), now)
             {
                 limit.hear(&demands, replicas, now);
             }
-            for _ in 0..(load(index, period) / 100.0 + dice.f64()) as u32 {
+            for _ in 0..(load(index, period) / 100.0 + rng.f64()) as u32 {
                 counts[period as usize].0 += 0.05;
                 counts[period as usize].1 += limit.take(now + LONGEST_WAIT, now).map_or(0.0, |_| 0.05);
             }
         }
     }
-    (counts, store.published)
+    (counts, valkey.published)
 }
 
 #[test]
 fn a_fleet_keeps_to_one_limit_under_uneven_and_shifting_load() {
-    let link = Link { loss: 0.05, ..Link::default() };
+    let network = Network { loss: 0.05, ..Network::default() };
     for (limit, replicas) in [(25, 3), (25, 10), (100, 20), (500, 5)] {
         let all = f64::from(limit) * 2.0;
         let even = |_, _| all / replicas as f64;
         let moving = |index, period| if index as u64 == period { all * 0.9 } else { all * 0.1 / replicas as f64 };
-        for (counts, _) in [share(limit, replicas, link, even), share(limit, replicas, link, moving)] {
-            // The first period includes the queue that fills.
+        for (counts, _) in [share(limit, replicas, network, even), share(limit, replicas, network, moving)] {
+            // The first third is left out, since it includes the second's worth of attempts that queue up at the start.
             let is_near = |&(_, granted): &(f64, f64)| (granted / f64::from(limit) - 1.0).abs() < 0.1;
             assert!(counts[1..].iter().all(is_near), "{limit}/s on {replicas}: {counts:?}");
         }
@@ -64,20 +66,20 @@ fn a_fleet_keeps_to_one_limit_under_uneven_and_shifting_load() {
 
 #[test]
 fn one_busy_replica_gets_what_the_others_leave() {
-    let (counts, _) = share(100, 10, Link::default(), |index, _| if index == 0 { 70.0 } else { 1.0 });
+    let (counts, _) = share(100, 10, Network::default(), |index, _| if index == 0 { 70.0 } else { 1.0 });
     assert!(counts[1..].iter().all(|(asked, granted)| asked - granted < 0.5), "{counts:?}");
 }
 
 #[test]
 fn far_below_the_limit_nothing_is_published_or_refused() {
-    let (counts, published) = share(1000, 10, Link::default(), |_, _| 10.0);
+    let (counts, published) = share(1000, 10, Network::default(), |_, _| 10.0);
     assert!(published == 0 && counts.iter().all(|(asked, granted)| asked == granted));
 }
 
 #[test]
 fn a_replica_that_is_cut_off_keeps_its_last_share() {
-    let link = Link { gone_from: Some(Duration::from_secs(10)), ..Link::default() };
-    let (counts, _) = share(100, 4, link, |index, _| if index == 0 { 300.0 } else { 20.0 });
+    let network = Network { gone_from: Some(Duration::from_secs(10)), ..Network::default() };
+    let (counts, _) = share(100, 4, network, |index, _| if index == 0 { 300.0 } else { 20.0 });
     assert!((90.0..110.0).contains(&counts[2].1), "{counts:?}");
 }
 
@@ -89,13 +91,13 @@ proptest! {
         attempts in 1..50u32,
         gaps in prop::collection::vec(prop_oneof![9 => 0..20u64, 1 => 0..3000u64], 1..200),
     ) {
-        let (mut limit, mut now, mut turns) = (RateLimit::new(per_second(attempts)), Moment::ZERO, Vec::new());
+        let (mut limit, mut now, mut tokens) = (RateLimit::new(per_second(attempts)), Moment::ZERO, Vec::new());
         for gap in gaps {
             now += Duration::from_millis(gap);
-            turns.extend(limit.take(now + LONGEST_WAIT, now));
-            prop_assert!(turns.last().is_none_or(|&turn| turn <= now + LONGEST_WAIT));
+            tokens.extend(limit.take(now + LONGEST_WAIT, now));
+            prop_assert!(tokens.last().is_none_or(|&token| token <= now + LONGEST_WAIT));
         }
         let most = (attempts + attempts / 10 + 1) as usize;
-        prop_assert!(turns.windows(most + 1).all(|turns| turns[most] - turns[0] > Duration::from_millis(999)));
+        prop_assert!(tokens.windows(most + 1).all(|tokens| tokens[most] - tokens[0] > Duration::from_millis(999)));
     }
 }

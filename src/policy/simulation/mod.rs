@@ -1,35 +1,38 @@
-//! Plays calls through one route of several sidecars on a virtual clock, with waiting, limits and the fleet.
+//! Simulates one route on one or more replicas, on a virtual clock. It uses the real breaker and limiter, so calls wait
+//! on silences and replicas gossip as they would in production. `tune`, the tests and the benchmarks use it.
 
-mod exchanges;
-pub(super) mod store;
+mod gossip_rounds;
+pub(super) mod valkey;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-pub use store::Link;
-use store::Store;
+use valkey::FakeValkey;
+pub use valkey::Network;
 
 use super::Moment;
 use super::admission::{Admission, Permit};
-use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, State, Step};
+use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, Step};
 use super::gossip::{self, Heard};
 use super::health::CallOutcome;
 use super::limiter::{DEFAULT_MAX_IN_FLIGHT, Limiter, Shared, Waiter};
-use super::replay::{Cost, Fate};
+use super::replay::{AnyBreaker, Cost, Fate};
 
+/// A call that waits longer than this before it is sent counts as delayed.
 const DELAYED: Duration = Duration::from_millis(250);
-/// Connections and memory are to spare.
+/// The simulation never runs out of the permits that routes share.
 const SHARED: Shared = Shared { free: usize::MAX, free_or_spare: usize::MAX, has_other_routes: false };
 
+/// The configuration of the simulated replicas.
 #[derive(Clone, Debug)]
 pub struct Setup {
     pub settings: Settings,
     pub max_in_flight: u32,
     pub timeout: Duration,
     pub replicas: usize,
-    /// With none, each replica judges alone.
-    pub link: Option<Link>,
-    /// The last replica starts only with its first call.
+    /// The replicas' network to Valkey. With `None` there is no fleet, and each replica judges alone.
+    pub network: Option<Network>,
+    /// Whether the last replica starts only when its first call arrives.
     pub last_starts_late: bool,
     pub seed: u64,
 }
@@ -41,18 +44,19 @@ impl Default for Setup {
             max_in_flight: DEFAULT_MAX_IN_FLIGHT,
             timeout: Duration::from_secs(30),
             replicas: 1,
-            link: None,
+            network: None,
             last_starts_late: false,
             seed: 1,
         }
     }
 }
 
+/// A call that arrives at one of the simulated replicas.
 #[derive(Clone, Debug)]
 pub struct Arrival {
-    /// If it is sent at once.
+    /// How the call ends if it is sent at once.
     pub fate: Fate,
-    /// Below [`Setup::replicas`].
+    /// The index of the replica that gets the call. It must be below [`Setup::replicas`].
     pub replica: usize,
     pub call: CallIdentity,
 }
@@ -63,74 +67,86 @@ impl Arrival {
     }
 }
 
+/// The result of a simulation.
 #[derive(Clone, Debug, Default)]
-pub struct Outcomes {
+pub struct Simulated {
+    /// Each replica's cost.
     pub replicas: Vec<Cost>,
-    pub exchanges: u64,
+    /// How many gossip rounds reached Valkey, from all replicas together.
+    pub rounds: u64,
+    /// How many reports those rounds published.
     pub published: u64,
 }
 
-impl Outcomes {
+impl Simulated {
     pub fn total(&self) -> Cost {
-        let mut sum = Cost::default();
-        self.replicas.iter().for_each(|&cost| sum += cost);
-        sum
+        Cost::combined(&self.replicas, |sum| sum)
     }
 }
 
-/// `arrivals` come in order of time. `late` gives the fate of one that is sent at a later moment.
+/// Plays `arrivals`, which must be in order of time. For a call that waited, `late` returns how it ends when it is sent
+/// at the given later time.
 pub fn simulate(
     setup: &Setup,
     arrivals: impl IntoIterator<Item = Arrival>,
     late: impl FnMut(&Arrival, Moment) -> Fate,
-) -> Outcomes {
+) -> Simulated {
     let replicas = (0..setup.replicas).map(|index| Replica::new(setup, index)).collect();
-    let store = setup.link.map(|link| Store::new(link, setup.replicas, setup.seed));
-    let mut world = World { setup, replicas, store, events: BTreeMap::new(), numbered: 0, late };
-    world.spread_exchanges();
+    let valkey = setup.network.map(|network| FakeValkey::new(network, setup.replicas, setup.seed));
+    let mut world = World { setup, replicas, valkey, actions: BTreeMap::new(), scheduled: 0, late };
+    world.stagger_gossip();
     let mut latest = Moment::ZERO;
     for arrival in arrivals {
         latest = arrival.fate.at;
         world.run_until(latest);
         world.arrive(arrival);
     }
-    (0..world.live()).for_each(|index| world.resume_exchanges(index, latest));
+    for index in 0..world.live() {
+        world.resume_gossip(index, latest);
+    }
     while let Some(next) = world.replicas.iter().filter_map(|replica| replica.wake_at).min() {
         world.run_until(next);
     }
-    let (exchanges, published) = world.store.map_or((0, 0), |store| (store.exchanges, store.published));
-    Outcomes { replicas: world.replicas.iter().map(|replica| replica.cost).collect(), exchanges, published }
+    let (rounds, published) = world.valkey.map_or((0, 0), |valkey| (valkey.rounds, valkey.published));
+    Simulated { replicas: world.replicas.iter().map(|replica| replica.cost).collect(), rounds, published }
 }
 
+/// The whole state of a running simulation.
 struct World<'a, F> {
     setup: &'a Setup,
     replicas: Vec<Replica>,
-    store: Option<Store<Report>>,
-    events: BTreeMap<(Moment, u64), (usize, Event)>,
-    numbered: u64,
+    valkey: Option<FakeValkey<Report>>,
+    /// The future actions, each with its replica's index. They are keyed by time, and then by the order of scheduling.
+    actions: BTreeMap<(Moment, u64), (usize, Action)>,
+    scheduled: u64,
     late: F,
 }
 
-enum Event {
+/// Something that is scheduled to happen on a replica.
+enum Action {
+    /// A call in flight ends.
     End(Permit, CallResult),
+    /// The calls that wait on a silence ask again whether they may go.
     Wake,
-    Exchange,
+    /// A gossip round begins.
+    Gossip,
+    /// The reports from a gossip round arrive.
     Hear(Vec<Heard<Report>>),
 }
 
 struct Replica {
     breaker: Breaker,
-    limiter: Limiter<Awaited>,
+    limiter: Limiter<&'static Awaited>,
     waiting: VecDeque<(Permit, Arrival)>,
     has_started: bool,
     wake_at: Option<Moment>,
-    exchanged_at: Moment,
-    /// [`Moment::MAX`] while its exchanges are skipped.
-    exchange_at: Moment,
+    latest_round: Moment,
+    /// When the replica's next gossip round is due. It is [`Moment::MAX`] while its rounds are being skipped.
+    next_round: Moment,
     cost: Cost,
 }
 
-/// With connections and memory to spare, no call is asked for anything.
+/// A call whose caller never leaves. The limiter never cuts one off here, since shared permits never run out.
 struct Awaited;
 
 impl Waiter for Awaited {
@@ -151,35 +167,30 @@ impl Replica {
             waiting: VecDeque::new(),
             has_started: !setup.last_starts_late || index + 1 < setup.replicas,
             wake_at: None,
-            exchanged_at: Moment::ZERO,
-            exchange_at: Moment::MAX,
+            latest_round: Moment::ZERO,
+            next_round: Moment::MAX,
             cost: Cost::default(),
         }
     }
 
-    fn admission(&mut self) -> Admission<'_, Awaited> {
+    fn admission(&mut self) -> Admission<'_, &'static Awaited> {
         Admission { limiter: &mut self.limiter, breaker: &mut self.breaker }
-    }
-
-    fn count_refusal(&mut self, fate: Fate) {
-        self.cost.refused += u64::from(fate.outcome == CallOutcome::Success);
-        self.cost.guessed_refused += u64::from(fate.outcome == CallOutcome::Success && fate.guessed);
     }
 }
 
 impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
     fn run_until(&mut self, end: Moment) {
-        while let Some(next) = self.events.first_entry().filter(|next| next.key().0 <= end) {
-            let ((now, _), (index, event)) = next.remove_entry();
+        while let Some(next) = self.actions.first_entry().filter(|next| next.key().0 <= end) {
+            let ((now, _), (index, action)) = next.remove_entry();
             let replica = &mut self.replicas[index];
-            match event {
-                Event::End(permit, result) => drop(replica.admission().finish(permit, result, now)),
-                Event::Wake if replica.wake_at == Some(now) => self.wake(index, now),
-                Event::Exchange if replica.exchange_at == now => self.exchange(index, now),
-                Event::Hear(reports) => replica.breaker.hear(&reports, now),
-                Event::Wake | Event::Exchange => continue,
+            match action {
+                Action::End(permit, result) => drop(replica.admission().finish(permit, result, now)),
+                Action::Wake if replica.wake_at == Some(now) => self.wake(index, now),
+                Action::Gossip if replica.next_round == now => self.exchange(index, now),
+                Action::Hear(reports) => replica.breaker.hear(&reports, now),
+                Action::Wake | Action::Gossip => continue,
             }
-            self.follow_signals(index, now);
+            self.apply_effects(index, now);
         }
     }
 
@@ -188,25 +199,26 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         if !self.replicas[index].has_started {
             self.start(index, now);
         }
-        self.resume_exchanges(index, now);
-        let (replica, call) =
-            (&mut self.replicas[index], CallIdentity { timeout: Some(self.setup.timeout), ..arrival.call.clone() });
+        self.resume_gossip(index, now);
+        let replica = &mut self.replicas[index];
+        let call = CallIdentity { timeout: Some(self.setup.timeout), ..arrival.call.clone() };
         let arrived = replica.admission().arrive(&call, SHARED, now);
-        match arrived.and_then(|()| replica.admission().admit(call, Awaited, SHARED, now)) {
-            Err(_) => replica.count_refusal(arrival.fate),
+        match arrived.and_then(|()| replica.admission().admit(call, &Awaited, SHARED, now)) {
+            Err(_) => replica.cost.count(arrival.fate, false),
             Ok(permit) if permit.circuit_permit.must_wait() => self.proceed(permit, arrival, now),
             Ok(permit) => self.send(permit, &arrival, now),
         }
-        self.follow_signals(index, now);
+        self.apply_effects(index, now);
     }
 
     fn proceed(&mut self, mut permit: Permit, arrival: Arrival, now: Moment) {
-        let (index, replica) = (arrival.replica, &mut self.replicas[arrival.replica]);
-        match replica.admission().proceed(&mut permit, Awaited, now) {
+        let index = arrival.replica;
+        let replica = &mut self.replicas[index];
+        match replica.admission().proceed(&mut permit, &Awaited, now) {
             Step::Send => self.send(permit, &arrival, now),
             Step::Refuse(_) => {
                 replica.admission().finish(permit, CallOutcome::Ignored.into(), now);
-                replica.count_refusal(arrival.fate);
+                replica.cost.count(arrival.fate, false);
             }
             Step::WaitUntil(until) => {
                 replica.waiting.push_back((permit, arrival));
@@ -225,15 +237,15 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         }
         let cost = &mut self.replicas[arrival.replica].cost;
         cost.delayed += u64::from(waited > DELAYED);
-        cost.doomed += u64::from(fate.outcome == CallOutcome::Failure);
-        cost.guessed_doomed += u64::from(fate.outcome == CallOutcome::Failure && fate.guessed);
-        self.schedule(now + fate.takes, arrival.replica, Event::End(permit, fate.outcome.into()));
+        cost.count(fate, true);
+        self.schedule(now + fate.takes, arrival.replica, Action::End(permit, fate.outcome.into()));
     }
 
     fn wake(&mut self, index: usize, now: Moment) {
         self.replicas[index].wake_at = None;
         let mut waiting = std::mem::take(&mut self.replicas[index].waiting);
-        // Asking all of them whenever one gives up would take the square of their number.
+        // When the wake-up is only for the oldest call to give up, stop at the first call that still waits. Asking them
+        // all each time would take quadratic time.
         let only_gives_up = waiting.front().is_some_and(|(_, first)| first.fate.at + self.setup.timeout / 2 == now);
         while let Some((permit, arrival)) = waiting.pop_front() {
             self.proceed(permit, arrival, now);
@@ -245,28 +257,30 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         }
     }
 
-    fn follow_signals(&mut self, index: usize, now: Moment) {
+    /// Counts the replica's openings, and does what its breaker has asked for.
+    fn apply_effects(&mut self, index: usize, now: Moment) {
         let replica = &mut self.replicas[index];
-        let changes = replica.breaker.take_changes();
-        replica.cost.openings += changes.iter().filter(|change| change.from == State::Closed).count() as u64;
-        let (effects, soonest) = (replica.breaker.take_effects(), replica.exchanged_at + gossip::SOONEST);
+        replica.cost.openings += replica.breaker.take_openings();
+        let effects = replica.breaker.take_effects();
+        let soonest = replica.latest_round + gossip::SOONEST;
         if effects.wake_waiting && !replica.waiting.is_empty() {
             self.wake_by(index, now);
         }
         if effects.exchange {
-            self.exchange_by(index, soonest.max(now));
+            self.gossip_by(index, soonest.max(now));
         }
     }
 
+    /// Schedules a wake-up of the replica's waiting calls at `at`, unless one is due by then already.
     fn wake_by(&mut self, index: usize, at: Moment) {
         if self.replicas[index].wake_at.is_none_or(|set_for| at < set_for) {
             self.replicas[index].wake_at = Some(at);
-            self.schedule(at, index, Event::Wake);
+            self.schedule(at, index, Action::Wake);
         }
     }
 
-    fn schedule(&mut self, at: Moment, index: usize, event: Event) {
-        self.numbered += 1;
-        self.events.insert((at, self.numbered), (index, event));
+    fn schedule(&mut self, at: Moment, index: usize, action: Action) {
+        self.scheduled += 1;
+        self.actions.insert((at, self.scheduled), (index, action));
     }
 }

@@ -1,14 +1,14 @@
-//! Each of the three `auto` rules by itself.
+//! Tests each of the three `auto` rules by itself.
 
 use super::*;
 
 impl Story {
-    /// One call after another, each taking `latency`.
+    /// Makes one call after another, each taking `latency`, and returns the state after the last.
     pub(super) fn steadily(&mut self, outcomes: impl IntoIterator<Item = CallOutcome>, latency: Duration) -> State {
         for outcome in outcomes {
-            let circuit_permit = self.admit().unwrap();
+            let permit = self.admit().unwrap();
             self.wait(latency);
-            self.finish(circuit_permit, outcome);
+            self.finish(permit, outcome);
         }
         self.breaker.state()
     }
@@ -23,6 +23,7 @@ impl Story {
         (1..).find(|_| self.steadily([Failure], millis(10)) == State::Open).unwrap()
     }
 
+    /// Admits that many calls and leaves them in flight.
     pub(super) fn begin(&mut self, calls: usize) -> Vec<CircuitPermit> {
         (0..calls).map(|_| self.admit().unwrap()).collect()
     }
@@ -60,8 +61,8 @@ fn a_route_that_often_fails_needs_a_longer_run_but_never_over_fifty() {
 #[test]
 fn quick_failures_among_slow_successes_are_no_run_and_no_rate() {
     let mut story = Story::new(Settings::default());
-    let mut tickets = story.begin(200).into_iter();
-    while let (Some(_still_out), Some(failing)) = (tickets.next(), tickets.next()) {
+    let mut permits = story.begin(200).into_iter();
+    while let (Some(_still_out), Some(failing)) = (permits.next(), permits.next()) {
         assert_eq!(story.finish(failing, Failure), State::Closed);
     }
 }
@@ -71,7 +72,7 @@ fn timeouts_from_a_hang_that_is_over_open_nothing() {
     let mut story = Story::healthy(millis(10));
     let hung = story.begin(60);
     story.steadily([Success; 5000], millis(10));
-    assert!(hung.into_iter().all(|circuit_permit| story.finish(circuit_permit, Failure) == State::Closed));
+    assert!(hung.into_iter().all(|permit| story.finish(permit, Failure) == State::Closed));
 }
 
 #[test]
@@ -104,8 +105,8 @@ fn a_slow_batch_between_quick_calls_opens_it_once() {
     let states = [(); 5].map(|()| {
         let batch = story.begin(8);
         let state = story.wait(seconds(5));
-        for circuit_permit in batch {
-            story.finish(circuit_permit, Success);
+        for permit in batch {
+            story.finish(permit, Success);
         }
         story.steadily([Success; 3000], millis(50));
         state
@@ -148,12 +149,8 @@ fn the_first_probes_come_quickly() {
 fn only_a_failed_probes_retry_after_lengthens_the_cooldown() {
     let mut story = Story::new(Settings::default());
     let fail = |story: &mut Story, calls| {
-        for circuit_permit in story.begin(calls) {
-            story.breaker.finish(
-                circuit_permit,
-                CallResult { retry_after: Some(seconds(60)), ..Failure.into() },
-                story.now,
-            );
+        for permit in story.begin(calls) {
+            story.breaker.finish(permit, CallResult { retry_after: Some(seconds(60)), ..Failure.into() }, story.now);
         }
     };
     fail(&mut story, 8);

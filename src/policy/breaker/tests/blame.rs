@@ -1,9 +1,9 @@
-//! One request or one tenant is not the gateway.
+//! Tests that one bad request or one broken tenant is not mistaken for an outage of the gateway.
 
 use super::*;
 use crate::policy::incident::{Incident, Trouble, Usual};
 use crate::policy::replay::Cost;
-use crate::policy::simulation::{Arrival, Link, Setup, simulate};
+use crate::policy::simulation::{Arrival, Network, Setup, simulate};
 
 fn keyed(key: u64) -> CallIdentity {
     CallIdentity { key: Some(key), ..CallIdentity::default() }
@@ -14,31 +14,32 @@ fn of(id: u64) -> CallIdentity {
 }
 
 impl Story {
-    /// Says whether the call went through.
+    /// Offers a call that ends with `result`. Returns whether the breaker let it through.
     fn try_call(&mut self, call: CallIdentity, result: impl Into<CallResult>) -> bool {
         self.wait(millis(10));
-        self.offer(call).map(|circuit_permit| self.breaker.finish(circuit_permit, result, self.now)).is_ok()
+        self.offer(call).map(|permit| self.breaker.finish(permit, result, self.now)).is_ok()
     }
 }
 
-/// A minute of bad calls, 10 a second, beside 2 good ones.
+/// Plays a minute in which 10 `bad` calls a second meet `trouble`, while 2 good calls a second succeed.
 fn beside(bad: CallIdentity, trouble: Trouble, good: impl Fn(u64) -> CallIdentity, setup: &Setup) -> Cost {
     let calls = |rate, trouble, seed| {
         let usual = Usual { rate, timeout: 10.0, ..Usual::default() };
         Incident { usual, trouble, before: if rate > 2.0 { 10.0 } else { 0.0 }, lasts: 60.0, after: 0.0 }.calls(seed)
     };
-    let mut dice = fastrand::Rng::with_seed(setup.seed);
+    let mut rng = fastrand::Rng::with_seed(setup.seed);
     let bad = calls(10.0, trouble, setup.seed).filter(|fate| fate.outcome == Failure).map(|fate| (fate, bad.clone()));
     let good = calls(2.0, Trouble::None, !setup.seed).zip(100..).map(|(fate, number)| (fate, good(number)));
     let mut arrivals: Vec<_> =
-        bad.chain(good).map(|(fate, call)| Arrival { fate, replica: dice.usize(..setup.replicas), call }).collect();
+        bad.chain(good).map(|(fate, call)| Arrival { fate, replica: rng.usize(..setup.replicas), call }).collect();
     arrivals.sort_by_key(|arrival| arrival.fate.at);
     simulate(setup, arrivals, |arrival, _| arrival.fate).total()
 }
 
 fn setups() -> impl Iterator<Item = Setup> {
-    let fleets = [(1, None), (8, Some(Link::default()))];
-    (1..=4).flat_map(move |seed| fleets.map(|(replicas, link)| Setup { replicas, link, seed, ..Setup::default() }))
+    let fleets = [(1, None), (8, Some(Network::default()))];
+    (1..=4)
+        .flat_map(move |seed| fleets.map(|(replicas, network)| Setup { replicas, network, seed, ..Setup::default() }))
 }
 
 #[test]
@@ -137,11 +138,11 @@ fn crowd_of(tenants: u64) {
     while story.try_call(of(1), Failure) {}
     let name: std::sync::Arc<str> = "any".into();
     for id in 3..3 + tenants {
-        let circuit_permit = story
+        let permit = story
             .offer(CallIdentity { tenant: Some(Tenant { id, name: name.clone() }), ..CallIdentity::default() })
             .unwrap();
-        story.finish(circuit_permit, if id % 5 == 0 { Failure } else { Success });
+        story.finish(permit, if id % 5 == 0 { Failure } else { Success });
     }
-    assert!(story.breaker.tenants.as_ref().unwrap().remembered() <= MOST_TENANTS);
+    assert!(story.breaker.tenants.as_ref().unwrap().failing.len() <= MOST_TENANTS);
     assert_eq!(story.breaker.open_tenants(story.now).len(), 1);
 }

@@ -1,4 +1,4 @@
-//! The default settings against whole incidents. `bench/incidents` measures the same things more widely.
+//! Tests the default settings against whole incidents. `bench/incidents` measures the same things more widely.
 
 use super::*;
 use crate::policy::incident::{Incident, Trouble, Usual};
@@ -7,18 +7,15 @@ use crate::policy::replay::{Cost, replay};
 use crate::policy::simulation::{Arrival, Setup, simulate};
 
 fn costs(usual: Usual, trouble: Trouble, lasts: f64, seeds: u64) -> Vec<Cost> {
-    costs_within(u32::MAX, usual, trouble, lasts, seeds)
-}
-
-fn costs_within(max_in_flight: u32, usual: Usual, trouble: Trouble, lasts: f64, seeds: u64) -> Vec<Cost> {
     let incident = Incident { usual, trouble, before: (20.0 / usual.rate).max(4.0), lasts, after: 8.0 };
-    played(incident, &Setup { max_in_flight, ..Setup::default() }, seeds)
+    played(incident, &Setup { max_in_flight: u32::MAX, ..Setup::default() }, seeds)
 }
 
 pub(super) fn played(incident: Incident, setup: &Setup, seeds: u64) -> Vec<Cost> {
     (1..=seeds).map(|seed| incident.play(&Setup { seed, ..setup.clone() }).total()).collect()
 }
 
+/// Asserts that the median numbers of doomed and of refused calls are no more than `most`.
 pub(super) fn assert_within(costs: &[Cost], most: (u64, u64)) {
     let (doomed, refused) = (median(costs, |cost| cost.doomed), median(costs, |cost| cost.refused));
     assert!(doomed <= most.0 && refused <= most.1, "{doomed}/{refused}, over {most:?}");
@@ -80,9 +77,9 @@ fn healthy_traffic_hardly_ever_waits() {
 #[test]
 fn bursts_neither_wait_nor_open_it() {
     let incident = Incident::drill(Usual { latency: 0.3, ..Usual::default() }, Trouble::None, 0.0);
-    let mut dice = fastrand::Rng::with_seed(1);
+    let mut rng = fastrand::Rng::with_seed(1);
     let times = (0..50).flat_map(|burst| (0..200).map(move |call| f64::from(burst * 60) + f64::from(call) / 500.0));
-    let arrivals = times.map(|at| Arrival::new(incident.fate(at, &mut dice), 0));
+    let arrivals = times.map(|at| Arrival::new(incident.fate(at, &mut rng), 0));
     let cost = simulate(&Setup::default(), arrivals, |arrival, _| arrival.fate).total();
     assert_eq!(cost, Cost::default());
 }
@@ -136,7 +133,7 @@ fn one_call_a_minute_rests_after_each_hung_probe() {
 fn a_route_that_becomes_slower_opens_once_at_most() {
     for rate in [1.0, 100.0] {
         let costs = costs(Usual { rate, timeout: 60.0, ..Usual::default() }, Trouble::Slower(10.0), 300.0, 5);
-        // Two probes take about two latencies.
+        // The circuit stays open for its two probes, which take about two latencies.
         assert!(costs.iter().all(|cost| cost.openings <= 1 && (cost.refused as f64) < 30.0 * rate), "{costs:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! Stories on a virtual clock.
+//! The breaker's tests, on a virtual clock. This file has their helpers, and the tests of fixed thresholds.
 
 mod auto;
 mod blame;
@@ -7,8 +7,11 @@ mod incidents;
 mod rules;
 mod silence;
 
+use std::time::Duration;
+
 use super::*;
-use crate::policy::health::CallOutcome::{Failure, Ignored, Success};
+use crate::policy::Moment;
+use crate::policy::health::CallOutcome::{self, Failure, Ignored, Success};
 
 const fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)
@@ -18,10 +21,12 @@ const fn seconds(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+/// Returns settings under which three failures in a row open the circuit for 10 s.
 fn fixed() -> Settings {
     Settings { consecutive_failures: Auto::Exactly(3), ..Settings::default().with_cooldown(Auto::Exactly(seconds(10))) }
 }
 
+/// A breaker and its virtual clock.
 struct Story {
     breaker: Breaker,
     now: Moment,
@@ -47,15 +52,16 @@ impl Story {
         self.breaker.admit(call, self.now)
     }
 
-    fn finish(&mut self, circuit_permit: CircuitPermit, outcome: CallOutcome) -> State {
-        self.breaker.finish(circuit_permit, outcome, self.now);
+    fn finish(&mut self, permit: CircuitPermit, outcome: CallOutcome) -> State {
+        self.breaker.finish(permit, outcome, self.now);
         self.breaker.state()
     }
 
+    /// Makes one instant call for each outcome, and returns the state after the last.
     fn calls(&mut self, outcomes: &[CallOutcome]) -> State {
         for &outcome in outcomes {
-            let circuit_permit = self.admit().unwrap();
-            self.finish(circuit_permit, outcome);
+            let permit = self.admit().unwrap();
+            self.finish(permit, outcome);
         }
         self.breaker.state()
     }
@@ -66,7 +72,7 @@ impl Story {
         self.breaker.state()
     }
 
-    /// Waits out the cooldown, and gives its length.
+    /// Waits until the cooldown ends, and returns its length.
     fn cool(&mut self) -> Duration {
         let cooldown = self.breaker.blocked(self.now).unwrap().retry_in;
         assert_eq!(self.wait(cooldown), State::HalfOpen);
@@ -74,6 +80,7 @@ impl Story {
     }
 }
 
+/// Returns whether a cooldown is `expected` seconds, plus any jitter.
 fn is_about(cooldown: Duration, expected: u64) -> bool {
     (seconds(expected)..=seconds(expected).mul_f64(1.1)).contains(&cooldown)
 }
@@ -115,12 +122,8 @@ fn retry_after_lengthens_the_cooldown_up_to_its_limit() {
     for (asked, expected) in [(1, 10), (20, 20), (3600, 30)] {
         let mut story = Story::new(Settings { max_cooldown: seconds(30), ..fixed() });
         story.calls(&[Failure, Failure]);
-        let circuit_permit = story.admit().unwrap();
-        story.breaker.finish(
-            circuit_permit,
-            CallResult { retry_after: Some(seconds(asked)), ..Failure.into() },
-            story.now,
-        );
+        let permit = story.admit().unwrap();
+        story.breaker.finish(permit, CallResult { retry_after: Some(seconds(asked)), ..Failure.into() }, story.now);
         assert!(is_about(story.cool(), expected));
     }
 }

@@ -1,27 +1,27 @@
-//! What must hold whatever the settings and the order of events.
+//! Tests the rules that must hold whatever the settings and the order of events are.
 
 use proptest::prelude::*;
 
 use super::*;
 
 #[derive(Clone, Debug)]
-enum Step {
-    CallIdentity,
+enum Operation {
+    Call,
     Confirm(prop::sample::Index),
-    Settle(prop::sample::Index, CallOutcome),
+    Finish(prop::sample::Index, CallOutcome),
     Wait(Duration),
 }
 
-fn steps() -> impl Strategy<Value = Vec<Step>> {
+fn operations() -> impl Strategy<Value = Vec<Operation>> {
     let outcome = prop::sample::select(&[Success, Failure, Failure, Ignored][..]);
-    let step = prop_oneof![
-        8 => Just(Step::CallIdentity),
-        1 => any::<prop::sample::Index>().prop_map(Step::Confirm),
-        7 => (any::<prop::sample::Index>(), outcome).prop_map(|(index, outcome)| Step::Settle(index, outcome)),
+    let operation = prop_oneof![
+        8 => Just(Operation::Call),
+        1 => any::<prop::sample::Index>().prop_map(Operation::Confirm),
+        7 => (any::<prop::sample::Index>(), outcome).prop_map(|(index, outcome)| Operation::Finish(index, outcome)),
         3 => prop_oneof![8 => 0..1500u64, 3 => 0..15_000u64, 1 => 0..400_000u64]
-            .prop_map(|millis| Step::Wait(Duration::from_millis(millis))),
+            .prop_map(|millis| Operation::Wait(Duration::from_millis(millis))),
     ];
-    prop::collection::vec(step, 0..300)
+    prop::collection::vec(operation, 0..300)
 }
 
 fn settings() -> impl Strategy<Value = Settings> {
@@ -49,11 +49,11 @@ fn settings() -> impl Strategy<Value = Settings> {
     )
 }
 
-/// A ticket, with what an outsider can know about it.
-struct Out {
-    circuit_permit: CircuitPermit,
+/// A call in flight, with what the test can know about it without looking inside the breaker.
+struct InFlight {
+    permit: CircuitPermit,
     changes_before: usize,
-    /// A whole cooldown after it went out.
+    /// The time one whole cooldown after the call was admitted.
     until: Moment,
 }
 
@@ -61,12 +61,12 @@ proptest! {
     #![proptest_config(crate::policy::seeded())]
 
     #[test]
-    fn the_rules_hold_in_any_order_of_events(settings in settings(), steps in steps()) {
+    fn the_rules_hold_in_any_order_of_events(settings in settings(), operations in operations()) {
         let longest = settings.max_cooldown;
         let successes = settings.successes_to_close as usize;
         let mut story = Story::new(settings);
-        let (mut out, mut changes) = (Vec::<Out>::new(), 0);
-        for step in steps {
+        let (mut out, mut changes) = (Vec::<InFlight>::new(), 0);
+        for operation in operations {
             let before = story.wait(Duration::ZERO);
             changes += story.breaker.take_changes().len();
             let latest = out.iter().filter(|out| out.changes_before == changes).map(|out| out.until).max();
@@ -76,34 +76,35 @@ proptest! {
                 State::Open => false,
                 State::HalfOpen => latest.is_none_or(|until| story.now >= until),
             };
-            match step {
-                Step::CallIdentity => match story.admit() {
-                    Ok(circuit_permit) => {
+            match operation {
+                Operation::Call => match story.admit() {
+                    Ok(permit) => {
                         prop_assert!(may_admit, "admitted while {before:?}");
-                        out.push(Out { circuit_permit, changes_before: changes, until: until(&story) });
+                        out.push(InFlight { permit, changes_before: changes, until: until(&story) });
                     }
                     Err(_) => prop_assert_ne!(before, State::Closed),
                 },
-                Step::Confirm(index) if !out.is_empty() => {
+                Operation::Confirm(index) if !out.is_empty() => {
                     let call = index.get_mut(&mut out);
-                    if story.breaker.confirm(&mut call.circuit_permit, story.now).is_ok() && call.changes_before != changes {
+                    if story.breaker.confirm(&mut call.permit, story.now).is_ok() && call.changes_before != changes {
                         prop_assert!(may_admit, "confirmed while {before:?}");
                         (call.changes_before, call.until) = (changes, until(&story));
                     }
                 }
-                Step::Settle(index, outcome) if !out.is_empty() => {
+                Operation::Finish(index, outcome) if !out.is_empty() => {
                     let call = out.swap_remove(index.index(out.len()));
                     let blocked = story.breaker.blocked(story.now);
-                    let after = story.finish(call.circuit_permit, outcome);
+                    let after = story.finish(call.permit, outcome);
                     if call.changes_before != changes {
                         prop_assert_eq!((after, story.breaker.blocked(story.now)), (before, blocked), "a stale result");
                     }
                 }
-                Step::Wait(time) => drop(story.wait(time)),
-                Step::Confirm(_) | Step::Settle(..) => {}
+                Operation::Wait(time) => drop(story.wait(time)),
+                Operation::Confirm(_) | Operation::Finish(..) => {}
             }
         }
-        // Never stuck: whatever is still out, a healthy upstream closes it one cooldown after the last slow call.
+// The circuit must never be stuck. Whatever calls are still in flight, a healthy upstream closes it one cooldown after
+// the last slow call.
         let slow_call = story.breaker.thresholds(story.now).slow_call.unwrap_or_default();
         story.wait(slow_call.max(seconds(20)) + longest.mul_f64(1.1));
         if story.breaker.state() != State::Closed {

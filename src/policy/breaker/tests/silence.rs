@@ -1,19 +1,20 @@
-//! Waiting on silence.
+//! Tests how calls wait while the gateway is silent.
 
 use proptest::prelude::*;
 
 use super::*;
 
 impl Story {
+    /// Admits a call that has a 10 s timeout, and so can wait on a silence.
     fn patient(&mut self) -> CircuitPermit {
         self.offer(CallIdentity { timeout: Some(seconds(10)), ..CallIdentity::default() }).unwrap()
     }
 
-    fn step(&mut self, circuit_permit: &mut CircuitPermit) -> Step {
-        self.breaker.proceed(circuit_permit, self.now)
+    fn step(&mut self, permit: &mut CircuitPermit) -> Step {
+        self.breaker.proceed(permit, self.now)
     }
 
-    /// Gives the calls that hang, the last of which is the first test.
+    /// Starts a silence. Returns the permits of the calls that hang, the last of which is the first test call.
     fn fall_silent(&mut self) -> Vec<CircuitPermit> {
         let mut hung = self.begin(5);
         self.wait(millis(200));
@@ -45,11 +46,11 @@ fn two_calls_a_second_test_the_gateway_and_the_rest_are_refused_when_it_opens() 
     let mut waiting: Vec<CircuitPermit> = (0..20).map(|_| story.patient()).collect();
     for _ in 0..27 {
         story.wait(millis(100));
-        waiting.retain_mut(|circuit_permit| story.step(circuit_permit) != Step::Send);
+        waiting.retain_mut(|permit| story.step(permit) != Step::Send);
     }
     assert_eq!((waiting.len(), story.wait(millis(100))), (15, State::Open));
     assert!(story.breaker.take_effects().wake_waiting);
-    assert!(waiting.iter_mut().all(|circuit_permit| matches!(story.step(circuit_permit), Step::Refuse(_))));
+    assert!(waiting.iter_mut().all(|permit| matches!(story.step(permit), Step::Refuse(_))));
 }
 
 #[test]
@@ -70,11 +71,8 @@ fn shadow_mode_only_reports_a_wait_and_the_setting_switches_it_off() {
         let mut story = Story::healthy(millis(50));
         story.breaker.reconfigure(Settings { mode, wait_on_silence, ..Settings::default() }, story.now);
         let _hung = story.fall_silent();
-        let circuit_permit = story.patient();
-        assert_eq!(
-            (circuit_permit.must_wait(), circuit_permit.would_block(), circuit_permit.would_wait()),
-            (false, false, wait_on_silence)
-        );
+        let permit = story.patient();
+        assert_eq!((permit.must_wait(), permit.would_block(), permit.would_wait()), (false, false, wait_on_silence));
     }
 }
 
@@ -84,15 +82,15 @@ fn a_dead_pool_of_thirty_costs_six_payments_at_most() {
         let mut story = Story::new(Settings::default());
         let warm = story.begin(30);
         story.wait(millis(50));
-        warm.into_iter().for_each(|circuit_permit| assert_eq!(story.finish(circuit_permit, Success), State::Closed));
+        warm.into_iter().for_each(|permit| assert_eq!(story.finish(permit, Success), State::Closed));
         let mut lost = Vec::new();
         let fresh = loop {
             story.wait(millis(gap));
-            let circuit_permit = story.patient();
+            let permit = story.patient();
             if story.breaker.take_effects().drop_idle_pool {
-                break circuit_permit;
+                break permit;
             }
-            lost.push(circuit_permit);
+            lost.push(permit);
         };
         assert!(lost.len() <= 6 && !fresh.must_wait(), "{} lost at {gap} ms", lost.len());
         assert_eq!((story.finish(fresh, Success), story.breaker.is_silent()), (State::Closed, false));
@@ -113,17 +111,17 @@ proptest! {
             if let Some((index, succeeds)) = ending.filter(|_| !out.is_empty()) {
                 story.finish(out.swap_remove(usize::from(index) % out.len()), if succeeds { Success } else { Failure });
             }
-            let circuit_permit = story.offer(CallIdentity { timeout: Some(seconds(timeout)), ..CallIdentity::default() });
-            waiting.extend(circuit_permit.map(|circuit_permit| (circuit_permit, story.now + seconds(timeout) / 2)));
-            for (mut circuit_permit, latest) in std::mem::take(&mut waiting) {
-                match story.step(&mut circuit_permit) {
+            let permit = story.offer(CallIdentity { timeout: Some(seconds(timeout)), ..CallIdentity::default() });
+            waiting.extend(permit.map(|permit| (permit, story.now + seconds(timeout) / 2)));
+            for (mut permit, latest) in std::mem::take(&mut waiting) {
+                match story.step(&mut permit) {
                     Step::Send => {
-                        prop_assert!(story.breaker.state() != State::Open && !circuit_permit.would_block());
-                        out.push(circuit_permit);
+                        prop_assert!(story.breaker.state() != State::Open && !permit.would_block());
+                        out.push(permit);
                     }
                     Step::WaitUntil(until) => {
                         prop_assert!(story.now < until && until <= latest && story.breaker.state() == State::Closed);
-                        waiting.push((circuit_permit, latest));
+                        waiting.push((permit, latest));
                     }
                     Step::Refuse(_) => prop_assert!(story.now >= latest || story.breaker.state() != State::Closed),
                 }
@@ -136,11 +134,11 @@ proptest! {
 fn a_request_that_still_flows_is_no_stall_until_it_has_ended() {
     let mut story = Story::healthy(millis(50));
     let mut streams = story.begin(10);
-    streams.iter_mut().for_each(|circuit_permit| story.breaker.stop_timing(circuit_permit));
+    streams.iter_mut().for_each(|permit| story.breaker.stop_timing(permit));
     assert_eq!(story.wait(seconds(600)), State::Closed);
     let call = story.patient();
     assert!(!story.breaker.is_silent());
     story.finish(call, Ignored);
-    streams.iter_mut().for_each(|circuit_permit| story.breaker.request_ended(circuit_permit, story.now));
+    streams.iter_mut().for_each(|permit| story.breaker.request_ended(permit, story.now));
     assert_eq!([story.wait(seconds(2)), story.wait(seconds(1))], [State::Closed, State::Open]);
 }
