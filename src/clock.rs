@@ -1,7 +1,8 @@
-//! The real clock, in the form that `policy` takes as an argument.
+//! The real clock, which supplies the times that `policy` takes as arguments.
 //!
-//! It stands still while the process is frozen or starved, so that breakerd's own pause is never taken for a
-//! gateway's slowness or a caller's.
+//! It stands still while the process is frozen or starved, so that breakerd's own pause is never mistaken for a slow
+//! gateway or caller. A heartbeat thread keeps moving a horizon a little ahead of the present, and the clock can't pass
+//! that horizon. If the heartbeat is late, the time beyond the horizon counts as a pause.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -19,20 +20,23 @@ use crate::policy::Moment;
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
-/// In nanoseconds: the pauses up to the latest heartbeat, and the time that the clock can't pass without another.
+/// The total length of the pauses up to the latest heartbeat, in nanoseconds.
 static PAUSED: AtomicU64 = AtomicU64::new(0);
+/// The time that the clock can't pass until the next heartbeat, in nanoseconds.
 static HORIZON: AtomicU64 = AtomicU64::new(u64::MAX);
 
-/// The time that the process has been running, less its pauses.
+/// Returns how long the process has been running, not counting its pauses.
 pub fn now() -> Moment {
     read().now
 }
 
-/// With the pauses, for what goes on outside meanwhile: an idle connection ages at the gateway too.
+/// Returns how long the process has been running, including its pauses. Use it for things that go on during a pause,
+/// such as an idle connection ageing at the gateway.
 pub fn uptime() -> Duration {
     ORIGIN.elapsed()
 }
 
+/// The values of [`now`] and [`uptime`] at one instant.
 #[derive(Clone, Copy)]
 pub struct Reading {
     pub now: Moment,
@@ -40,7 +44,7 @@ pub struct Reading {
 }
 
 pub fn read() -> Reading {
-    // In this order, so that a heartbeat in between can't move the result past the horizon.
+    // The horizon is read first, so that a heartbeat between the two loads can't make a pause count as running time.
     let horizon = HORIZON.load(Acquire);
     let paused = PAUSED.load(Acquire);
     let uptime = uptime();
@@ -48,6 +52,7 @@ pub fn read() -> Reading {
 }
 
 impl Reading {
+    /// Returns how long the process was paused between the two readings.
     pub fn paused_since(self, earlier: Self) -> Duration {
         (self.uptime - self.now).saturating_sub(earlier.uptime - earlier.now)
     }
@@ -57,7 +62,7 @@ impl Reading {
     }
 }
 
-/// Until this is called, no pause is noticed.
+/// Starts the heartbeat thread. Until it runs, the clock notices no pause.
 pub fn start_heartbeat() -> std::io::Result<()> {
     let beat = || {
         loop {
@@ -70,18 +75,19 @@ pub fn start_heartbeat() -> std::io::Result<()> {
     std::thread::Builder::new().name("heartbeat".into()).stack_size(64 << 10).spawn(beat).map(drop)
 }
 
-/// When a moment comes, if there is no pause before it.
+/// Returns the real instant at which this clock will reach `moment`, if there is no further pause.
 pub fn instant(moment: Moment) -> tokio::time::Instant {
-    // A worker can wake from a pause before the heartbeat has recorded it.
+    // This takes a fresh reading, since a worker can wake from a pause before the heartbeat has recorded it.
     read().instant(moment)
 }
 
-/// Spares reading the clock, for a timer that looks again when it fires.
+/// Works like [`instant`] without reading the clock, and so may return too early an instant just after a pause. That
+/// suits [`Timer`], which checks the time when it fires.
 fn instant_or_earlier(moment: Moment) -> tokio::time::Instant {
     (*ORIGIN + Duration::from_nanos(PAUSED.load(Acquire)) + moment).into()
 }
 
-/// The time of day at a past moment. Counted back from the present, so that it follows a corrected system clock.
+/// Returns the time of day at a past `moment`. It counts back from now, so it follows corrections to the system clock.
 pub fn time_of_day(moment: Moment) -> Timestamp {
     ago(now().saturating_sub(moment))
 }
@@ -91,7 +97,7 @@ pub fn ago(duration: Duration) -> Timestamp {
     present.checked_sub(duration).unwrap_or(present)
 }
 
-/// The time of day, as the journal keeps it.
+/// Returns the time of day in milliseconds since the Unix epoch, which is how the journal stores times.
 pub fn unix_millis() -> u64 {
     unix_time().as_millis() as u64
 }
@@ -104,20 +110,22 @@ pub fn from_unix_millis(millis: u64) -> Timestamp {
     millis.try_into().ok().and_then(|millis| Timestamp::from_millisecond(millis).ok()).unwrap_or(Timestamp::MAX)
 }
 
-/// Zero once it has passed.
+/// Returns how long it is until `time`, or zero if it has passed.
 pub fn until(time: Timestamp) -> Duration {
     time.duration_since(Timestamp::now()).try_into().unwrap_or_default()
 }
 
-/// RFC 3339 with milliseconds, the form of every time that breakerd writes.
+/// Formats a time as RFC 3339 with milliseconds, the form of every time that breakerd writes.
 pub fn rfc3339(time: Timestamp) -> String {
     format!("{time:.3}")
 }
 
-/// A deadline on this clock. Poll it after the input that it limits.
+/// A deadline on the clock that stands still during pauses. Poll it after the input that it limits, so that input which
+/// has already arrived wins.
 pub struct Timer {
     sleep: Pin<Box<Sleep>>,
     due: Moment,
+    /// Whether the deadline has been seen to pass once. The timer fires the second time.
     is_overdue: bool,
 }
 
@@ -126,19 +134,22 @@ impl Timer {
         Self { sleep: Box::pin(tokio::time::sleep_until(instant_or_earlier(due))), due, is_overdue: false }
     }
 
-    /// Moving a timer to a later time costs far less than making a new one.
+    /// Moves the deadline. Moving it to a later time costs far less than making a new timer.
     pub fn reset(&mut self, due: Moment) {
         self.sleep.as_mut().reset(instant_or_earlier(due));
-        (self.due, self.is_overdue) = (due, false);
+        self.due = due;
+        self.is_overdue = false;
     }
 
     pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         loop {
-            // A peer that floods its connection uses up the task's budget, and then polling a timer says nothing.
+            // A peer that floods its connection uses up the task's tokio budget, after which polling even an elapsed
+            // `Sleep` returns `Pending`.
             if !self.sleep.is_elapsed() {
                 ready!(self.sleep.as_mut().poll(context));
             }
-            // The runtime asks the system for input once more, so that what has arrived beats the timer.
+            // At the deadline, sleep one more millisecond. The runtime then checks for input once more, so anything
+            // that has arrived beats the timer.
             let left = self.due.saturating_sub(now());
             if left.is_zero() && std::mem::replace(&mut self.is_overdue, true) {
                 return Poll::Ready(());
@@ -148,9 +159,10 @@ impl Timer {
     }
 }
 
-/// `None` if `due` comes first.
+/// Runs `future` until the deadline `due`. Returns its output, or `None` if the deadline comes first.
 pub async fn before<T>(due: Moment, future: impl Future<Output = T>) -> Option<T> {
-    let (mut future, mut timer) = (pin!(future), Timer::at(due));
+    let mut future = pin!(future);
+    let mut timer = Timer::at(due);
     let raced = poll_fn(|context| match future.as_mut().poll(context) {
         Poll::Ready(output) => Poll::Ready(Some(output)),
         Poll::Pending => timer.poll(context).map(|()| None),

@@ -1,4 +1,4 @@
-//! The log on standard error: readable on a terminal, JSON lines elsewhere.
+//! breakerd's own log, on standard error. It is plain text on a terminal, and JSON lines elsewhere.
 
 use std::io::{self, IsTerminal};
 
@@ -8,32 +8,31 @@ use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::util::SubscriberInitExt;
 
 use super::record::UNHEARD_TARGET;
-use super::sink::Output;
+use super::sink::LogThread;
 
-/// Writes out the last lines when dropped.
-pub struct Log(Output);
+/// Flushes the log when it is dropped, so keep it until the process exits.
+pub struct LogGuard(LogThread);
 
-pub fn start(level: LevelFilter) -> io::Result<Log> {
-    let output = Output::start(io::stderr())?;
-    // Dependencies stay silent at every level: theirs may quote a request.
+/// Starts the log and installs a panic hook. Call it only once.
+pub fn start(level: LevelFilter) -> io::Result<LogGuard> {
+    let output = LogThread::start("the log", io::stderr())?;
+    // Dependencies' messages are never logged, at any level, because they may quote a request.
     let own = Targets::new().with_target("breakerd", level).with_target(UNHEARD_TARGET, LevelFilter::WARN);
-    let format = tracing_subscriber::fmt()
-        .with_max_level(LevelFilter::TRACE)
-        .with_target(false)
-        .with_writer(output.sink.clone());
+    let sink = output.sink.clone();
+    let format = tracing_subscriber::fmt().with_max_level(LevelFilter::TRACE).with_target(false).with_writer(sink);
     if io::stderr().is_terminal() {
         format.finish().with(own).init();
     } else {
         format.json().flatten_event(true).finish().with(own).init();
     }
-    // A panic's message may quote a request too.
+    // A panic's message may quote a request too, so only its location is logged.
     std::panic::set_hook(Box::new(|panic| {
         tracing::error!(at = panic.location().map(tracing::field::display), "panicked: this is a bug in breakerd");
     }));
-    Ok(Log(output))
+    Ok(LogGuard(output))
 }
 
-impl Drop for Log {
+impl Drop for LogGuard {
     fn drop(&mut self) {
         self.0.flush();
     }

@@ -1,4 +1,5 @@
-//! A bounded queue of lines with a thread that writes them, so that a log nobody reads can't hold up a call.
+//! A bounded queue of log lines, and a thread that writes them out. When the output is slow or broken, lines are
+//! dropped and counted, so that logging never holds up a call.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -8,66 +9,62 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::Count;
 
-/// The most that waits to be written. As much again can be in the writer's hands.
+/// The most bytes that wait in the queue. The thread may be writing as many again.
 const CAPACITY: usize = 1 << 20;
-/// A pipe keeps a write of this size in one piece, so lines stay whole where two logs share one.
+/// The most bytes in one write. A pipe keeps such a write in one piece, so lines stay whole when two logs share a pipe.
 const ATOMIC_WRITE: usize = 4096;
-/// Lines gather for this long after a write, so that a busy log doesn't wake the thread for each one.
+/// How long the thread sleeps after a write, so that a busy log doesn't wake it for every line.
 const GATHER: Duration = Duration::from_millis(10);
 
 static DROPPED: Count = Count::new();
 
+/// Returns how many lines all the logs together have dropped.
 pub fn dropped_lines() -> u64 {
     DROPPED.get()
 }
 
+/// The queue between the code that logs lines and the thread that writes them.
 #[derive(Default)]
 pub struct Sink {
-    queue: Mutex<Queue>,
+    queue: Mutex<PendingLines>,
     filled: Condvar,
     emptied: Condvar,
 }
 
 #[derive(Default)]
-struct Queue {
+struct PendingLines {
     lines: Vec<u8>,
     dropped: u64,
-    /// How many of the dropped lines a warning has told of.
+    /// How many of the dropped lines a warning has already reported.
     reported: u64,
     writing: bool,
     closed: bool,
 }
 
-/// Owns a sink's thread, which writes what is left and ends once this is dropped.
-pub struct Output {
+/// Owns a sink's thread. When this is dropped, the thread writes the remaining lines and ends.
+pub struct LogThread {
     pub sink: Arc<Sink>,
 }
 
-impl Output {
-    pub fn start(output: impl Write + Send + 'static) -> io::Result<Self> {
-        Self::start_named("the log", output)
-    }
-
-    /// `name` is what warnings about dropped lines call it.
-    pub fn start_named(name: &'static str, output: impl Write + Send + 'static) -> io::Result<Self> {
-        let output = Writer { name, output, is_mid_line: false, is_failing: false };
+impl LogThread {
+    /// Starts a thread that writes to `output`. Warnings about dropped lines call the log by `name`.
+    pub fn start(name: &'static str, output: impl Write + Send + 'static) -> io::Result<Self> {
+        let output = Destination { name, output, is_mid_line: false, is_failing: false };
         let sink = Arc::new(Sink::default());
-        let writer = sink.clone();
-        std::thread::Builder::new()
-            .name("log".to_owned())
-            .stack_size(256 << 10)
-            .spawn(move || writer.write_until_closed(output))?;
+        let shared = sink.clone();
+        let thread = std::thread::Builder::new().name("log".to_owned()).stack_size(256 << 10);
+        thread.spawn(move || shared.write_until_closed(output))?;
         Ok(Self { sink })
     }
 
-    /// Waits for the lines to be written, but not for a reader that has stopped.
+    /// Waits for the queued lines to be written, but only briefly, in case the output's reader has stopped.
     pub fn flush(&self) {
-        let unfinished = |queue: &mut Queue| queue.writing || !queue.lines.is_empty();
+        let unfinished = |queue: &mut PendingLines| queue.writing || !queue.lines.is_empty();
         self.sink.emptied.wait_while_for(&mut self.sink.queue.lock(), unfinished, Duration::from_millis(400));
     }
 }
 
-impl Drop for Output {
+impl Drop for LogThread {
     fn drop(&mut self) {
         self.sink.queue.lock().closed = true;
         self.sink.filled.notify_one();
@@ -75,6 +72,7 @@ impl Drop for Output {
 }
 
 impl Sink {
+    /// Queues a line, which must end with a newline. If the queue is full, the line is dropped.
     pub fn push(&self, line: &[u8]) {
         let mut queue = self.queue.lock();
         if queue.lines.len() + line.len() > CAPACITY {
@@ -85,7 +83,7 @@ impl Sink {
         self.filled.notify_one();
     }
 
-    fn write_until_closed(&self, mut writer: Writer<impl Write>) {
+    fn write_until_closed(&self, mut writer: Destination<impl Write>) {
         let mut lines = Vec::new();
         let mut queue = self.queue.lock();
         loop {
@@ -107,18 +105,19 @@ impl Sink {
     }
 }
 
-struct Writer<W> {
+/// The file or pipe that a log is written to.
+struct Destination<W> {
     name: &'static str,
     output: W,
-    /// A failed write has left part of a line behind.
+    /// Whether the last write ended partway through a line. After a failure, a newline must then come first.
     is_mid_line: bool,
     is_failing: bool,
 }
 
-impl<W: Write> Writer<W> {
-    /// The warning may come to this very queue, so it waits for an empty one. A disk that fills again can still
-    /// cost it, and then the next one's `total` makes up for that.
-    fn report_dropped(&self, queue: &mut MutexGuard<'_, Queue>) {
+impl<W: Write> Destination<W> {
+    /// Warns of newly dropped lines. The warning may go into this same queue, so it waits until the queue is empty. If
+    /// the warning is lost too, the `total` in the next one makes up for it.
+    fn report_dropped(&self, queue: &mut MutexGuard<'_, PendingLines>) {
         if self.is_failing || !queue.lines.is_empty() || queue.dropped == queue.reported {
             return;
         }
@@ -127,7 +126,7 @@ impl<W: Write> Writer<W> {
         MutexGuard::unlocked(queue, || tracing::warn!(lines, total, "{} has dropped lines", self.name));
     }
 
-    /// Gives the number of lines that it had to drop.
+    /// Writes the lines, and returns how many were dropped because the output failed.
     fn write_lines(&mut self, mut lines: &[u8]) -> u64 {
         let result = self.write_all(&mut lines);
         let dropped = lines.iter().filter(|&&byte| byte == b'\n').count() as u64;
@@ -139,7 +138,7 @@ impl<W: Write> Writer<W> {
         dropped
     }
 
-    /// Leaves in `lines` what was not written.
+    /// Writes `lines` in pieces that end at a line's end. After an error, `lines` holds what was not written.
     fn write_all(&mut self, lines: &mut &[u8]) -> io::Result<()> {
         if self.is_mid_line {
             self.write_some(b"\n")?;
@@ -152,6 +151,7 @@ impl<W: Write> Writer<W> {
         Ok(())
     }
 
+    /// Writes at least one byte, waiting if the output is full, and returns how many.
     fn write_some(&mut self, bytes: &[u8]) -> io::Result<usize> {
         loop {
             match self.output.write(bytes) {
@@ -170,7 +170,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// `tracing-subscriber` hands over each event in one write.
+/// Lets `tracing-subscriber` write to the sink. It passes each event in one write, so a write is a whole line.
 impl Write for &Sink {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.push(line);

@@ -1,4 +1,4 @@
-//! Warnings of trouble that every call or connection may meet.
+//! Limits how often a warning is logged, for trouble that every call or connection may run into.
 
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -9,9 +9,10 @@ use crate::clock;
 
 pub const REPEAT_WARNING_AFTER: Duration = Duration::from_secs(10);
 
-/// Lets something be done at most once in a while.
+/// Lets something happen at most once in an interval, across all threads.
 #[derive(Debug, Default)]
 pub struct Throttle {
+    /// The uptime in milliseconds at which the action is next allowed.
     next_millis: AtomicU64,
 }
 
@@ -20,6 +21,7 @@ impl Throttle {
         Self { next_millis: AtomicU64::new(0) }
     }
 
+    /// Returns whether the action may happen now. If so, it is not allowed again for the time `every`.
     pub fn allows(&self, every: Duration) -> bool {
         let now = clock::uptime().as_millis() as u64;
         let postpone = |next| (now >= next).then(|| now + every.as_millis() as u64);
@@ -27,6 +29,7 @@ impl Throttle {
     }
 }
 
+/// Counts the failures to accept a connection, and warns of them now and then.
 #[derive(Default)]
 pub struct AcceptErrors {
     pub count: Count,

@@ -1,4 +1,4 @@
-//! Readings of a route's counters, and the differences between them.
+//! Readings of a route's counters, and the differences between readings, from which the figures are made.
 
 use std::ops::{Add, Index};
 
@@ -8,7 +8,7 @@ use crate::policy::code::Code;
 use crate::policy::health::CallOutcome;
 use crate::telemetry::{Count, Counters, STATUSES};
 
-/// In the stored order.
+/// One of the counts in [`Counts`]. The files store the counts in this order, so it must not change.
 #[derive(Clone, Copy)]
 pub enum Counter {
     Success,
@@ -17,40 +17,40 @@ pub enum Counter {
     Blocked,
     Overloaded,
     RateLimited,
-    /// The gateway's answers to attempts.
+    /// The responses that the gateway sent, to all attempts.
     Answers,
-    /// Those with status 429, or gRPC's RESOURCE_EXHAUSTED.
+    /// The responses with status 429, or with gRPC's RESOURCE_EXHAUSTED.
     Throttled,
-    /// Those with 401 or 403, or gRPC's UNAUTHENTICATED or PERMISSION_DENIED.
+    /// The responses with status 401 or 403, or with gRPC's UNAUTHENTICATED or PERMISSION_DENIED.
     Denied,
     /// The calls that made an attempt, and so have a latency.
     Timed,
 }
 
-/// Each [`Counter`], and the microseconds of the timed calls. A reading wraps, which a difference undoes.
+/// A value for each [`Counter`], and the total duration of the timed calls in microseconds. A reading may wrap around,
+/// but the difference between two readings is still right.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts(pub(super) [u32; 10], pub(super) u64);
 
 impl Counts {
     fn read(counters: &Counters) -> Self {
-        let [success, failure, ignored, blocked] =
-            CallOutcome::ALL.map(|outcome| counters.calls[outcome as usize].get());
+        let calls = |outcome: CallOutcome| counters.calls[outcome as usize].get();
         let errors = |code: Code| counters.errors[code as usize].get();
-        let answers = |wanted: &[&str]| {
+        let responses = |wanted: &[&str]| {
             let chosen = STATUSES.iter().zip(&counters.answers).filter(|(status, _)| wanted.contains(status));
             chosen.map(|(_, count)| count.get()).sum::<u64>()
         };
         let grpc = |code: usize| counters.grpc_answers[code].get();
         let counts = [
-            success,
-            failure,
-            ignored,
-            blocked,
+            calls(CallOutcome::Success),
+            calls(CallOutcome::Failure),
+            calls(CallOutcome::Ignored),
+            calls(CallOutcome::Blocked),
             errors(Code::Overloaded),
             errors(Code::RateLimited),
             counters.answers.iter().chain(&counters.grpc_answers).map(Count::get).sum(),
-            answers(&["429"]) + grpc(8),
-            answers(&["401", "403"]) + grpc(7) + grpc(16),
+            responses(&["429"]) + grpc(8),
+            responses(&["401", "403"]) + grpc(7) + grpc(16),
             counters.durations.iter().map(Count::get).sum(),
         ];
         Self(counts.map(|count: u64| count as u32), counters.total_micros.get())
@@ -89,12 +89,12 @@ impl Add for Counts {
     }
 }
 
-/// A route's last two readings, older first. A route that has had no call holds none.
+/// A route's last two readings, older first. A route that has had no call stores none, to save memory.
 #[derive(Default)]
 pub struct Samples(Option<Box<[Counts; 2]>>);
 
 impl Samples {
-    /// Gives what was counted since the last time.
+    /// Takes a new reading, and returns what was counted since the previous one.
     pub fn take(&mut self, counters: &Counters) -> Counts {
         if self.0.is_none() && counters.calls.iter().all(|count| count.get() == 0) {
             return Counts::default();
@@ -104,12 +104,12 @@ impl Samples {
         readings[1].since(readings[0])
     }
 
-    /// What was counted since the older reading: the last five to ten seconds.
+    /// Returns what was counted since the older reading, which is the last five to ten seconds.
     pub fn present(&self, counters: &Counters) -> Counts {
         self.since(0, counters)
     }
 
-    /// What the next [`Self::take`] would give.
+    /// Returns what the next [`Self::take`] would return.
     pub fn pending(&self, counters: &Counters) -> Counts {
         self.since(1, counters)
     }

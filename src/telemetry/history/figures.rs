@@ -1,5 +1,5 @@
-//! Each route's calls over the last hour, in buckets that widen with age and when memory is short.
-//! Times are Unix seconds.
+//! Each route's counts over the last hour, in buckets of time. Buckets are merged into wider ones as they age, and when
+//! memory is short. Times are in Unix seconds.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,29 +8,26 @@ use serde::{Deserialize, Serialize};
 
 use super::Counts;
 
+/// The seconds between two samples of the routes' counters.
 pub const SAMPLE_EVERY: u64 = 5;
 pub const HOUR: u64 = 3600;
-/// Each divides the next, so that buckets merge whole.
+/// The widths that a bucket can have, in seconds. Each divides the next, so that buckets merge without being split.
 const WIDTHS: [u64; 4] = [SAMPLE_EVERY, 30, 60, 300];
-/// Older buckets have at least the second width.
+/// A bucket that is older than this many seconds is widened to at least the second of [`WIDTHS`].
 const DETAILED_FOR: u64 = 600;
-/// A map's nodes may be half empty, and each allocation has a header.
-const ENTRY: usize = 2 * size_of::<(Arc<str>, Vec<Bucket>)>() + 48;
-/// A list grows by this many buckets, since doubling would waste up to half of the memory.
+/// The estimated memory of a route's entry in the map. The map's nodes may be half empty, and each allocation has a
+/// header.
+const ENTRY_BYTES: usize = 2 * size_of::<(Arc<str>, Vec<Bucket>)>() + 48;
+/// The most buckets by which a route's list grows at a time. Doubling could waste half of the memory.
 const GROWTH: usize = 4;
 
+/// One route's counts over one stretch of time. It is stored as an array of its fields, which serde reads in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "(u32, u16, Counts)", into = "(u32, u16, Counts)")]
+#[serde(into = "(u32, u16, Counts)")]
 pub struct Bucket {
     start: u32,
     seconds: u16,
     pub counts: Counts,
-}
-
-impl From<(u32, u16, Counts)> for Bucket {
-    fn from((start, seconds, counts): (u32, u16, Counts)) -> Self {
-        Self { start, seconds: seconds.max(1), counts }
-    }
 }
 
 impl From<Bucket> for (u32, u16, Counts) {
@@ -40,6 +37,7 @@ impl From<Bucket> for (u32, u16, Counts) {
 }
 
 impl Bucket {
+    /// Returns a bucket of the narrowest width that contains the second `time`.
     pub fn at(time: u64, counts: Counts) -> Self {
         Self { start: time as u32, seconds: 1, counts }.widened(SAMPLE_EVERY)
     }
@@ -52,9 +50,12 @@ impl Bucket {
         self.start() + u64::from(self.seconds)
     }
 
-    /// Makes each at least as wide as `width` says, and joins those that then overlap.
+    /// Widens each bucket to at least the seconds that `width` returns for it, and merges the buckets that then
+    /// overlap.
     pub fn merge(buckets: &mut Vec<Self>, width: impl Fn(&Self) -> u64) {
-        buckets.iter_mut().for_each(|bucket| *bucket = bucket.widened(width(bucket)));
+        for bucket in buckets.iter_mut() {
+            *bucket = bucket.widened(width(bucket));
+        }
         buckets.dedup_by(|later, earlier| earlier.absorb(later));
     }
 
@@ -63,7 +64,8 @@ impl Bucket {
         Self { start: self.start - self.start % u32::from(seconds), seconds, ..self }
     }
 
-    /// Says whether it did. It also takes in an earlier one, as comes when the clock is set back.
+    /// Adds `next` to this bucket if it starts before this one ends, and returns whether it did. That includes an
+    /// earlier bucket, which can come after the system clock is set back.
     fn absorb(&mut self, next: &Self) -> bool {
         let overlaps = next.start() < self.end();
         if overlaps {
@@ -75,13 +77,14 @@ impl Bucket {
 
 #[derive(Default)]
 pub struct Figures {
-    /// Oldest first, and only where there were calls.
+    /// Each route's buckets, oldest first. A stretch of time with no calls has no bucket.
     pub(super) routes: BTreeMap<Arc<str>, Vec<Bucket>>,
-    /// Counts the changes.
+    /// A number that grows with each addition, so that the saver can tell when the file is out of date.
     pub(super) version: u64,
+    /// The estimated memory in use, which is kept within `limit`.
     pub(super) bytes: usize,
     limit: usize,
-    /// The index of the narrowest width that memory allows.
+    /// The index in [`WIDTHS`] of the narrowest width that memory allows at present.
     narrowest: usize,
 }
 
@@ -96,8 +99,9 @@ impl Figures {
     }
 
     pub fn add(&mut self, route: &Arc<str>, bucket: Bucket, now: u64) {
-        let (bucket, mut before) = (bucket.widened(WIDTHS[self.narrowest]), 0);
-        let entry = self.routes.entry(route.clone()).and_modify(|buckets| before = weight(route, buckets));
+        let bucket = bucket.widened(WIDTHS[self.narrowest]);
+        let mut before = 0;
+        let entry = self.routes.entry(route.clone()).and_modify(|buckets| before = memory_of(route, buckets));
         let buckets = entry.or_default();
         if !buckets.last_mut().is_some_and(|last| last.absorb(&bucket)) {
             if buckets.len() == buckets.capacity() {
@@ -105,20 +109,21 @@ impl Figures {
             }
             buckets.push(bucket);
         }
-        self.bytes += weight(route, buckets) - before;
+        self.bytes += memory_of(route, buckets) - before;
         self.version += 1;
         if self.bytes > self.limit {
             self.tidy(now);
         }
     }
 
-    /// Forgets what is over an hour old. What still doesn't fit loses detail, and then the quietest routes go.
+    /// Forgets what is over an hour old. If the rest doesn't fit in memory, widens the buckets, and as a last resort
+    /// drops the routes with the fewest calls.
     pub fn tidy(&mut self, now: u64) {
         self.compact(now);
         if self.bytes < self.limit / 8 {
             self.narrowest = self.narrowest.saturating_sub(1);
         }
-        // With room to spare, or the next bucket would start all this again.
+        // Aim below the limit, or the very next bucket would need another tidying.
         let target = self.limit - self.limit / 8;
         while self.bytes > target && self.narrowest + 1 < WIDTHS.len() {
             self.narrowest += 1;
@@ -129,6 +134,8 @@ impl Figures {
         }
     }
 
+    /// Drops the buckets that are too old or in the future, merges the rest to their proper widths, and recounts the
+    /// memory.
     fn compact(&mut self, now: u64) {
         let narrowest = self.narrowest;
         let width = |bucket: &Bucket| WIDTHS[narrowest.max((bucket.end() + DETAILED_FOR + WIDTHS[1] < now).into())];
@@ -138,7 +145,7 @@ impl Figures {
             buckets.shrink_to_fit();
             !buckets.is_empty()
         });
-        self.bytes = self.routes.iter().map(|(route, buckets)| weight(route, buckets)).sum();
+        self.bytes = self.routes.iter().map(|(route, buckets)| memory_of(route, buckets)).sum();
     }
 
     fn drop_quietest(&mut self, target: usize) {
@@ -149,11 +156,11 @@ impl Figures {
             if self.bytes <= target {
                 break;
             }
-            self.bytes -= self.routes.remove(&route).map_or(0, |buckets| weight(&route, &buckets));
+            self.bytes -= self.routes.remove(&route).map_or(0, |buckets| memory_of(&route, &buckets));
         }
     }
 }
 
-fn weight(route: &str, buckets: &Vec<Bucket>) -> usize {
-    ENTRY + route.len() + buckets.capacity() * size_of::<Bucket>()
+fn memory_of(route: &str, buckets: &Vec<Bucket>) -> usize {
+    ENTRY_BYTES + route.len() + buckets.capacity() * size_of::<Bucket>()
 }

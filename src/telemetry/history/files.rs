@@ -1,5 +1,7 @@
-//! The history's two files in the journal's folder, and the thread that replaces them. Each has a line that names its
-//! format, a heading, and then a line of JSON for each outage or route, so that damage costs only the lines it touches.
+//! The history's two files in the journal's folder, and the thread that rewrites them.
+//!
+//! Each file has a line that names its format, a heading, and then one line of JSON for each outage or route. Damage
+//! therefore costs only the lines that it touches.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, OpenOptions};
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::to_vec;
 use tokio::sync::watch;
 
 use super::{Bucket, History, Outage};
@@ -22,92 +25,100 @@ use crate::clock::unix_millis;
 const FIRST_LINE: &str = "breakerd history 1\n";
 pub(super) const OUTAGES: &str = "history-outages";
 pub(super) const FIGURES: &str = "history-figures";
-/// A longer one is damage, and must not fill the memory.
+/// The most bytes that are read as one line. A longer line is damage, and must not fill the memory.
 const LONGEST_LINE: u64 = 256 << 10;
-/// The most that is encoded under a lock which a change of state needs too.
-const BATCH: usize = 16 << 10;
-/// A file rests after each save in proportion to its size, which keeps the disk for the journal.
+/// Roughly how much is encoded each time the lock is taken. A circuit's change of state needs the same lock.
+const BATCH_BYTES: usize = 16 << 10;
+/// After each save, a file isn't saved again until its size at this rate has passed. That leaves the disk to the
+/// journal.
 const BYTES_A_SECOND: f64 = 131_072.0;
 const SHORTEST_REST: Duration = Duration::from_millis(20);
 const RETRY_AFTER: Duration = Duration::from_secs(5);
-/// A disk that has stalled must not keep the process from ending.
+/// The longest that closing waits for the last save, so that a stalled disk can't keep the process from ending.
 const CLOSE_WITHIN: Duration = Duration::from_secs(3);
 
+/// A file's heading, which tells the next run of breakerd how this one ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PreviousRun {
-    /// When the file was written.
+    /// When the file was written, in Unix milliseconds.
     pub saved: u64,
-    /// As against killed, or still running.
+    /// Whether the file was written during a clean exit. If not, the process was still running and may have been
+    /// killed.
     pub stopped: bool,
 }
 
-pub(super) struct Writer {
+/// The state that the history shares with the thread that saves it.
+pub(super) struct Saver {
     thread: Thread,
     previous_run: Option<PreviousRun>,
-    progress: Arc<Progress>,
-}
-
-#[derive(Default)]
-struct Progress {
     is_closing: AtomicBool,
-    /// The version of the outages that the writer has dealt with. It is the greatest once the writer has ended.
+    /// The latest version of the outages that the thread has tried to save. It is `u64::MAX` once the thread has ended.
     saved: watch::Sender<u64>,
 }
 
 impl History {
-    /// Reads what the folder has, and keeps the history there from now on. Set the limit first.
+    /// Loads the history from the folder, and saves it there from now on. Call [`Self::set_limit`] first.
     pub fn open(self: &Arc<Self>, folder: PathBuf) {
-        let (previous_run, progress) = (self.load(&folder, unix_millis() / 1000), Arc::<Progress>::default());
-        let (history, shared) = (self.clone(), progress.clone());
+        let previous_run = self.load(&folder, unix_millis() / 1000);
+        let history = self.clone();
         let builder = thread::Builder::new().name("history".into()).stack_size(256 << 10);
-        match builder.spawn(move || history.keep_saving(&folder, &shared)) {
-            Ok(spawned) => drop(self.writer.set(Writer { thread: spawned.thread().clone(), previous_run, progress })),
-            Err(cause) => tracing::warn!(%cause, "the history of outages is only in memory"),
-        }
+        let thread = match builder.spawn(move || history.keep_saving(&folder, history.saver.wait())) {
+            Ok(spawned) => spawned.thread().clone(),
+            Err(cause) => return tracing::warn!(%cause, "the history of outages is only in memory"),
+        };
+        let _ = self.saver.set(Saver { thread, previous_run, is_closing: false.into(), saved: watch::Sender::new(0) });
     }
 
     pub fn previous_run(&self) -> Option<PreviousRun> {
-        self.writer.get()?.previous_run
+        self.saver.get()?.previous_run
     }
 
-    /// Has what has changed saved in the background.
+    /// Wakes the thread to save whatever has changed.
     pub fn save_soon(&self) {
-        self.writer.get().inspect(|writer| writer.thread.unpark());
+        if let Some(saver) = self.saver.get() {
+            saver.thread.unpark();
+        }
     }
 
-    /// Ends when the outages as they now are would outlast a kill, or saving them has failed.
+    /// Waits until the outages as they are now would survive a kill, or until saving them has failed.
     pub async fn until_saved(&self) {
         let version = self.outages.lock().version;
         self.until_version(version).await;
     }
 
+    /// Saves both files one last time, marked as a clean exit, and waits for the thread to finish.
     pub async fn close(&self) {
-        self.writer.get().inspect(|writer| writer.progress.is_closing.store(true, Relaxed));
+        let Some(saver) = self.saver.get() else { return };
+        saver.is_closing.store(true, Relaxed);
         let _ = tokio::time::timeout(CLOSE_WITHIN, self.until_version(u64::MAX)).await;
     }
 
     async fn until_version(&self, version: u64) {
-        if let Some(writer) = self.writer.get().filter(|writer| *writer.progress.saved.borrow() < version) {
-            writer.thread.unpark();
-            let _ = writer.progress.saved.subscribe().wait_for(|&saved| saved >= version).await;
+        if let Some(saver) = self.saver.get().filter(|saver| *saver.saved.borrow() < version) {
+            saver.thread.unpark();
+            let _ = saver.saved.subscribe().wait_for(|&saved| saved >= version).await;
         }
     }
 
+    /// Reads both files into memory, and returns the heading of the outages' file. `now` is in Unix seconds.
     pub(super) fn load(&self, folder: &Path, now: u64) -> Option<PreviousRun> {
         read(&folder.join(FIGURES), |(route, buckets): (Arc<str>, Vec<Bucket>)| {
-            buckets.into_iter().for_each(|bucket| self.figures.lock().add(&route, bucket, now));
+            for bucket in buckets {
+                self.figures.lock().add(&route, bucket, now);
+            }
         });
         self.figures.lock().tidy(now);
         read(&folder.join(OUTAGES), |outage: Outage| self.outages.lock().insert(outage))
     }
 
-    fn keep_saving(&self, folder: &Path, progress: &Progress) {
-        let (mut outages, mut figures) = (Pace::new(None), Pace::new(Some(self.figures.lock().version)));
+    fn keep_saving(&self, folder: &Path, saver: &Saver) {
+        let mut outages = SaveSchedule::new(None);
+        let mut figures = SaveSchedule::new(Some(self.figures.lock().version));
         loop {
-            let stopped = progress.is_closing.load(Relaxed);
+            let stopped = saver.is_closing.load(Relaxed);
             let version = self.outages.lock().version;
             let outages_due = outages.save(version, stopped, || self.save_outages(folder, stopped));
-            progress.saved.send_replace(outages.tried);
+            saver.saved.send_replace(outages.tried);
             let version = self.figures.lock().version;
             let figures_due = figures.save(version, stopped, || self.save_figures(folder, stopped));
             match outages_due.into_iter().chain(figures_due).min() {
@@ -116,78 +127,78 @@ impl History {
                 None => thread::park(),
             }
         }
-        progress.saved.send_replace(u64::MAX);
+        saver.saved.send_replace(u64::MAX);
     }
 
     pub(super) fn save_outages(&self, folder: &Path, stopped: bool) -> io::Result<u64> {
         let mut after = Bound::Unbounded;
-        replace(&folder.join(OUTAGES), stopped, |batch| {
-            encode(&self.outages.lock().all, &mut after, batch, |batch, _, outage| serde_json::to_writer(batch, outage))
-        })
+        let fill = |batch: &mut _| encode(&self.outages.lock().all, &mut after, batch, |_, outage| to_vec(outage));
+        replace(&folder.join(OUTAGES), stopped, fill)
     }
 
     pub(super) fn save_figures(&self, folder: &Path, stopped: bool) -> io::Result<u64> {
         let mut after = Bound::Unbounded;
-        replace(&folder.join(FIGURES), stopped, |batch| {
-            let line = |batch: &mut Vec<u8>, route: &_, buckets: &_| serde_json::to_writer(batch, &(route, buckets));
-            encode(&self.figures.lock().routes, &mut after, batch, line)
-        })
+        let line = |route: &_, buckets: &_| to_vec(&(route, buckets));
+        let fill = |batch: &mut _| encode(&self.figures.lock().routes, &mut after, batch, line);
+        replace(&folder.join(FIGURES), stopped, fill)
     }
 }
 
-/// When one file is saved.
-struct Pace {
+/// Decides when one file is saved: after a change, but not while it is resting after the last save.
+struct SaveSchedule {
+    /// The version that the file holds, if that is known.
     saved: Option<u64>,
+    /// The version of the latest attempt to save, whether or not it worked.
     tried: u64,
     rests_until: Instant,
     is_failing: bool,
 }
 
-impl Pace {
+impl SaveSchedule {
     fn new(saved: Option<u64>) -> Self {
         Self { saved, tried: 0, rests_until: Instant::now(), is_failing: false }
     }
 
-    /// Gives the time to ask again, if something is left unsaved.
+    /// Calls `save` if a save is due or this is the last chance. Returns when to call again, if `version` is still
+    /// unsaved.
     fn save(&mut self, version: u64, is_last: bool, save: impl FnOnce() -> io::Result<u64>) -> Option<Instant> {
         if is_last || self.saved != Some(version) && Instant::now() >= self.rests_until {
             let result = save();
-            let rest = match &result {
-                Ok(size) => Duration::from_secs_f64(*size as f64 / BYTES_A_SECOND).max(SHORTEST_REST),
-                Err(_) if self.is_failing => RETRY_AFTER,
-                Err(cause) => {
-                    tracing::warn!(%cause, "cannot save the history of outages: it is kept in memory meanwhile");
-                    RETRY_AFTER
-                }
-            };
+            if !self.is_failing
+                && let Err(cause) = &result
+            {
+                tracing::warn!(%cause, "cannot save the history of outages: it is kept in memory meanwhile");
+            }
+            let rest_after = |&size: &u64| Duration::from_secs_f64(size as f64 / BYTES_A_SECOND).max(SHORTEST_REST);
             self.saved = result.is_ok().then_some(version);
             self.is_failing = result.is_err();
             self.tried = version;
-            self.rests_until = Instant::now() + rest;
+            self.rests_until = Instant::now() + result.as_ref().map_or(RETRY_AFTER, rest_after);
         }
         (self.saved != Some(version)).then_some(self.rests_until)
     }
 }
 
-/// Adds the lines that follow `after`, up to a batch of them.
+/// Appends to `batch` a line for each entry past `after`, until the batch is full, and moves `after` past them.
 fn encode<K: Ord + Clone, V>(
     map: &BTreeMap<K, V>,
     after: &mut Bound<K>,
     batch: &mut Vec<u8>,
-    line: impl Fn(&mut Vec<u8>, &K, &V) -> serde_json::Result<()>,
+    line: impl Fn(&K, &V) -> serde_json::Result<Vec<u8>>,
 ) -> io::Result<()> {
     for (key, value) in map.range((after.clone(), Bound::Unbounded)) {
-        line(batch, key, value)?;
+        batch.extend(line(key, value)?);
         batch.push(b'\n');
         *after = Bound::Excluded(key.clone());
-        if batch.len() >= BATCH {
+        if batch.len() >= BATCH_BYTES {
             break;
         }
     }
     Ok(())
 }
 
-/// Writes batches until one is empty, and gives the size. A kill at any instant leaves the old file or the new.
+/// Writes a new file from the batches that `fill` produces, until one is empty, and returns its size in bytes. The file
+/// is renamed into place, so a kill at any instant leaves either the old file or the new.
 fn replace(path: &Path, stopped: bool, mut fill: impl FnMut(&mut Vec<u8>) -> io::Result<()>) -> io::Result<u64> {
     let draft = path.with_extension("draft");
     let mut write = || {
@@ -206,11 +217,12 @@ fn replace(path: &Path, stopped: bool, mut fill: impl FnMut(&mut Vec<u8>) -> io:
     write().inspect_err(|_| drop(fs::remove_file(&draft)))
 }
 
-/// Applies every line that is whole, and gives the heading.
+/// Passes every undamaged line of the file to `apply`, and returns the file's heading. Damage causes only a warning.
 fn read<T: DeserializeOwned>(path: &Path, mut apply: impl FnMut(T)) -> Option<PreviousRun> {
     let mut heading = None;
     let mut read = || {
-        let (mut file, mut line) = (BufReader::new(File::open(path)?), Vec::new());
+        let mut file = BufReader::new(File::open(path)?);
+        let mut line = Vec::new();
         let mut next = |line: &mut Vec<u8>| {
             line.clear();
             file.by_ref().take(LONGEST_LINE).read_until(b'\n', line).map(|length| length > 0)

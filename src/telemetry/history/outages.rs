@@ -1,4 +1,4 @@
-//! Each route's latest outages. Times are Unix milliseconds.
+//! Each route's latest outages, within a limit on memory. Times are in Unix milliseconds.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,14 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::breaker::Mode;
 
+/// The most outages that are kept for one route.
 pub(super) const MOST_A_ROUTE: usize = 50;
-/// A map's nodes may be half empty, and each allocation has a header.
-const ENTRY: usize = 2 * size_of::<(Key, Outage)>() + 64;
+/// The estimated memory of an outage's entry in the map, without its texts. The map's nodes may be half empty, and each
+/// allocation has a header.
+const ENTRY_BYTES: usize = 2 * size_of::<(OutageKey, Outage)>() + 64;
 
-/// The route, and when the outage began.
-pub(super) type Key = (Arc<str>, u64);
+/// An outage's route, and when the outage began.
+pub(super) type OutageKey = (Arc<str>, u64);
 
-/// From a circuit's leaving the closed state until its return. This is the stored format.
+/// The time from when a circuit left the closed state until it closed again. The file stores these fields by name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outage {
     pub route: Arc<str>,
@@ -22,28 +24,29 @@ pub struct Outage {
     pub ended: Option<u64>,
     pub reason: Box<str>,
     pub end_reason: Option<Box<str>>,
-    /// As it began. A hold is enforced in either mode.
+    /// The breaker's mode when the outage began. It is `Enforce` for a hold, since a hold blocks calls in either mode.
     pub mode: Mode,
     #[serde(flatten)]
     pub cost: Cost,
 }
 
-/// In calls.
+/// What an outage cost, counted in calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Cost {
     pub failed: u64,
     pub refused: u64,
-    /// The writes that it put in doubt, whatever has become of them since.
+    /// The writes that the outage put in doubt, including those that have been resolved since.
     pub in_doubt: u64,
-    /// Those that only shadow mode let through.
+    /// The calls that would have been refused, were the breaker not in shadow mode.
     pub would_refuse: u64,
 }
 
 #[derive(Default)]
 pub struct Outages {
-    pub(super) all: BTreeMap<Key, Outage>,
-    /// Counts the changes.
+    pub(super) all: BTreeMap<OutageKey, Outage>,
+    /// A number that grows with each change, so that the saver can tell when the file is out of date.
     pub(super) version: u64,
+    /// The estimated memory in use, which is kept within `limit`.
     pub(super) bytes: usize,
     limit: usize,
 }
@@ -58,16 +61,17 @@ impl Outages {
         self.all.values()
     }
 
-    /// Oldest first.
+    /// Returns the route's outages, oldest first.
     pub fn of(&self, route: &Arc<str>) -> impl DoubleEndedIterator<Item = &Outage> {
         self.all.range((route.clone(), 0)..=(route.clone(), u64::MAX)).map(|(_, outage)| outage)
     }
 
-    /// Gives its start and its cost so far. One that the last run left unfinished goes on in its place.
+    /// Records a new outage, and returns its start and its cost so far. If the route has an unfinished outage, such as
+    /// one from before a restart, that one continues instead.
     pub fn begin(&mut self, mut outage: Outage) -> (u64, Cost) {
         match self.of(&outage.route).next_back() {
             Some(latest) if latest.ended.is_none() => return (latest.began, latest.cost),
-            // The start is its key and its order, even within a millisecond or with the clock set back.
+            // Outages are keyed and ordered by their start, so it must increase even if the clock hasn't.
             Some(latest) => outage.began = outage.began.max(latest.began.saturating_add(1)),
             None => {}
         }
@@ -76,7 +80,7 @@ impl Outages {
         begun
     }
 
-    /// Says whether that changed it.
+    /// Updates an outage's cost, and returns whether it changed.
     pub fn set_cost(&mut self, route: &Arc<str>, began: u64, cost: Cost) -> bool {
         let Some(outage) = self.all.get_mut(&(route.clone(), began)) else { return false };
         let has_changed = std::mem::replace(&mut outage.cost, cost) != cost;
@@ -90,11 +94,12 @@ impl Outages {
         }
     }
 
-    pub fn unfinished(&self) -> Vec<Key> {
+    pub fn unfinished(&self) -> Vec<OutageKey> {
         self.all.iter().filter(|(_, outage)| outage.ended.is_none()).map(|(key, _)| key.clone()).collect()
     }
 
-    /// An unfinished outage changes by lasting: after a kill, it ends when it was last saved. Says whether there is one.
+    /// Returns whether any outage is unfinished, and if so marks the file as out of date. After a kill, such an outage
+    /// is taken to have ended when the file was last saved, so the file must be saved regularly.
     pub fn note_time_passing(&mut self) -> bool {
         let is_lasting = self.iter().any(|outage| outage.ended.is_none());
         self.version += u64::from(is_lasting);
@@ -104,19 +109,24 @@ impl Outages {
     pub(super) fn insert(&mut self, outage: Outage) {
         let (route, began) = (outage.route.clone(), outage.began);
         self.remove(&(route.clone(), began));
-        self.bytes += weight(&outage);
+        self.bytes += memory_of(&outage);
         self.all.insert((route.clone(), began), outage);
         let surplus = self.of(&route).nth_back(MOST_A_ROUTE).map(|oldest| oldest.began);
-        surplus.and_then(|began| self.remove(&(route, began)));
+        if let Some(began) = surplus {
+            self.remove(&(route, began));
+        }
         self.version += 1;
         self.fit();
     }
 
-    fn remove(&mut self, key: &Key) -> Option<Outage> {
-        self.all.remove(key).inspect(|outage| self.bytes -= weight(outage))
+    fn remove(&mut self, key: &OutageKey) -> Option<Outage> {
+        let outage = self.all.remove(key)?;
+        self.bytes -= memory_of(&outage);
+        Some(outage)
     }
 
-    /// The oldest go first, but a route's latest outlasts the others' earlier ones. It frees an eighth at a time.
+    /// Drops outages, if they are over the limit, until an eighth of it is free. The oldest go first, but every route's
+    /// latest outage is kept longer than any earlier one, and unfinished outages longest.
     fn fit(&mut self) {
         if self.bytes <= self.limit {
             return;
@@ -136,6 +146,6 @@ impl Outages {
     }
 }
 
-fn weight(outage: &Outage) -> usize {
-    ENTRY + outage.route.len() + outage.reason.len() + outage.end_reason.as_deref().map_or(0, str::len)
+fn memory_of(outage: &Outage) -> usize {
+    ENTRY_BYTES + outage.route.len() + outage.reason.len() + outage.end_reason.as_deref().map_or(0, str::len)
 }

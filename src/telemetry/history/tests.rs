@@ -73,9 +73,9 @@ fn short_of_memory_figures_lose_detail_before_any_call() {
 fn ten_thousand_routes_that_flap_for_a_day_fit_the_memory_and_the_folder() {
     let (history, folder) = (history(10_000), tempfile::tempdir().unwrap());
     let routes: Vec<Arc<str>> = (0..10_000).map(|number| format!("route-{number}").into()).collect();
-    let limit = SMALL / SHARE - routes.len() * BYTES_A_ROUTE;
+    let limit = SMALL / MEMORY_DIVISOR - routes.len() * BYTES_A_ROUTE;
     let mut time = START;
-    // Each route in turn, eight times in the day.
+    // The routes take turns, so each has eight outages in the day.
     for route in routes.iter().cycle().take(80_000) {
         time += 1;
         flap(&history, route, time);

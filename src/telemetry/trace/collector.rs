@@ -1,8 +1,10 @@
-//! OTLP over HTTP. Nothing that the collector says is logged but its status: it may quote a header.
+//! The HTTP client that sends spans to the collector. Of a response, only the status is ever logged, since the body may
+//! quote a secret header.
 
-use std::error::Error;
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
+
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,17 +17,22 @@ use hyper_rustls::HttpsConnector;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use opentelemetry_proto::tonic::trace::v1::Span;
+
 use tokio::time::timeout;
 
-use super::otlp::{Encoding, Export};
+use super::otlp::Encoding;
 use crate::config::{Tls, Url};
 use crate::http::causes;
 
-const LONGEST_ANSWER: usize = 64 << 10;
+/// The most bytes of a collector's response that are read.
+const LONGEST_RESPONSE: usize = 64 << 10;
+/// The usual port of OTLP over gRPC, which breakerd doesn't speak.
 const GRPC_PORT: u16 = 4317;
 
+/// Where spans are sent, and how.
 pub struct Endpoint {
-    /// All of it that may be shown.
+    /// The scheme, host and port. Only this part of the URL may be shown, since the rest may hold a secret.
     pub origin: Url,
     pub uri: Uri,
     pub headers: HeaderMap,
@@ -37,9 +44,9 @@ pub struct Endpoint {
     pub client_key: Option<PathBuf>,
 }
 
-pub struct Collector {
+pub struct CollectorClient {
     endpoint: Endpoint,
-    /// Made again after a failure, which is when renewed certificates are read.
+    /// The HTTP client. It is dropped after a failure, so that the next export reads renewed certificates.
     transport: Option<Transport>,
 }
 
@@ -48,24 +55,20 @@ enum Transport {
     Tls(Client<HttpsConnector<HttpConnector>, Full<Bytes>>),
 }
 
-pub struct Failure {
+pub struct ExportError {
     pub cause: String,
-    /// The same batch may yet be taken.
-    pub may_pass: bool,
+    /// Whether the collector may accept the same batch later.
+    pub is_retryable: bool,
     pub retry_after: Option<Duration>,
 }
 
-impl Failure {
-    fn passing(cause: String) -> Self {
-        Self { cause, may_pass: true, retry_after: None }
-    }
-
-    fn of(error: &(dyn Error + 'static)) -> Self {
-        Self::passing(causes(error).map(ToString::to_string).collect::<Vec<_>>().join(": "))
+impl ExportError {
+    fn retryable(cause: String) -> Self {
+        Self { cause, is_retryable: true, retry_after: None }
     }
 }
 
-impl Collector {
+impl CollectorClient {
     pub fn new(mut endpoint: Endpoint) -> Self {
         let headers = &mut endpoint.headers;
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(endpoint.encoding.content_type()));
@@ -76,12 +79,14 @@ impl Collector {
         Self { endpoint, transport: None }
     }
 
+    /// Returns a hint for the warning about a failed export, if the endpoint looks wrong.
     pub fn likely_cause(&self) -> Option<&'static str> {
         (self.endpoint.uri.port_u16() == Some(GRPC_PORT)).then_some("that port is for gRPC: OTLP over HTTP is on 4318")
     }
 
-    pub fn encode(&self, export: Export) -> Bytes {
-        let plain = self.endpoint.encoding.encode(&export);
+    /// Returns the body of a request that exports `spans`, compressed if the endpoint asks for that.
+    pub fn encode(&self, resource: &BTreeMap<String, String>, spans: Vec<Span>) -> Bytes {
+        let plain = self.endpoint.encoding.encode(resource, spans);
         if !self.endpoint.gzip {
             return plain.into();
         }
@@ -89,47 +94,50 @@ impl Collector {
         gzip.write_all(&plain).and_then(|()| gzip.finish()).expect("a vector takes every write").into()
     }
 
-    /// Gives the number of spans that the collector rejected.
-    pub async fn send(&mut self, body: Bytes) -> Result<u64, Failure> {
+    /// Makes one attempt to export `body`. Returns the number of spans that the collector rejected.
+    pub async fn send(&mut self, body: Bytes) -> Result<u64, ExportError> {
         let transport = self.transport.take().map_or_else(|| self.connect(), Ok)?;
-        let answered = timeout(self.endpoint.timeout, self.post(&transport, body)).await;
-        let rejected = answered.map_err(|_| Failure::passing("the collector did not answer in time".to_owned()))??;
+        let result = timeout(self.endpoint.timeout, self.post(&transport, body)).await;
+        let rejected =
+            result.map_err(|_| ExportError::retryable("the collector did not answer in time".to_owned()))??;
         self.transport = Some(transport);
         Ok(rejected)
     }
 
-    fn connect(&self) -> Result<Transport, Failure> {
+    fn connect(&self) -> Result<Transport, ExportError> {
         let Endpoint { origin, ca_file, client_cert, client_key, .. } = &self.endpoint;
-        let (client, mut tcp) = (Client::builder(TokioExecutor::new()), HttpConnector::new());
+        let client = Client::builder(TokioExecutor::new());
+        let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
         if !origin.is_https() {
             return Ok(Transport::Plain(client.build(tcp)));
         }
         tcp.enforce_http(false);
         let tls = Tls::from_files(origin, ca_file.as_deref(), client_cert.as_deref(), client_key.as_deref());
-        let tls = crate::tls::connector(&tls.map_err(Failure::passing)?).config().clone();
+        let tls = crate::tls::connector(&tls.map_err(ExportError::retryable)?).config().clone();
         Ok(Transport::Tls(client.build(HttpsConnector::from((tcp, tls)))))
     }
 
-    async fn post(&self, transport: &Transport, body: Bytes) -> Result<u64, Failure> {
+    async fn post(&self, transport: &Transport, body: Bytes) -> Result<u64, ExportError> {
         let mut request = Request::new(Full::new(body));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.endpoint.uri.clone();
         *request.headers_mut() = self.endpoint.headers.clone();
-        let answer = match transport {
+        let describe = |error| causes(&error).map(ToString::to_string).collect::<Vec<_>>().join(": ");
+        let response = match transport {
             Transport::Plain(client) => client.request(request),
             Transport::Tls(client) => client.request(request),
         };
-        let (head, body) = answer.await.map_err(|error| Failure::of(&error))?.into_parts();
+        let (head, body) = response.await.map_err(describe).map_err(ExportError::retryable)?.into_parts();
         if !head.status.is_success() {
             let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-            return Err(Failure {
+            return Err(ExportError {
                 cause: format!("the collector answered {}", head.status.as_u16()),
-                may_pass: matches!(head.status.as_u16(), 429 | 502..=504),
+                is_retryable: matches!(head.status.as_u16(), 429 | 502..=504),
                 retry_after: seconds.map(Duration::from_secs),
             });
         }
-        let body = Limited::new(body, LONGEST_ANSWER).collect().await;
+        let body = Limited::new(body, LONGEST_RESPONSE).collect().await;
         Ok(body.ok().and_then(|body| self.endpoint.encoding.rejected_spans(&body.to_bytes())).unwrap_or(0))
     }
 }

@@ -1,4 +1,4 @@
-//! W3C Trace Context, and the choice of which calls to trace.
+//! Reads and writes the W3C Trace Context headers, and chooses which calls to trace.
 
 use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
@@ -7,29 +7,27 @@ use crate::key::TraceId;
 
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+/// The `traceparent` flag that says the caller is recording this trace.
 const SAMPLED: u8 = 1;
-/// The trace id's last 56 bits are random.
+/// The `traceparent` flag that says the trace id's last 56 bits are random.
 const RANDOM: u8 = 2;
 
-/// A place in a trace.
+/// The trace that a call belongs to, and where in that trace.
 #[derive(Clone, Copy)]
-pub struct Context {
+pub struct TraceContext {
     pub trace: TraceId,
-    /// The caller's span. `None` if the trace begins here.
+    /// The id of the caller's span, or `None` if the trace begins at breakerd.
     pub parent: Option<u64>,
     flags: u8,
 }
 
-impl Context {
-    /// The caller's trace, or a new one.
+impl TraceContext {
+    /// Returns the caller's trace if the request has exactly one valid `traceparent`, and otherwise starts a new trace.
     pub fn of(headers: &HeaderMap) -> Self {
         let mut values = headers.get_all(TRACEPARENT).iter();
         let only = values.next().filter(|_| values.next().is_none());
-        only.and_then(|value| Self::parse(value.to_str().ok()?)).unwrap_or_else(|| Self {
-            trace: TraceId(fastrand::u128(1..)),
-            parent: None,
-            flags: 0,
-        })
+        let new_trace = || Self { trace: TraceId(fastrand::u128(1..)), parent: None, flags: 0 };
+        only.and_then(|value| Self::parse(value.to_str().ok()?)).unwrap_or_else(new_trace)
     }
 
     fn parse(traceparent: &str) -> Option<Self> {
@@ -40,18 +38,18 @@ impl Context {
             u128::from_str_radix(field, 16).ok().filter(|_| is_hex)
         };
         let (version, trace, parent, flags) = (hex(2)?, hex(32)?, hex(16)?, hex(2)?);
-        // Only a later version may have more fields.
+        // Version 0 has exactly four fields, but later versions may add more.
         let is_valid = version != 0xff && trace != 0 && parent != 0 && (version > 0 || fields.next().is_none());
         is_valid.then_some(Self { trace: TraceId(trace), parent: Some(parent as u64), flags: flags as u8 })
     }
 
-    /// Makes `span` the parent of whatever the gateway records.
+    /// Sets `traceparent` in `headers`, so that `span` becomes the parent of whatever the gateway records.
     pub fn pass_on(&self, span: u64, headers: &mut HeaderMap) {
         let traceparent = format!("00-{}-{span:016x}-{:02x}", self.trace, self.flags & RANDOM | SAMPLED);
         if let Ok(traceparent) = HeaderValue::try_from(traceparent) {
             headers.insert(TRACEPARENT, traceparent);
         }
-        // It belongs to a `traceparent` that was not valid.
+        // Without a valid `traceparent` from the caller, any `tracestate` belongs to some other trace.
         if self.parent.is_none() {
             headers.remove(TRACESTATE);
         }
@@ -64,14 +62,15 @@ pub fn new_span_id() -> u64 {
 
 #[derive(Clone, Copy)]
 pub struct Sampler {
+    /// Whether a call with a `traceparent` is traced exactly when its caller's span is.
     pub follows_parent: bool,
-    /// From 0 to 1.
+    /// The share of the other calls that is traced, from 0 to 1.
     pub ratio: f64,
 }
 
 impl Sampler {
-    /// By the trace id, so that every replica makes the same choice for a trace.
-    pub fn takes(self, context: &Context) -> bool {
+    /// Returns whether to trace the call. The ratio is applied to the trace id, so every replica chooses alike.
+    pub fn takes(self, context: &TraceContext) -> bool {
         const CHANCES: u64 = 1 << 56;
         match context.parent {
             Some(_) if self.follows_parent => context.flags & SAMPLED != 0,

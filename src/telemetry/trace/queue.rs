@@ -1,4 +1,5 @@
-//! Where finished calls wait for the exporter. When it is full a call's spans are dropped: no call waits for it.
+//! The queue in which finished calls wait for the exporter. When it is full, new calls' spans are dropped, so that
+//! tracing never holds up a call.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -7,13 +8,14 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
-use super::recording::Finished;
+use super::recording::FinishedCall;
 use crate::telemetry::Count;
 
+/// The most memory that the queued calls may take, in bytes.
 const CAPACITY: usize = 1 << 20;
 
-pub struct Queue {
-    state: Mutex<State>,
+pub struct SpanQueue {
+    contents: Mutex<Contents>,
     most_spans: usize,
     wake: Notify,
     pub exported: Count,
@@ -21,77 +23,80 @@ pub struct Queue {
 }
 
 #[derive(Default)]
-struct State {
-    calls: VecDeque<Finished>,
+struct Contents {
+    calls: VecDeque<FinishedCall>,
     spans: usize,
     bytes: usize,
+    /// How many spans make a full batch.
     batch_spans: usize,
+    /// Whether the process is stopping, so that spans no longer wait for a full batch.
     is_stopping: bool,
+    /// Whether the last call has ended.
     is_closed: bool,
 }
 
-impl State {
+impl Contents {
     fn has_batch(&self) -> bool {
         self.spans >= if self.is_stopping { 1 } else { self.batch_spans }
     }
 }
 
-impl Queue {
+impl SpanQueue {
     pub fn new(most_spans: usize, batch_spans: usize) -> Self {
-        // Half, so that a short queue is emptied before it is full.
-        let state = Mutex::new(State { batch_spans: batch_spans.min(most_spans.div_ceil(2)), ..State::default() });
-        Self { state, most_spans, wake: Notify::new(), exported: Count::new(), dropped: Count::new() }
+        // A batch is at most half of the queue, so that a short queue is emptied before it fills up.
+        let batch_spans = batch_spans.min(most_spans.div_ceil(2));
+        let contents = Mutex::new(Contents { batch_spans, ..Contents::default() });
+        Self { contents, most_spans, wake: Notify::new(), exported: Count::new(), dropped: Count::new() }
     }
 
-    pub fn push(&self, call: Finished) {
+    pub fn push(&self, call: FinishedCall) {
         let (spans, bytes) = (call.spans(), call.bytes());
-        let mut state = self.state.lock();
-        if state.spans + spans > self.most_spans || state.bytes + bytes > CAPACITY {
+        let mut contents = self.contents.lock();
+        if contents.spans + spans > self.most_spans || contents.bytes + bytes > CAPACITY {
             return self.dropped.add(spans as u64);
         }
-        let had_batch = state.has_batch();
-        state.spans += spans;
-        state.bytes += bytes;
-        state.calls.push_back(call);
-        let must_wake = !had_batch && state.has_batch();
-        drop(state);
+        let had_batch = contents.has_batch();
+        contents.spans += spans;
+        contents.bytes += bytes;
+        contents.calls.push_back(call);
+        let must_wake = !had_batch && contents.has_batch();
+        drop(contents);
         if must_wake {
             self.wake.notify_one();
         }
     }
 
     pub fn stop_batching(&self) {
-        self.state.lock().is_stopping = true;
+        self.contents.lock().is_stopping = true;
         self.wake.notify_one();
     }
 
     pub fn close(&self) {
-        self.state.lock().is_closed = true;
+        self.contents.lock().is_closed = true;
         self.wake.notify_one();
     }
 
-    /// Waits for a full batch, or for `delay`, and so may give an empty one. `None` once there will be no more.
-    pub async fn next_batch(&self, delay: Duration) -> Option<Vec<Finished>> {
-        let is_due = || {
-            let state = self.state.lock();
-            state.has_batch() || state.is_closed
-        };
+    /// Waits for a full batch, but no longer than `delay`, so the batch may be empty. Returns `None` once the queue is
+    /// closed and empty.
+    pub async fn next_batch(&self, delay: Duration) -> Option<Vec<FinishedCall>> {
+        let is_due = |contents: &Contents| contents.has_batch() || contents.is_closed;
         let due = async {
-            while !is_due() {
+            while !is_due(&self.contents.lock()) {
                 self.wake.notified().await;
             }
         };
         let _ = timeout(delay, due).await;
 
-        let mut state = self.state.lock();
-        let (mut batch, mut room) = (Vec::new(), state.batch_spans);
-        // A call's spans stay together.
-        while let Some(call) = state.calls.pop_front_if(|call| batch.is_empty() || call.spans() <= room) {
+        let mut contents = self.contents.lock();
+        let mut batch = Vec::new();
+        let mut room = contents.batch_spans;
+        // A call's spans are never split between batches.
+        while let Some(call) = contents.calls.pop_front_if(|call| batch.is_empty() || call.spans() <= room) {
             room = room.saturating_sub(call.spans());
-            state.spans -= call.spans();
-            state.bytes -= call.bytes();
+            contents.spans -= call.spans();
+            contents.bytes -= call.bytes();
             batch.push(call);
         }
-        (!batch.is_empty() || !state.is_closed).then_some(batch)
+        (!batch.is_empty() || !contents.is_closed).then_some(batch)
     }
 }

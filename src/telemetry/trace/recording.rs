@@ -1,15 +1,14 @@
-//! What a call notes as it goes. Like a `CallRecord`, it has no place for a body, a path or a header.
+//! The times and facts that are noted about a traced call. Like a [`CallRecord`], these types have no field for a body,
+//! a path or a header, so that spans can't leak them.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hyper::http::request::Parts;
-use hyper::{HeaderMap, Version};
+use hyper::Version;
 use jiff::Timestamp;
 
-use super::Tracer;
-use super::context::{Context, new_span_id};
-use super::target::Target;
+use super::context::TraceContext;
+use super::labels::RouteLabels;
 use crate::clock;
 use crate::key::KeyHash;
 use crate::policy::code::{Code, Verdict};
@@ -17,24 +16,24 @@ use crate::policy::grpc;
 use crate::policy::health::CallOutcome;
 use crate::telemetry::CallRecord;
 
-/// Every call passes through most kinds of wait. A shorter one is not worth telling.
+/// A shorter wait is left out of the trace, since every call passes through most kinds of wait. Waits to connect and
+/// backoffs are always shown.
 const SHORTEST_WAIT: Duration = Duration::from_millis(1);
 
-/// Empty if traces are off, or the call was not sampled.
-pub struct Trace(Option<Box<Recording>>);
-
-/// Its times are uptimes.
+/// What has been noted about one call so far. All its times are values of [`clock::uptime`].
 pub(super) struct Recording {
-    pub context: Context,
-    propagates: bool,
-    pub target: Option<Arc<Target>>,
+    pub context: TraceContext,
+    pub propagates: bool,
+    pub labels: Option<Arc<RouteLabels>>,
     pub version: Version,
     pub is_grpc: bool,
-    waiting: Option<(Wait, Duration)>,
-    pub waits: Vec<Waited>,
-    pub attempts: Vec<Attempt>,
+    /// The wait that is going on, and when it began.
+    pub waiting: Option<(Wait, Duration)>,
+    pub waits: Vec<WaitInterval>,
+    pub attempts: Vec<AttemptRecord>,
 }
 
+/// Something that a call can wait for. Each wait becomes an event on a span.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Wait {
     Upload,
@@ -45,19 +44,19 @@ pub enum Wait {
     Backoff,
 }
 
-pub(super) struct Waited {
+pub(super) struct WaitInterval {
     pub wait: Wait,
     pub began: Duration,
     pub ended: Duration,
 }
 
-pub(super) struct Attempt {
+pub(super) struct AttemptRecord {
     pub id: u64,
     pub began: Duration,
-    /// `None` only while the call goes on.
+    /// When and how the attempt ended. This is `None` only while the attempt is in progress.
     pub ended: Option<(Duration, End)>,
-    /// Its answer had more to come.
-    streams: bool,
+    /// Whether the response's body was still arriving when the attempt was noted as ended.
+    pub streams: bool,
 }
 
 /// How a call or an attempt ended.
@@ -69,8 +68,8 @@ pub struct End {
     pub outcome: CallOutcome,
 }
 
-/// A call that has ended, as it waits in the queue.
-pub(super) struct Finished {
+/// A call that has ended and is waiting in the queue to be turned into spans.
+pub(super) struct FinishedCall {
     pub recording: Box<Recording>,
     pub method: &'static str,
     pub began: Duration,
@@ -85,121 +84,31 @@ pub(super) struct Finished {
     pub upstream_request_id: Option<Box<str>>,
 }
 
-impl Trace {
-    /// Gives `record` the id of a trace that begins here, so that the logs and the doubts lead to it.
-    #[inline]
-    pub fn begin(
-        tracer: Option<&Tracer>,
-        head: &Parts,
-        route: Option<&str>,
-        is_grpc: bool,
-        record: &mut CallRecord,
-    ) -> Self {
-        Self(tracer.and_then(|tracer| Recording::begin(tracer, head, route, is_grpc, record)))
-    }
-
-    /// The wait lasts until whatever is noted next.
-    #[inline]
-    pub fn wait(&mut self, wait: Wait) {
-        if let Some(recording) = &mut self.0 {
-            let now = recording.end_wait();
-            recording.waiting = Some((wait, now));
-        }
-    }
-
-    #[inline]
-    pub fn end_wait(&mut self) {
-        if let Some(recording) = &mut self.0 {
-            recording.end_wait();
-        }
-    }
-
-    /// `headers` are those of the request that it will send.
-    #[inline]
-    pub fn begin_attempt(&mut self, headers: Option<&mut HeaderMap>) {
-        if let Some(recording) = &mut self.0 {
-            recording.begin_attempt(headers);
-        }
-    }
-
-    /// If its answer `streams`, and is the one that the caller gets, it lasts as long as the call.
-    #[inline]
-    pub fn end_attempt(&mut self, streams: bool, end: impl FnOnce() -> End) {
-        if let Some(recording) = &mut self.0 {
-            let now = recording.end_wait();
-            if let Some(attempt) = recording.attempts.last_mut() {
-                attempt.ended = Some((now, end()));
-                attempt.streams = streams;
-            }
-        }
-    }
-
-    #[inline]
-    pub fn finish(&mut self, tracer: Option<&Tracer>, record: &CallRecord) {
-        if let Some((recording, tracer)) = self.0.take().zip(tracer) {
-            tracer.queue.push(recording.finish(record));
-        }
-    }
-}
-
 impl Recording {
-    fn begin(
-        tracer: &Tracer,
-        head: &Parts,
-        route: Option<&str>,
-        is_grpc: bool,
-        record: &mut CallRecord,
-    ) -> Option<Box<Self>> {
-        let context = Some(Context::of(&head.headers)).filter(|context| tracer.sampler.takes(context))?;
-        record.trace_id = Some(context.trace);
-        Some(Box::new(Self {
-            context,
-            propagates: tracer.propagates,
-            target: route.and_then(|route| tracer.targets.load().get(route)),
-            version: head.version,
-            is_grpc,
-            waiting: None,
-            waits: Vec::new(),
-            attempts: Vec::with_capacity(1),
-        }))
-    }
-
-    /// Gives the time.
-    fn end_wait(&mut self) -> Duration {
+    /// Ends the wait that is going on, if any, and returns the present uptime.
+    pub fn end_wait(&mut self) -> Duration {
         let ended = clock::uptime();
         if let Some((wait, began)) = self.waiting.take()
             && (ended.saturating_sub(began) >= SHORTEST_WAIT || matches!(wait, Wait::Connect | Wait::Backoff))
         {
-            self.waits.push(Waited { wait, began, ended });
+            self.waits.push(WaitInterval { wait, began, ended });
         }
         ended
     }
 
-    fn begin_attempt(&mut self, headers: Option<&mut HeaderMap>) {
-        let (id, began) = (new_span_id(), self.end_wait());
-        self.attempts.push(Attempt { id, began, ended: None, streams: false });
-        if let Some(headers) = headers.filter(|_| self.propagates) {
-            self.context.pass_on(id, headers);
-        }
-    }
-
-    fn finish(mut self: Box<Self>, record: &CallRecord) -> Finished {
+    pub fn finish(mut self: Box<Self>, record: &CallRecord) -> FinishedCall {
         let ended = self.end_wait();
-        let end = End {
-            status: record.status,
-            grpc_status: record.grpc_status,
-            error: record.error,
-            outcome: record.outcome,
-        };
+        let &CallRecord { status, grpc_status, error, outcome, .. } = record;
+        let end = End { status, grpc_status, error, outcome };
         if let Some(last) = self.attempts.last_mut() {
             match last.ended {
-                // It was cut off, so any status is breakerd's own.
+                // The attempt was cut off, so the call's status is breakerd's own and not the gateway's.
                 None => last.ended = Some((ended, End { status: None, ..end })),
                 Some((_, own)) if last.streams && own.status == end.status => last.ended = Some((ended, end)),
                 Some(_) => {}
             }
         }
-        Finished {
+        FinishedCall {
             ended,
             ended_at: Timestamp::now(),
             recording: self,
@@ -216,17 +125,18 @@ impl Recording {
     }
 }
 
-impl Finished {
+impl FinishedCall {
     pub fn spans(&self) -> usize {
         1 + self.recording.attempts.len()
     }
 
-    /// With its place in a queue that may be half empty, and what the allocator adds to four blocks.
+    /// Estimates the memory that the call takes in the queue. It allows for the queue's buffer being half empty, and
+    /// for the allocator's overhead on four blocks.
     pub fn bytes(&self) -> usize {
         2 * size_of::<Self>()
             + size_of::<Recording>()
-            + self.recording.waits.capacity() * size_of::<Waited>()
-            + self.recording.attempts.capacity() * size_of::<Attempt>()
+            + self.recording.waits.capacity() * size_of::<WaitInterval>()
+            + self.recording.attempts.capacity() * size_of::<AttemptRecord>()
             + self.upstream_request_id.as_ref().map_or(0, |id| id.len())
             + 4 * 16
     }

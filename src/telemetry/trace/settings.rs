@@ -1,4 +1,5 @@
-//! The standard `OTEL_` variables. No warning repeats a value, since an endpoint or a header may hold a secret.
+//! Reads the standard `OTEL_` environment variables. No warning repeats a value, since an endpoint or a header may hold
+//! a secret.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -12,32 +13,36 @@ use super::context::Sampler;
 use super::otlp::Encoding;
 use crate::config::Url;
 
-/// A batch takes more memory while it is encoded than it did in the queue.
+/// The most spans in a batch. There is a limit because a batch takes more memory while it is encoded than in the queue.
 const LARGEST_BATCH: usize = 512;
 
 pub struct Settings {
     pub(super) collector: Endpoint,
+    /// The attributes that describe this process, such as `service.name`.
     pub(super) resource: BTreeMap<String, String>,
     pub(super) sampler: Sampler,
     pub(super) propagates: bool,
+    /// The longest time between two batches.
     pub(super) delay: Duration,
     pub(super) queue_spans: usize,
     pub(super) batch_spans: usize,
 }
 
+/// Reads variables, and collects a warning for each one that can't be used.
 #[derive(Default)]
-struct Reader {
+struct VariableReader {
     warnings: Vec<String>,
 }
 
 impl Settings {
-    /// `None` if traces are off. Also gives a warning for each variable that can't be used.
+    /// Returns the settings, or `None` if traces are off, and a warning for each variable that can't be used.
     pub(super) fn from_environment() -> (Option<Self>, Vec<String>) {
-        let mut reader = Reader::default();
+        let mut reader = VariableReader::default();
         (reader.settings(), reader.warnings)
     }
 
-    /// Comment lines for `check`. Empty if no variable asks for traces.
+    /// Returns comment lines for `breakerd check` that say where traces go and which variables are wrong. The text is
+    /// empty if no variable asks for traces.
     pub fn summary() -> String {
         let (settings, warnings) = Self::from_environment();
         let destination = settings.map(|settings| format!("Traces go to {}", settings.collector.origin));
@@ -45,7 +50,7 @@ impl Settings {
     }
 }
 
-impl Reader {
+impl VariableReader {
     fn settings(&mut self) -> Option<Settings> {
         let is_disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
         if is_disabled || !lists("OTEL_TRACES_EXPORTER", "otlp") {
@@ -63,18 +68,16 @@ impl Reader {
     }
 
     fn endpoint(&mut self) -> Option<Endpoint> {
-        let name = exporters("ENDPOINT");
-        let (origin, uri) =
-            self.read(&name, "an http:// or https:// URL with no password, so traces are off", |url| {
-                // Only the endpoint for all signals is a base.
-                let uri: Uri = match name.contains("TRACES") {
-                    true => url.parse().ok()?,
-                    false if url.contains(['?', '#']) => return None,
-                    false => format!("{}/v1/traces", url.trim_end_matches('/')).parse().ok()?,
-                };
-                Some((format!("{}://{}", uri.scheme()?, uri.authority()?).parse::<Url>().ok()?, uri))
-            })?;
-        let name = exporters("PROTOCOL");
+        let name = exporter_variable("ENDPOINT");
+        let expected = "an http:// or https:// URL with no password, so traces are off";
+        let (origin, uri) = self.read(&name, expected, |url| {
+            // The variable for traces is the whole URL. The general one is a base, to which a path is added.
+            let is_whole = name.contains("TRACES");
+            let url = if is_whole { url } else { &format!("{}/v1/traces", url.trim_end_matches('/')) };
+            let uri: Uri = url.parse().ok().filter(|_| is_whole || !url.contains(['?', '#']))?;
+            Some((format!("{}://{}", uri.scheme()?, uri.authority()?).parse::<Url>().ok()?, uri))
+        })?;
+        let name = exporter_variable("PROTOCOL");
         let encoding = match variable(&name).map(|protocol| protocol.to_lowercase()).as_deref() {
             None | Some("http/protobuf") => Encoding::Protobuf,
             Some("http/json") => Encoding::Json,
@@ -83,17 +86,17 @@ impl Reader {
                 return None;
             }
         };
-        let gzip = self.read(&exporters("COMPRESSION"), "gzip or none, and is ignored", |word| {
+        let gzip = self.read(&exporter_variable("COMPRESSION"), "gzip or none, and is ignored", |word| {
             ["none", "gzip"].into_iter().find(|known| word.eq_ignore_ascii_case(known))
         });
-        let file = |setting| variable(&exporters(setting)).map(Into::into);
+        let file = |setting| variable(&exporter_variable(setting)).map(Into::into);
         Some(Endpoint {
             origin,
             uri,
-            headers: self.read(&exporters("HEADERS"), PAIRS, headers).unwrap_or_default(),
+            headers: self.read(&exporter_variable("HEADERS"), PAIRS, headers).unwrap_or_default(),
             encoding,
             gzip: gzip == Some("gzip"),
-            timeout: self.millis(&exporters("TIMEOUT")).unwrap_or(Duration::from_secs(10)),
+            timeout: self.millis(&exporter_variable("TIMEOUT")).unwrap_or(Duration::from_secs(10)),
             ca_file: file("CERTIFICATE"),
             client_cert: file("CLIENT_CERTIFICATE"),
             client_key: file("CLIENT_KEY"),
@@ -139,7 +142,8 @@ impl Reader {
         self.read(name, "a whole number above 0, and is ignored", |text| text.parse().ok().filter(|&count| count > 0))
     }
 
-    /// `expected` ends the warning.
+    /// Returns the parsed variable, or `None` if it is unset or wrong. A wrong one adds the warning "`name` is not
+    /// `expected`".
     fn read<T>(&mut self, name: &str, expected: &str, parse: impl FnOnce(&str) -> Option<T>) -> Option<T> {
         let value = parse(&variable(name)?);
         if value.is_none() {
@@ -151,22 +155,24 @@ impl Reader {
 
 const PAIRS: &str = "a list of name=value with commas between, and is ignored";
 
-/// An empty one is unset.
+/// Returns a variable's trimmed value. An empty variable counts as unset.
 fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// The name of one of the exporter's variables. The one for traces beats the one for all signals.
-fn exporters(setting: &str) -> String {
+/// Returns the name of the variable that holds an exporter `setting`: the `TRACES_` form if that is set, and otherwise
+/// the general one.
+fn exporter_variable(setting: &str) -> String {
     let own = format!("OTEL_EXPORTER_OTLP_TRACES_{setting}");
     if variable(&own).is_some() { own } else { format!("OTEL_EXPORTER_OTLP_{setting}") }
 }
 
-/// For a list whose default has `item`.
+/// Returns whether the comma-separated list in variable `name` includes `item`. An unset variable includes it.
 fn lists(name: &str, item: &str) -> bool {
     variable(name).is_none_or(|list| list.split(',').any(|other| other.trim().eq_ignore_ascii_case(item)))
 }
 
+/// Parses a comma-separated list of percent-encoded `name=value` pairs.
 fn pairs(list: &str) -> Option<Vec<(String, String)>> {
     let decode = |text: &str| Some(percent_decode_str(text.trim()).decode_utf8().ok()?.into_owned());
     let pair = |item: &str| {
@@ -176,6 +182,7 @@ fn pairs(list: &str) -> Option<Vec<(String, String)>> {
     list.split(',').filter(|item| !item.trim().is_empty()).map(pair).collect()
 }
 
+/// Parses the headers to send to the collector, leaving out those that describe the body's framing or encoding.
 fn headers(list: &str) -> Option<HeaderMap> {
     let mut headers = HeaderMap::new();
     for (name, value) in pairs(list)? {
