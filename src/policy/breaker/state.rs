@@ -49,7 +49,7 @@ pub(super) struct Probe {
 ///
 /// 1. [`arrive`](Self::arrive), before the request's body is read.
 /// 2. [`admit`](Self::admit), which returns a [`CircuitPermit`].
-/// 3. [`proceed`](Self::proceed), repeatedly, while the permit [must wait](CircuitPermit::must_wait).
+/// 3. [`proceed`](Self::proceed), repeatedly, while the permit [must wait](super::CircuitPermit::must_wait).
 /// 4. [`confirm`](Self::confirm) after connecting, and [`may_retry`](Self::may_retry) before each further attempt.
 /// 5. [`answer_began`](Self::answer_began) and [`answer_flows`](Self::answer_flows), if the response streams.
 /// 6. [`finish`](Self::finish), once for every permit.
