@@ -19,6 +19,7 @@ LAYERS = [
     {"route"},
     {"upstream", "journal"},
     {"telemetry"},
+    {"tls"},
     {"config"},
     {"http"},
     {"clock", "key", "memory", "net", "units"},

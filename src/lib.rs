@@ -25,5 +25,6 @@ mod tune;
 mod units;
 mod upstream;
 
+pub use call::fuzz_grpc;
 #[doc(hidden)]
 pub use http::fields::fuzz_fields;

@@ -17,13 +17,14 @@ use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
 use crate::policy::health::CallOutcome;
 use crate::route::View;
-use crate::telemetry::{self, BUCKETS, Counters, STATUSES};
+use crate::telemetry::{self, BUCKETS, Counters, FIELDS, STATUSES, UNREAD_CAUSES};
 use crate::upstream::{self, Upstream};
 
 pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
     let routing = admin.proxy.routing.load();
     let routes: Vec<_> = (routing.routes.iter())
         .map(|route| RouteNow {
+            name: &route.config.name,
             labels: label("route", &route.config.name),
             mode: route.config.breaker.mode,
             view: route.live.view(),
@@ -44,6 +45,7 @@ pub async fn scrape(Shared(admin): Shared<Arc<Admin>>) -> impl IntoResponse {
 }
 
 struct RouteNow<'a> {
+    name: &'a str,
     labels: LabelSet,
     mode: Mode,
     view: View,
@@ -126,6 +128,15 @@ fn calls(page: &mut Page, routes: &[RouteNow<'_>], unrouted: &Counters) {
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.retries.get()));
     page.counter("breakerd_unheard_writes_total", "Writes that were sent and ended unknown, or whose caller had left.");
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.counters.unheard_writes.get()));
+    page.counter("breakerd_unread_fields_total", "Fields that a route names and that could not be read or kept.");
+    for route in routes {
+        for (field, counts) in FIELDS.into_iter().zip(&route.counters.unread_fields) {
+            for (cause, count) in UNREAD_CAUSES.into_iter().zip(counts).filter(|(_, count)| count.get() > 0) {
+                let labels = label_set(vec![Label::new("route", route.name.to_owned()), Label::new("field", field)]);
+                page.sample(&labels, Some(("cause", cause)), count.get());
+            }
+        }
+    }
     page.gauge("breakerd_calls_in_flight", "Calls that were admitted and have not ended.");
     routes.iter().for_each(|route| page.sample(&route.labels, None, route.in_flight));
 }

@@ -1,167 +1,245 @@
-//! One attempt: the only way to an upstream, and so the one place that tells `Delivery` what was sent.
+//! Phase 5: make attempts until one has a result that the caller should get.
+//!
+//! This is the only way to a gateway, and so the only place that tells `Delivery` what was sent.
+
+use std::pin::pin;
 
 use hyper::Request;
 
-use super::Call;
-use super::answer::Answer;
-use super::error::Error;
-use super::send::Unanswered;
-use crate::call::Signal;
+use super::error::{Error, ErrorKind};
+use super::hold::{self, HeldResponse};
+use super::rate_limit;
+use super::request::OutgoingRequest;
+use super::send::{self, Unanswered};
+use super::signals::Signal;
+use super::state::Call;
 use crate::clock;
 use crate::http::payload::Payload;
 use crate::policy::Moment;
 use crate::policy::code::Code;
-use crate::policy::delivery::Ending;
+use crate::policy::delivery::Relay;
 use crate::policy::health::CallOutcome;
+use crate::policy::retry::Conditions;
 use crate::route::Route;
-use crate::telemetry::trace::Wait;
-use crate::upstream::http2::Flow;
+use crate::telemetry::trace::{End, Wait};
 use crate::upstream::{ConnectFailure, Lease};
 
-/// A gateway that restarts refuses every stream that is on its way, which is more than the retry budget has room for.
+/// This many refused HTTP/2 streams don't count as attempts. A gateway that restarts refuses every stream that is on
+/// its way, which is more than the retry budget has room for.
 const FREE_REFUSALS: u8 = 3;
 
-/// A request that is ready to go.
-pub struct Outgoing {
-    /// Gone once it has been sent, unless it may be repeated.
-    pub request: Option<Request<Payload>>,
-    /// The rest of its body, if that is still coming.
-    pub flow: Option<Box<Flow>>,
-    pub deadline: Moment,
+/// Returns the result that the caller should get. The route's limiter may cut the attempts short if they hang.
+pub async fn attempt(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<HeldResponse, Error> {
+    let signals = call.caller.signals.clone();
+    let result = signals.unless(Signal::CutOff, pin!(attempt_and_retry(call, route, request))).await;
+    result.unwrap_or_else(|| {
+        Err(if call.delivery.maybe_sent() { ErrorKind::CutOff } else { ErrorKind::TooManyCalls }.into())
+    })
 }
 
-pub type Attempt = (Ending, Result<Answer, Error>);
-
-fn not_sent(error: Error) -> Attempt {
-    (if error.code() == Code::ConnectFailed { Ending::NoConnection } else { Ending::Refused }, Err(error))
-}
-
-fn maybe_sent(error: Error) -> Attempt {
-    (if error.code() == Code::ConnectionLost { Ending::ConnectionLost } else { Ending::NoAnswer }, Err(error))
-}
-
-impl Call {
-    pub(super) async fn attempt(
-        &mut self,
-        route: &Route,
-        outgoing: &mut Outgoing,
-        mut now: Moment,
-        mut has_waited: bool,
-    ) -> Attempt {
-        let (upstream, started) = (&route.upstream, now);
-        loop {
-            let pooled = upstream.pooled(self.caller.worker, self.version(route));
-            let is_new = pooled.is_none();
-            let mut lease = match pooled {
-                Some(lease) => lease,
-                // Boxed, so that the calls that find a connection don't carry a TLS handshake's state.
-                None => match Box::pin(self.connect(route, outgoing.deadline)).await {
-                    Ok(lease) => lease,
-                    Err(error) => return not_sent(error),
-                },
-            };
-            if is_new {
-                now = clock::now();
-                has_waited = true;
-            }
-            let request = match self.clear_to_send(route, outgoing, &mut lease, now, has_waited) {
-                Ok(request) => request,
-                Err(error) => {
-                    lease.release();
-                    return not_sent(error);
-                }
-            };
-            self.about_to_send();
-            let sent = match lease {
-                Lease::Http1(lease) => self.send_http1(route, lease, request, outgoing).await,
-                // Boxed, so that HTTP/1.1's calls don't carry it.
-                Lease::Http2(lease) => Box::pin(self.send_http2(route, lease, request, outgoing, now)).await,
-            };
-            let failure = match sent {
-                Ok((head, source)) => match self.hold(head, source, route).await {
-                    Ok(answer) => return (Ending::Answered(answer.facts), Ok(answer)),
-                    Err(failure) => failure,
-                },
-                Err(Unanswered::HandedBack) => {
-                    self.delivery.handed_back();
-                    if is_new {
-                        return not_sent(Error::CLOSED_AT_ONCE);
-                    }
-                    continue;
-                }
-                Err(Unanswered::Unprocessed) => {
-                    self.delivery.handed_back();
-                    if self.refusals == FREE_REFUSALS || outgoing.request.is_none() {
-                        return not_sent(Error::STREAM_REFUSED);
-                    }
-                    self.refusals += 1;
-                    now = clock::now();
-                    has_waited = true;
-                    continue;
-                }
-                Err(Unanswered::NotSent(error)) => return not_sent(error),
-                Err(Unanswered::MaybeSent(error)) => error,
-            };
-            if failure.code() != Code::BadResponse && failure.outcome == CallOutcome::Failure {
-                upstream.pool.drop_idle_since(started);
-            }
-            return maybe_sent(failure);
+async fn attempt_and_retry(
+    call: &mut Call,
+    route: &Route,
+    request: &mut OutgoingRequest,
+) -> Result<HeldResponse, Error> {
+    let mut earlier: Option<Box<_>> = None;
+    loop {
+        call.delivery.begin_attempt();
+        call.trace.begin_attempt(request.message.as_mut().map(Request::headers_mut));
+        let mut result = attempt_once(call, route, request).await;
+        trace_result(call, &result);
+        let summary = match &result {
+            // The attempt stays unfinished, since the caller ended it and the gateway didn't.
+            Err(error) if error.kind == ErrorKind::Cancelled => return result,
+            result => result.as_ref().map(|response| response.summary).map_err(Error::code),
+        };
+        if call.delivery.end_attempt(summary) == Relay::Earlier
+            && let Some(earlier) = earlier.take()
+        {
+            (result, call.record.upstream_request_id) = *earlier;
         }
+        if summary.is_ok_and(|response| !route.config.retry.statuses.contains(response.status)) {
+            return result;
+        }
+        // These are boxed so that the many calls that need one attempt don't carry room for a second.
+        let kept = Box::new((result, call.record.upstream_request_id.clone()));
+        let Some(now) = Box::pin(wait_to_retry(call, route, request)).await else { return kept.0 };
+        request.now = now;
+        request.has_waited = false;
+        earlier = Some(kept);
     }
+}
 
-    async fn connect(&mut self, route: &Route, deadline: Moment) -> Result<Lease, Error> {
-        let upstream = &route.upstream;
-        self.trace.wait(Wait::Connect);
-        self.caller.proxy.make_room_to_connect(self.version(route).connection_memory());
-        let mut lease = loop {
-            let began = clock::read();
-            match upstream.connect(self.caller.worker, self.version(route), deadline).await {
-                // It ran out of a time that breakerd spent frozen.
-                Err(ConnectFailure::Timeout) if clock::read().paused_since(began).as_millis() > 100 => {}
-                connected => break connected?,
+async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<HeldResponse, Error> {
+    let started = request.now;
+    // This loop replaces a connection that provably did not process the request, which costs no attempt.
+    loop {
+        let pooled = route.upstream.pooled(call.caller.worker, call.upstream_version(route));
+        let is_new = pooled.is_none();
+        let lease = match pooled {
+            Some(lease) => lease,
+            // This is boxed so that the calls that find a connection don't carry a TLS handshake's state.
+            None => Box::pin(connect(call, route, request)).await?,
+        };
+        let message = match check_before_sending(call, route, request, &lease) {
+            Ok(message) => message,
+            Err(error) => {
+                if let Lease::Http1(unused) = lease {
+                    unused.release();
+                }
+                return Err(error);
             }
         };
-        self.trace.end_wait();
-        // Found now, a close is known to have come before the request.
-        if let Lease::Http1(lease) = &mut lease
-            && !lease.link.is_usable()
-        {
-            upstream.log_closed_at_once(lease);
-            return Err(Error::CLOSED_AT_ONCE);
+        about_to_send(call);
+        let sent = match lease {
+            Lease::Http1(lease) => send::http1(call, route, lease, message, request).await,
+            // This is boxed so that HTTP/1.1 calls don't carry its state.
+            Lease::Http2(lease) => Box::pin(send::http2(call, route, lease, message, request)).await,
+        };
+        let error = match sent {
+            Ok((head, body)) => match hold::hold(call, route, head, body).await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            },
+            Err(Unanswered::MaybeSent(error)) => error,
+            Err(not_processed) => {
+                call.delivery.not_processed();
+                replace_connection(request, &not_processed, is_new)?;
+                continue;
+            }
+        };
+        if error.code() != Code::BadResponse && error.counts_as == CallOutcome::Failure {
+            route.upstream.pool.drop_idle_since(started);
         }
-        Ok(lease)
+        return Err(error);
     }
+}
 
-    /// The last checks before the first byte. The circuit can have changed only if the attempt `has_waited`.
-    fn clear_to_send(
-        &mut self,
-        route: &Route,
-        outgoing: &mut Outgoing,
-        lease: &mut Lease,
-        now: Moment,
-        has_waited: bool,
-    ) -> Result<Request<Payload>, Error> {
-        if self.caller.has_left() {
-            return Err(Error::CALLER_LEFT);
+/// Decides whether a request that was not processed may try another connection within the same attempt.
+fn replace_connection(request: &mut OutgoingRequest, cause: &Unanswered, was_new: bool) -> Result<(), ErrorKind> {
+    match cause {
+        Unanswered::CertificateRefused => Err(ErrorKind::TlsFailed),
+        Unanswered::HandedBack if was_new => Err(ErrorKind::ClosedAtOnce),
+        Unanswered::StreamRefused if request.refused_streams == FREE_REFUSALS || request.message.is_none() => {
+            Err(ErrorKind::StreamRefused)
         }
-        if self.caller.signals.has(Signal::CutOff) {
-            return Err(Error::TOO_MANY_CALLS);
+        Unanswered::StreamRefused => {
+            request.refused_streams += 1;
+            request.waited_until(clock::now());
+            Ok(())
         }
-        if now + self.delivery.time_needed(route.config.timeout) >= outgoing.deadline {
-            return Err(Error::CONNECT_TIMED_OUT);
-        }
-        if let Lease::Http2(lease) = lease
-            && !self.caller.proxy.make_room(|| lease.take_memory())
-        {
-            return Err(Error::OUT_OF_MEMORY);
-        }
-        match &mut self.permit {
-            Some(permit) if has_waited && self.delivery.attempts() == 1 => route.confirm(permit, now)?,
-            Some(permit) if has_waited && !route.may_retry(permit, now) => return Err(Error::CIRCUIT_OPEN),
-            _ => {}
-        }
-        let may_be_needed = matches!(lease, Lease::Http2(_)) || self.delivery.may_be_repeated(&route.config.retry);
-        let request = if may_be_needed { outgoing.request.clone() } else { outgoing.request.take() };
-        request.ok_or(Error::CONNECTION_LOST)
+        _ => Ok(()),
     }
+}
+
+async fn connect(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<Lease, Error> {
+    call.trace.wait(Wait::Connect);
+    call.caller.proxy.make_room_to_connect(call.upstream_version(route).connection_memory());
+    let mut lease = loop {
+        let began = clock::read();
+        match route.upstream.connect(call.caller.worker, call.upstream_version(route), request.deadline).await {
+            // The time ran out while breakerd itself was frozen, so the gateway gets another chance.
+            Err(ConnectFailure::Timeout) if clock::read().paused_since(began).as_millis() > 100 => {}
+            connected => break connected?,
+        }
+    };
+    call.trace.end_wait();
+    // If we find the connection closed now, we know that the close came before the request.
+    if let Lease::Http1(lease) = &mut lease
+        && !lease.connection.is_usable()
+    {
+        const EVENT: &str = "the upstream closed a new connection";
+        match &lease.connection.ended_by {
+            Some(cause) => route.upstream.log_cause(EVENT, cause),
+            None => route.upstream.log_cause(EVENT, &std::io::Error::from(std::io::ErrorKind::UnexpectedEof)),
+        }
+        return Err(ErrorKind::ClosedAtOnce.into());
+    }
+    request.waited_until(clock::now());
+    Ok(lease)
+}
+
+/// Makes the last checks before the first byte, and returns the message to send.
+fn check_before_sending(
+    call: &mut Call,
+    route: &Route,
+    request: &mut OutgoingRequest,
+    lease: &Lease,
+) -> Result<Request<Payload>, Error> {
+    let now = request.now;
+    let is_first = call.delivery.attempt_count() == 1;
+    if call.caller_has_left() {
+        return Err(ErrorKind::CallerLeft.into());
+    }
+    if call.caller.signals.has(Signal::CutOff) {
+        return Err(ErrorKind::TooManyCalls.into());
+    }
+    if now + call.delivery.time_needed(route.config.timeout) >= request.deadline {
+        return Err(ErrorKind::ConnectTimedOut.into());
+    }
+    if let Some(permit) = call.permit.as_mut().filter(|_| request.has_waited) {
+        if is_first {
+            route.confirm(permit, now)?;
+        } else if !route.may_retry(permit, now) {
+            return Err(ErrorKind::CircuitOpen.into());
+        }
+    }
+    // h2 never hands a request back, so a refused stream can be replaced only from a copy.
+    let keeps_copy = matches!(lease, Lease::Http2(_)) || call.delivery.may_be_repeated(&route.config.retry);
+    let message = if keeps_copy { request.message.clone() } else { request.message.take() };
+    let mut message = message.ok_or(ErrorKind::ConnectionLost)?;
+    if let Some(grpc) = call.grpc {
+        grpc.reduce_timeout(message.headers_mut(), !is_first || request.refused_streams > 0, now);
+    }
+    Ok(message)
+}
+
+/// Counts the request as sent before its first byte, so that it is never sent without being known to be.
+fn about_to_send(call: &mut Call) {
+    if let Some(read) = call.write.as_ref().filter(|_| !call.delivery.is_write() && !call.delivery.maybe_sent()) {
+        call.caller.proxy.journal.note_read_sent(read);
+    }
+    call.delivery.about_to_send();
+}
+
+/// Waits out the backoff and the rate limits. Returns the time at which the next attempt starts, if there is to be one.
+async fn wait_to_retry(call: &mut Call, route: &Route, request: &OutgoingRequest) -> Option<Moment> {
+    let permit = call.permit.as_ref().filter(|_| request.message.is_some())?;
+    let now = clock::now();
+    let wait = route.ask_to_retry(permit, now, |circuit_closed, budget_has_room| {
+        let conditions = Conditions {
+            timeout: route.config.timeout,
+            time_left: request.deadline.saturating_sub(now),
+            caller_waits: !call.caller_has_left(),
+            circuit_closed,
+            budget_has_room,
+            jitter: fastrand::f64(),
+        };
+        call.delivery.next_attempt(&route.config.retry, &conditions)
+    })?;
+    tracing::debug!(route = &*route.config.name, after = ?call.delivery, wait_ms = wait.as_millis() as u64, "retrying");
+    call.trace.wait(Wait::Backoff);
+    tokio::time::sleep(wait).await;
+    call.trace.wait(Wait::RateLimit);
+    let now = clock::now();
+    let now = rate_limit::take_tokens(route, rate_limit::halfway(request.deadline, now), now).await.ok()?;
+    (!call.caller_has_left() && route.may_retry(permit, now)).then_some(now)
+}
+
+fn trace_result(call: &mut Call, result: &Result<HeldResponse, Error>) {
+    let streams = result.as_ref().is_ok_and(|response| response.rest.is_some());
+    call.trace.end_attempt(streams, || match result {
+        Ok(HeldResponse { head, summary, .. }) => End {
+            status: Some(head.status.as_u16()),
+            grpc_status: summary.grpc_status,
+            error: None,
+            outcome: summary.call_outcome(),
+        },
+        Err(error) => End {
+            status: None,
+            grpc_status: None,
+            error: (error.kind != ErrorKind::Cancelled).then(|| error.code()),
+            outcome: error.counts_as,
+        },
+    });
 }

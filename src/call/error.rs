@@ -1,5 +1,6 @@
 //! The responses that breakerd makes itself.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
@@ -8,7 +9,7 @@ use hyper::{HeaderMap, Response, StatusCode};
 use super::grpc;
 use crate::clock;
 use crate::http::payload::Payload;
-use crate::journal::OriginalRequest;
+use crate::journal::{Lookup, OriginalRequest};
 use crate::policy::admission::Refusal;
 use crate::policy::breaker::Blocked;
 use crate::policy::code::{Code, Verdict};
@@ -24,131 +25,153 @@ const FIRST: HeaderName = HeaderName::from_static("breakerd-first");
 const PROXY_STATUS: HeaderName = HeaderName::from_static("proxy-status");
 const STRIPE_SHOULD_RETRY: HeaderName = HeaderName::from_static("stripe-should-retry");
 
+/// A call's failure, as its caller and the breaker will see it.
 #[derive(Clone, Copy, Debug)]
 pub struct Error {
-    pub(super) description: &'static Description,
-    pub(super) outcome: CallOutcome,
+    pub(super) kind: ErrorKind,
+    pub(super) counts_as: CallOutcome,
+    /// This starts as the code's own verdict, and becomes `unknown` if an earlier call had the same key.
+    pub(super) verdict: Verdict,
     pub(super) retry_after: Option<Duration>,
-    /// The write that this one repeats.
-    pub(super) first: Option<OriginalRequest>,
+    /// This is the write that a `duplicate` repeats.
+    pub(super) original: Option<OriginalRequest>,
 }
 
-/// Every text is fixed, so nothing from a request or an answer can reach an error.
-#[derive(Debug)]
-pub(super) struct Description {
+/// The fixed facts about one kind of error. No text from a request or a response can reach an error.
+struct Description {
     code: Code,
-    /// With an error type of RFC 9209.
+    counts_as: CallOutcome,
+    /// This is the value of `Proxy-Status`, with an error type from RFC 9209.
     proxy_status: &'static str,
-    /// Goes into JSON as it is: no quotes and no backslashes. For gRPC, only ASCII and no percent sign.
+    /// This goes into JSON and `grpc-message` unescaped, so it is ASCII with no quote, backslash or percent sign.
     sentence: &'static str,
 }
 
+/// Defines [`ErrorKind`] from a table whose columns are the fields of [`Description`].
 macro_rules! errors {
-    ($($name:ident: $code:ident, $outcome:ident, $proxy_error:literal, $sentence:literal;)*) => {
-        impl Error {
-            $(pub const $name: Self = Self {
-                description: &Description {
-                    code: Code::$code,
-                    proxy_status: concat!("breakerd; error=", $proxy_error),
-                    sentence: $sentence,
-                },
-                outcome: CallOutcome::$outcome,
-                retry_after: None,
-                first: None,
-            };)*
+    ($($name:ident: $code:ident, $counts_as:ident, $proxy_error:literal, $sentence:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum ErrorKind {
+            $($name),*
+        }
 
+        impl ErrorKind {
             #[cfg(test)]
             const ALL: &[Self] = &[$(Self::$name),*];
+
+            fn description(self) -> &'static Description {
+                match self {
+                    $(Self::$name => &Description {
+                        code: Code::$code,
+                        counts_as: CallOutcome::$counts_as,
+                        proxy_status: concat!("breakerd; error=", $proxy_error),
+                        sentence: $sentence,
+                    }),*
+                }
+            }
         }
     };
 }
 
 errors! {
-    CIRCUIT_OPEN: CircuitOpen, Blocked, "destination_unavailable",
+    CircuitOpen: CircuitOpen, Blocked, "destination_unavailable",
         "The circuit for this route is open, so the request was not sent.";
-    SENT_BEFORE: SentBefore, Ignored, "destination_unavailable",
+    SentBefore: SentBefore, Ignored, "destination_unavailable",
         "This request was not sent, but an earlier one with the same idempotency key may have been.";
-    KEY_UNCHECKED: KeyUnchecked, Ignored, "destination_unavailable",
+    KeyUnchecked: KeyUnchecked, Ignored, "destination_unavailable",
         "This request was not sent, and breakerd can't tell just now whether an earlier one with the same idempotency key was.";
-    DUPLICATE: Duplicate, Ignored, "http_request_denied",
+    Duplicate: Duplicate, Ignored, "http_request_denied",
         "This request was not sent, because an earlier one with the same idempotency key may have been, and the route refuses repeats.";
-    NO_KEY: BadRequest, Ignored, "http_request_error",
+    NoKey: BadRequest, Ignored, "http_request_error",
         "This route refuses repeats, so a write needs an idempotency key. The request has none, and was not sent.";
-    RATE_LIMITED: RateLimited, Ignored, "http_request_denied",
+    NamedKeyMissing: BadRequest, Ignored, "http_request_error",
+        "This route refuses repeats, so a write needs the field that its idempotency_key names. The request lacks that field, and was not sent.";
+    KeyUnreadable: BadRequest, Ignored, "http_request_error",
+        "This route refuses repeats, and its idempotency_key is in a body that breakerd can't read, because it is larger than 1 MiB or has an unsupported Content-Encoding. The request was not sent.";
+    RateLimited: RateLimited, Ignored, "http_request_denied",
         "The rate_limit has no turn for this request within a second, so it was not sent.";
-    TOO_MANY_CALLS: Overloaded, Ignored, "connection_limit_reached",
+    TooManyCalls: Overloaded, Ignored, "connection_limit_reached",
         "This route has as many calls in flight as max_in_flight, max_connections or max_memory allows, so the request was not sent.";
-    TOO_MANY_CONNECTIONS: Overloaded, Ignored, "connection_limit_reached",
+    TooManyConnections: Overloaded, Ignored, "connection_limit_reached",
         "breakerd has as many connections open as max_connections or max_memory allows, so the request was not sent.";
-    TOO_MUCH_BUFFERED: Overloaded, Ignored, "proxy_internal_error",
+    TooMuchBuffered: Overloaded, Ignored, "proxy_internal_error",
         "There is no room for this body within max_buffered, so the request was not sent.";
-    OUT_OF_MEMORY: Overloaded, Ignored, "proxy_internal_error",
+    OutOfMemory: Overloaded, Ignored, "proxy_internal_error",
         "There is no room for this call within max_memory, so the request was not sent.";
-    STOPPING: Overloaded, Ignored, "proxy_internal_error",
+    Stopping: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is stopping and could not wait for an answer, so the request was not sent.";
-    OUT_OF_RESOURCES: Overloaded, Ignored, "proxy_internal_error",
+    OutOfResources: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is out of sockets or memory, so the request was not sent.";
-    DNS_FAILED: ConnectFailed, Failure, "dns_error",
+    DnsFailed: ConnectFailed, Failure, "dns_error",
         "The upstream's name could not be resolved, so the request was not sent.";
-    TCP_FAILED: ConnectFailed, Failure, "connection_refused",
+    TcpFailed: ConnectFailed, Failure, "connection_refused",
         "No connection to the upstream could be opened, so the request was not sent.";
-    CLOSED_AT_ONCE: ConnectFailed, Failure, "connection_terminated",
+    ClosedAtOnce: ConnectFailed, Failure, "connection_terminated",
         "The upstream closed a new connection at once, so the request was not sent.";
-    TUNNEL_FAILED: ConnectFailed, Failure, "connection_refused",
+    TunnelFailed: ConnectFailed, Failure, "connection_refused",
         "The egress proxy gave no tunnel to the upstream (breakerd's log says why), so the request was not sent.";
-    TLS_FAILED: ConnectFailed, Failure, "tls_protocol_error",
+    TlsFailed: ConnectFailed, Failure, "tls_protocol_error",
         "The TLS handshake with the upstream failed (breakerd's log says why), so the request was not sent.";
-    NO_HTTP2: ConnectFailed, Failure, "http_protocol_error",
+    NoHttp2: ConnectFailed, Failure, "http_protocol_error",
         "The upstream did not start HTTP/2 on a new connection (breakerd's log says why), so the request was not sent.";
-    STREAM_REFUSED: ConnectFailed, Failure, "connection_refused",
+    StreamRefused: ConnectFailed, Failure, "connection_refused",
         "The upstream refused the stream, so the request was not processed.";
-    CONNECT_TIMED_OUT: ConnectFailed, Failure, "connection_timeout",
+    ConnectTimedOut: ConnectFailed, Failure, "connection_timeout",
         "Time ran out while connecting to the upstream, so the request was not sent.";
-    USED_AS_PROXY: BadRequest, Ignored, "http_request_error",
+    UsedAsProxy: BadRequest, Ignored, "http_request_error",
         "breakerd is not a forward proxy: remove it from HTTP_PROXY and HTTPS_PROXY, and use its address as the gateway's base URL.";
-    BAD_TARGET: BadRequest, Ignored, "http_request_error",
+    BadTarget: BadRequest, Ignored, "http_request_error",
         "The path must start with a slash, fit in a URL, and have no . or .. segment.";
-    UNPARSABLE: BadRequest, Ignored, "http_request_error",
+    Unparsable: BadRequest, Ignored, "http_request_error",
         "The request is not valid HTTP/1.1, or its head is too large, so it was not sent. Percent-encode spaces, quotes, < and > in its path and query.";
-    BAD_CODING: BadRequest, Ignored, "http_request_error",
+    BadCoding: BadRequest, Ignored, "http_request_error",
         "The only Transfer-Encoding that can be relayed is chunked.";
-    BROKEN_UPLOAD: BadRequest, Ignored, "http_request_error",
+    BrokenUpload: BadRequest, Ignored, "http_request_error",
         "The request's body was malformed or cut off, so the request was not sent.";
-    CALLER_LEFT: BadRequest, Ignored, "http_request_error",
+    CallerLeft: BadRequest, Ignored, "http_request_error",
         "The connection was closed first, so the request was not sent.";
-    UPLOAD_TIMED_OUT: UploadTimeout, Ignored, "http_request_error",
+    UploadTimedOut: UploadTimeout, Ignored, "http_request_error",
         "The request stalled before it had all arrived, so it was not sent.";
-    BODY_TOO_LARGE: BodyTooLarge, Ignored, "http_request_error",
+    BodyTooLarge: BodyTooLarge, Ignored, "http_request_error",
         "The request's body is larger than max_request_body, so the request was not sent.";
-    BODY_NEVER_FITS: BodyTooLarge, Ignored, "http_request_error",
+    BodyNeverFits: BodyTooLarge, Ignored, "http_request_error",
         "The request's body is larger than max_buffered or max_memory has room for, so the request was not sent.";
-    NO_ROUTE: NoRoute, Ignored, "destination_not_found",
+    NoRoute: NoRoute, Ignored, "destination_not_found",
         "No route matches this method and path, so the request was not sent.";
-    TIMED_OUT: Timeout, Failure, "http_response_timeout",
+    TimedOut: Timeout, Failure, "http_response_timeout",
         "The upstream did not answer in time, and may have acted on the request.";
-    BOTH_SILENT: Timeout, Ignored, "http_response_timeout",
+    BothSilent: Timeout, Ignored, "http_response_timeout",
         "Neither the caller nor the upstream sent anything in time. The upstream may have acted on the request.";
-    STOPPED: Timeout, Ignored, "proxy_internal_error",
+    Stopped: Timeout, Ignored, "proxy_internal_error",
         "breakerd is stopping, and has ended the stream. The upstream may have acted on the request.";
-    CANCELLED: ConnectionLost, Ignored, "http_request_error",
+    Cancelled: ConnectionLost, Ignored, "http_request_error",
         "The caller cancelled the call. The upstream may have acted on the request.";
-    CUT_OFF: Timeout, Ignored, "http_response_timeout",
+    CutOff: Timeout, Ignored, "http_response_timeout",
         "The call had hung and breakerd was out of connections, so it stopped waiting. The upstream may have acted on the request.";
-    CONNECTION_LOST: ConnectionLost, Failure, "connection_terminated",
+    ConnectionLost: ConnectionLost, Failure, "connection_terminated",
         "The connection to the upstream was lost, and it may have acted on the request.";
-    BAD_RESPONSE: BadResponse, Failure, "http_protocol_error",
+    ResponseOutOfMemory: ConnectionLost, Ignored, "proxy_internal_error",
+        "The upstream's response has very large headers, and max_memory has no room for them. The upstream may have acted on the request.";
+    BadResponse: BadResponse, Failure, "http_protocol_error",
         "The upstream's answer could not be read as HTTP, and it may have acted on the request.";
+}
+
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        let Description { code, counts_as, .. } = *kind.description();
+        Self { kind, counts_as, verdict: code.verdict(), retry_after: None, original: None }
+    }
 }
 
 impl From<Blocked> for Error {
     fn from(blocked: Blocked) -> Self {
-        Self { retry_after: Some(blocked.retry_in), ..Self::CIRCUIT_OPEN }
+        Self { retry_after: Some(blocked.retry_in), ..ErrorKind::CircuitOpen.into() }
     }
 }
 
 impl From<Limited> for Error {
     fn from(limited: Limited) -> Self {
-        Self { retry_after: Some(limited.retry_in), ..Self::RATE_LIMITED }
+        Self { retry_after: Some(limited.retry_in), ..ErrorKind::RateLimited.into() }
     }
 }
 
@@ -156,61 +179,81 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Blocked(blocked) => blocked.into(),
-            Refusal::Full => Self::TOO_MANY_CALLS,
+            Refusal::Full => ErrorKind::TooManyCalls.into(),
         }
     }
 }
 
 impl From<ConnectFailure> for Error {
     fn from(failure: ConnectFailure) -> Self {
-        match failure {
-            ConnectFailure::Dns => Self::DNS_FAILED,
-            ConnectFailure::Tcp => Self::TCP_FAILED,
-            ConnectFailure::Tunnel => Self::TUNNEL_FAILED,
-            ConnectFailure::Tls => Self::TLS_FAILED,
-            ConnectFailure::Http2 => Self::NO_HTTP2,
-            ConnectFailure::Timeout => Self::CONNECT_TIMED_OUT,
-            ConnectFailure::Memory => Self::OUT_OF_MEMORY,
-            ConnectFailure::Resources => Self::OUT_OF_RESOURCES,
-        }
+        Self::from(match failure {
+            ConnectFailure::Dns => ErrorKind::DnsFailed,
+            ConnectFailure::Tcp => ErrorKind::TcpFailed,
+            ConnectFailure::Tunnel => ErrorKind::TunnelFailed,
+            ConnectFailure::Tls => ErrorKind::TlsFailed,
+            ConnectFailure::Http2 => ErrorKind::NoHttp2,
+            ConnectFailure::Timeout => ErrorKind::ConnectTimedOut,
+            ConnectFailure::Memory => ErrorKind::OutOfMemory,
+            ConnectFailure::Resources => ErrorKind::OutOfResources,
+        })
     }
 }
 
 impl Error {
     pub fn code(&self) -> Code {
-        self.description.code
+        self.kind.description().code
     }
 
-    pub(super) fn is_cancellation(&self) -> bool {
-        self.description.sentence == Self::CANCELLED.description.sentence
-    }
-
-    /// These refusals are breakerd's own doing, so its operator must hear which limit is behind them.
-    pub(super) fn warn_if_overloaded(&self, route: Option<&str>) {
-        static WARNING: Throttle = Throttle::new();
-        if self.code() == Code::Overloaded && WARNING.allows(REPEAT_WARNING_AFTER) {
-            tracing::warn!(route, cause = self.description.sentence, "calls are being refused as overloaded");
+    /// Returns the error for a write that the journal won't let through.
+    pub(super) fn of_lookup(lookup: Lookup) -> Self {
+        match lookup {
+            Lookup::Duplicate(original) => Self { original: Some(original), ..ErrorKind::Duplicate.into() },
+            Lookup::SentBefore => ErrorKind::SentBefore.into(),
+            Lookup::New | Lookup::Unchecked => ErrorKind::KeyUnchecked.into(),
         }
     }
 
-    /// `route` is JSON: a string, or `null`.
+    /// Corrects a `not_sent` by what is known of earlier calls with the same key. `not_sent` would be true of this
+    /// request, and would still mislead about the payment.
+    pub(super) fn counting(self, earlier: Lookup) -> Self {
+        match earlier {
+            Lookup::New => self,
+            // The status of a bad request tells the caller what to fix, so it stays.
+            _ if self.code().status() != 503 => Self { verdict: Verdict::Unknown, ..self },
+            Lookup::Duplicate(_) => Self { counts_as: self.counts_as, ..Self::of_lookup(earlier) },
+            _ => Self { counts_as: self.counts_as, retry_after: self.retry_after, ..Self::of_lookup(earlier) },
+        }
+    }
+
+    /// Logs which limit is refusing calls. These refusals are breakerd's own doing, so its operator must hear of them.
+    pub(super) fn warn_if_overloaded(&self, route: Option<&str>) {
+        static WARNING: Throttle = Throttle::new();
+        if self.code() == Code::Overloaded && WARNING.allows(REPEAT_WARNING_AFTER) {
+            tracing::warn!(route, cause = self.kind.description().sentence, "calls are being refused as overloaded");
+        }
+    }
+
+    /// Makes the HTTP response. `route` is the route's name as a JSON string, or `null`.
     pub fn response(self, route: &str) -> Response<Payload> {
         self.response_as(StatusCode::from_u16(self.code().status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR), route)
     }
 
+    /// Makes the HTTP response with a status other than the code's own, such as 431 for a head that is too large.
     pub fn response_as(self, status: StatusCode, route: &str) -> Response<Payload> {
-        let (code, mut headers) = (self.code(), self.headers());
+        let mut headers = self.headers();
         headers.insert(CONTENT_TYPE, const { HeaderValue::from_static("application/problem+json") });
-        if status == StatusCode::SERVICE_UNAVAILABLE || code == Code::Duplicate {
+        if status == StatusCode::SERVICE_UNAVAILABLE || self.code() == Code::Duplicate {
             // Stripe's SDKs would turn an instant refusal into a second of retries.
             headers.insert(STRIPE_SHOULD_RETRY, const { HeaderValue::from_static("false") });
         }
         let mut response = Response::new(Payload { data: self.body(status, route).into(), trailers: None });
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        *response.status_mut() = status;
+        *response.headers_mut() = headers;
         response
     }
 
-    /// Trailers-only: clients turn any other status than 200 into one of their own, and lose the verdict.
+    /// Makes a trailers-only gRPC response. Clients would replace any HTTP status but 200 with an error of their own,
+    /// and lose `breakerd-delivery`.
     pub(super) fn grpc_response(self) -> Response<Payload> {
         let mut response = Response::new(Payload::default());
         *response.headers_mut() = self.grpc_trailers();
@@ -221,42 +264,52 @@ impl Error {
     pub(super) fn grpc_trailers(self) -> HeaderMap {
         let mut trailers = self.headers();
         trailers.insert(grpc::STATUS, u16::from(Status::of_error(self.code()).code()).into());
-        trailers.insert(grpc::MESSAGE, HeaderValue::from_static(self.description.sentence));
-        if self.code().verdict() == Verdict::Unknown {
-            // Stops a client whose retry policy names the status.
+        trailers.extend(HeaderValue::try_from(&*self.sentence()).map(|sentence| (grpc::MESSAGE, sentence)));
+        if self.verdict == Verdict::Unknown {
+            // A negative pushback stops a client from retrying, even if its retry policy names this status.
             trailers.insert(grpc::PUSHBACK, const { HeaderValue::from_static("-1") });
         }
-        if let Some(Ok(first)) = self.first().map(HeaderValue::try_from) {
+        if let Some(Ok(first)) = self.original_as_json().map(HeaderValue::try_from) {
             trailers.insert(FIRST, first);
         }
         trailers
     }
 
     fn headers(self) -> HeaderMap {
-        let Description { code, proxy_status, .. } = *self.description;
+        let Description { code, proxy_status, .. } = *self.kind.description();
         let mut headers = HeaderMap::with_capacity(8);
         if let Some(wait) = self.retry_after {
             headers.insert(RETRY_AFTER, (wait.as_secs() + u64::from(wait.subsec_nanos() > 0)).max(1).into());
         }
         headers.insert(ERROR, HeaderValue::from_static(code.name()));
-        headers.insert(DELIVERY, HeaderValue::from_static(code.verdict().name()));
+        headers.insert(DELIVERY, HeaderValue::from_static(self.verdict.name()));
         headers.insert(PROXY_STATUS, HeaderValue::from_static(proxy_status));
         headers
     }
 
-    /// As JSON.
-    fn first(self) -> Option<String> {
-        let OriginalRequest { time, state, status } = self.first?;
+    fn sentence(self) -> Cow<'static, str> {
+        let Description { code, sentence, .. } = *self.kind.description();
+        if self.verdict == code.verdict() {
+            return sentence.into();
+        }
+        format!("{sentence} An earlier request with the same idempotency key may have been sent.").into()
+    }
+
+    /// Returns the JSON that tells of the write which a `duplicate` repeats.
+    fn original_as_json(self) -> Option<String> {
+        let OriginalRequest { time, state, status } = self.original?;
         let time = clock::rfc3339(clock::from_unix_millis(time));
         Some(serde_json::json!({ "time": time, "state": state, "status": status }).to_string())
     }
 
-    /// RFC 9457, with the members that gateways' SDKs look for: Stripe's `error` (without it the Node SDK takes a 503
-    /// for a charge), Adyen's `errorCode` and PayPal's `name`.
+    /// Makes the body, which follows RFC 9457. It adds the members that gateways' SDKs look for: Stripe's `error`
+    /// (without it the Node SDK takes a 503 for a charge), Adyen's `errorCode` and PayPal's `name`. The pieces are
+    /// joined by hand, because refusing quickly is the point of an open circuit.
     fn body(self, status: StatusCode, route: &str) -> String {
-        let Description { code, sentence, .. } = *self.description;
-        let (title, delivery, code) =
-            (status.canonical_reason().unwrap_or_default(), code.verdict().name(), code.name());
+        let title = status.canonical_reason().unwrap_or_default();
+        let sentence = &*self.sentence();
+        let delivery = self.verdict.name();
+        let code = self.code().name();
         #[rustfmt::skip]
         let mut body = [
             r#"{"type":"about:blank","title":""#, title, r#"","status":"#, status.as_str(), r#","detail":""#, sentence,
@@ -267,7 +320,7 @@ impl Error {
         .concat();
         let name = body.len() - code.len() - "\"}\n".len();
         body[name..].make_ascii_uppercase();
-        if let Some(first) = self.first() {
+        if let Some(first) = self.original_as_json() {
             body.insert_str(body.len() - "}\n".len(), &format!(r#","first":{first}"#));
         }
         body
@@ -282,12 +335,12 @@ mod tests {
 
     #[test]
     fn every_error_is_json_that_each_sdk_can_read() {
-        for error in Error::ALL {
+        for error in ErrorKind::ALL.iter().copied().map(Error::from) {
             let body: Value = serde_json::from_slice(&error.response("null").body().data).unwrap();
             let code = error.code();
             assert_eq!(body["status"], code.status());
             assert_eq!(body["error"]["code"], code.name());
-            assert_eq!(body["error"]["message"], error.description.sentence);
+            assert_eq!(body["error"]["message"], *error.sentence());
             assert_eq!(body["errorCode"], code.name());
             assert_eq!(body["name"], code.name().to_uppercase());
             assert!(!error.grpc_trailers()[grpc::MESSAGE].to_str().unwrap().contains('%'));

@@ -1,4 +1,4 @@
-//! What all calls share, on every worker.
+//! The state that all calls share, on every worker: the routes, the journal, the process-wide limits and the drain.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,11 +9,11 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Error;
+use super::error::{Error, ErrorKind};
 use crate::journal::Journal;
 use crate::memory::{self, Reservation};
 use crate::policy::Moment;
-use crate::policy::memory::{Class, Plan};
+use crate::policy::memory::{Plan, Priority};
 use crate::quota::Quota;
 use crate::route::{Common, Routing};
 use crate::telemetry::trace::Tracer;
@@ -27,14 +27,15 @@ pub struct Proxy {
     pub access_log: ArcSwapOption<AccessLog>,
     pub tracer: Option<Tracer>,
     pub preserve_header_case: AtomicBool,
+    /// This counts callers' connections against `max_connections`.
     pub connections: Quota,
-    /// Connections past that limit.
+    /// This counts the few connections that are accepted past that limit, to be served once or refused.
     pub overflow: Quota,
-    /// Asks the connection that has been idle for longest to make room.
+    /// A notification asks the connection that has been idle for longest to close, and so make room.
     pub close_idle: Notify,
-    /// Bytes of request bodies.
+    /// This counts the bytes of request bodies against `max_buffered`.
     pub buffered: Arc<Quota>,
-    /// Counts the calls that have no route.
+    /// These count the calls that matched no route.
     pub unrouted: Counters,
     pub unparsable: Count,
     pub accept_errors: AcceptErrors,
@@ -69,7 +70,8 @@ impl Proxy {
         }
     }
 
-    /// Each call has one descriptor set aside for an upstream, but it may be sitting in another pool.
+    /// Frees a descriptor and memory for a new connection, if they are short. A descriptor is set aside for each call,
+    /// but an idle connection to another gateway may be using it.
     pub(super) fn make_room_to_connect(&self, memory: usize) {
         if upstream::open_connections() >= self.common.calls.limit() {
             self.drop_idle_connection();
@@ -77,7 +79,7 @@ impl Proxy {
         self.make_room(|| memory::has_room(memory));
     }
 
-    /// Closes idle connections until `fits` is true, and says whether it is.
+    /// Closes idle connections to gateways until `fits` returns true. Returns false if none is left to close.
     pub(super) fn make_room(&self, mut fits: impl FnMut() -> bool) -> bool {
         while !fits() {
             if !self.drop_idle_connection() {
@@ -88,9 +90,10 @@ impl Proxy {
         true
     }
 
-    pub(super) fn take_memory(&self, bytes: usize) -> Result<Reservation, Error> {
-        let mut grant = Reservation::default();
-        self.make_room(|| grant.try_grow(bytes, Class::Call)).then_some(grant).ok_or(Error::OUT_OF_MEMORY)
+    /// Adds `bytes` to a call's reservation, closing idle connections if that makes them fit.
+    pub(super) fn reserve(&self, reservation: &mut Reservation, bytes: usize) -> Result<(), Error> {
+        let fits = self.make_room(|| reservation.try_grow(bytes, Priority::NewWork));
+        if fits { Ok(()) } else { Err(ErrorKind::OutOfMemory.into()) }
     }
 
     fn drop_idle_connection(&self) -> bool {
@@ -102,52 +105,57 @@ impl Proxy {
         self.share_out_memory();
     }
 
-    /// Calls get what the journal leaves. Their number is held to that too, so that hung ones give way in time.
+    /// Gives calls the memory that the journal isn't using. It limits their number to match, so that the limiter deals
+    /// with hung calls before memory runs out.
     pub fn share_out_memory(&self) {
-        let (plan, remembered) = (*self.memory_plan.lock(), self.journal.memory_used());
-        memory::set_limit(plan.shared(remembered));
-        self.common.calls.set_limit(self.connections.limit().min(plan.ordinary_calls(remembered)));
+        let plan = *self.memory_plan.lock();
+        let journal_bytes = self.journal.memory_used();
+        memory::set_limit(plan.shared(journal_bytes));
+        self.common.calls.set_limit(self.connections.limit().min(plan.ordinary_calls(journal_bytes)));
     }
 
     pub fn max_memory(&self) -> usize {
         self.memory_plan.lock().max_memory
     }
 
-    /// With all that is set aside.
+    /// Returns the bytes of `max_memory` that are in use, counting those set aside for the program and the journal.
     pub fn memory_used(&self) -> usize {
         self.max_memory().saturating_sub(memory::limit()) + memory::used()
     }
 
-    /// For when memory is used up, which hung calls must not keep it.
+    /// Makes overdue calls drop the request bodies that they keep for a retry, and ends those whose callers have left.
     pub(super) fn release_bodies(&self) {
         if self.releasing_bodies.allows(Duration::from_millis(100)) {
             let now = clock::now();
-            self.routing.load().routes.iter().for_each(|route| route.live.release_bodies(now));
+            for route in &self.routing.load().routes {
+                route.live.release_bodies(now);
+            }
         }
     }
 
-    /// For when a route is full. What it lacks may be held by another route's hung calls.
-    pub(super) fn reclaim_places(&self) {
+    /// Ends abandoned hung calls on every route if permits are short. One route's hang may be what is filling another.
+    pub(super) fn reclaim_permits(&self) {
         if self.common.calls.free() <= self.common.calls.limit() / 8 {
             self.release_bodies();
         }
     }
 
-    /// A route that gets by on spare places refuses nothing, and so would never ask for the others back.
-    pub(super) fn reclaim_spare_places(&self) {
+    /// Ends abandoned hung calls if spare permits are in use. A route that gets by on those refuses nothing, so no
+    /// refusal would prompt this.
+    pub(super) fn reclaim_spare_permits(&self) {
         if self.common.calls.used() > self.common.calls.limit() {
             self.release_bodies();
         }
     }
 
-    /// From now on no connection is accepted, and each closes after its call.
+    /// Begins the drain, which lasts until `end`. No connection is accepted any more, and each closes after its call.
     pub fn drain_until(&self, end: Moment) {
         self.drain_ends.get_or_init(|| end);
         self.drain_began.notify_waiters();
     }
 
-    /// `due`, or the end of the drain if that is still to come before it.
-    pub(super) fn next_look(&self, due: Moment, now: Moment) -> Moment {
+    /// Returns when a waiting stream should next wake: at `due`, or at the end of the drain if that comes first.
+    pub(super) fn next_check(&self, due: Moment, now: Moment) -> Moment {
         self.drain_ends.get().filter(|&&end| end > now).map_or(due, |&end| end.min(due))
     }
 
@@ -163,16 +171,17 @@ impl Proxy {
         self.connections.used() + self.overflow.used() + self.common.calls.used() == 0
     }
 
-    /// A call must end before the process does. `None` if that leaves it less than half its time.
+    /// Returns a new call's deadline, or `None` if the drain would leave the call less than half of its `timeout`.
     pub(super) fn deadline(&self, timeout: Duration, now: Moment) -> Option<Moment> {
         Some(self.end_of_silence(timeout, now)).filter(|&deadline| deadline >= now + timeout / 2)
     }
 
+    /// Returns when a wait of `timeout` from now ends. No wait outlasts the drain.
     pub(super) fn end_of_silence(&self, timeout: Duration, now: Moment) -> Moment {
         self.drain_ends.get().map_or(now + timeout, |&end| end.min(now + timeout))
     }
 
-    /// Whatever still runs is about to be cut off.
+    /// Notes that the process is about to end, so that calls which are dropped now don't blame their callers.
     pub fn exit(&self) {
         self.exiting.store(true, Relaxed);
     }

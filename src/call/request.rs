@@ -1,107 +1,118 @@
-//! From the caller's request to the upstream's.
-
-use std::borrow::Cow;
+//! The request that goes to the gateway, and how it differs from the one that the caller sent.
 
 use hyper::header::{
     CONNECTION, CONTENT_LENGTH, EXPECT, HOST, HeaderName, HeaderValue, TE, TRAILER, TRANSFER_ENCODING,
 };
 use hyper::http::request::Parts;
 use hyper::{HeaderMap, Method, Request, Uri, Version};
-use percent_encoding::percent_decode_str;
 
-use super::error::Error;
-use super::headers;
-use super::identity::Keys;
+use super::error::ErrorKind;
+use crate::config::RouteConfig;
+use crate::http::headers;
 use crate::http::payload::Payload;
-use crate::key::TraceId;
-use crate::policy::delivery::Class;
+use crate::key::{KeyHash, TraceId};
+use crate::policy::Moment;
 use crate::route::Route;
+use crate::upstream::http2::StreamingRequest;
 
-/// What the headers tell breakerd itself, found in one pass.
+/// A request on its way to the gateway, with the times that its attempts share.
+pub struct OutgoingRequest {
+    /// The request is dropped once it has been sent, unless it may be sent again.
+    pub message: Option<Request<Payload>>,
+    /// This is the rest of a gRPC request that the caller is still sending.
+    pub streaming: Option<Box<StreamingRequest>>,
+    pub keys: HeaderKeys,
+    /// This is the target as the caller sent it, if the route has rewritten the one in `message`.
+    pub callers_target: Option<Uri>,
+    pub deadline: Moment,
+    /// This is the time of the latest step. The clock is read again only after a wait.
+    pub now: Moment,
+    /// The call has waited since the circuit last allowed it, so the circuit must be asked again before it is sent.
+    pub has_waited: bool,
+    /// The gateway has refused this call's HTTP/2 stream this many times.
+    pub refused_streams: u8,
+}
+
+/// The idempotency keys in a request's headers.
 #[derive(Default)]
-pub struct Facts {
-    pub keys: Keys,
+pub struct HeaderKeys {
+    pub hashes: Vec<KeyHash>,
+    pub first: Option<HeaderValue>,
+}
+
+/// What breakerd itself needs from a request's headers, found in one pass over them.
+#[derive(Default)]
+pub struct HeaderScan {
+    pub keys: HeaderKeys,
     pub trace_id: Option<TraceId>,
-    pub has_unwanted: bool,
+    /// At least one header must be removed before the request is relayed.
+    pub has_unrelayed: bool,
+    /// The headers take this many bytes of memory.
     pub size: usize,
 }
 
-impl Facts {
-    pub fn of(headers: &HeaderMap, route: Option<&Route>) -> Self {
-        let routes_key = route.and_then(|route| route.config.resend_writes_with_header.as_ref());
-        let mut facts = Self::default();
+impl OutgoingRequest {
+    pub fn new(head: Parts, keys: HeaderKeys, callers_target: Option<Uri>) -> Self {
+        Self {
+            message: Some(Request::from_parts(head, Payload::default())),
+            streaming: None,
+            keys,
+            callers_target,
+            deadline: Moment::ZERO,
+            now: Moment::ZERO,
+            has_waited: false,
+            refused_streams: 0,
+        }
+    }
+
+    /// Notes that the call has waited until `now`.
+    pub fn waited_until(&mut self, now: Moment) {
+        self.now = now;
+        self.has_waited = true;
+    }
+}
+
+impl HeaderScan {
+    pub fn of(headers: &HeaderMap, route: Option<&RouteConfig>) -> Self {
+        let routes_key = route.and_then(|route| route.resend_writes_with_header.as_ref());
+        let mut scan = Self::default();
         for (name, value) in headers {
-            facts.size += headers::size(name, value);
-            match name.as_str() {
-                _ if Some(name) == routes_key => facts.keys.add(value),
-                "idempotency-key"
-                | "x-idempotency-key"
-                | "paypal-request-id"
-                | "cko-idempotency-key"
-                | "x-vps-request-id"
-                | "x-gcs-idempotence-key"
-                | "idempotency" => {
-                    facts.keys.add(value);
+            scan.size += headers::size(name, value);
+            if Some(name) == routes_key || is_idempotency_key(name) {
+                if !value.is_empty() {
+                    scan.keys.hashes.push(KeyHash::of(value.as_bytes()));
+                    scan.keys.first.get_or_insert_with(|| value.clone());
                 }
-                "traceparent" => facts.trace_id = TraceId::in_traceparent(value.as_bytes()),
-                _ => facts.has_unwanted |= is_not_relayed(name),
+            } else if name.as_str() == "traceparent" {
+                scan.trace_id = TraceId::in_traceparent(value.as_bytes());
+            } else {
+                scan.has_unrelayed |= is_not_relayed(name);
             }
         }
-        facts
+        scan
     }
 }
 
-/// Takes the head as it will be sent: a key that the upstream won't see protects nothing.
-pub fn class(Parts { method, headers, .. }: &Parts, route: Option<&Route>) -> Class {
-    let config = route.map(|route| &route.config);
-    let has_key = |name| headers.contains_key(name) && headers.get_all(name).iter().all(|key| !key.is_empty());
-    match *method {
-        Method::GET | Method::HEAD | Method::OPTIONS => Class::Read,
-        Method::POST if config.is_some_and(|config| config.read_only) => Class::Read,
-        _ if config.and_then(|config| config.resend_writes_with_header.as_ref()).is_some_and(has_key) => {
-            Class::ResendableWrite
-        }
-        _ => Class::Write,
+/// Applies `strip_prefix` and the upstream's base path. If that changes the target, it returns the caller's own.
+pub fn rewrite_target(head: &mut Parts, route: &Route) -> Result<Option<Uri>, ErrorKind> {
+    let base_path = &route.upstream.config.url.base_path;
+    if base_path.is_empty() && !route.config.strip_prefix {
+        return Ok(None);
     }
+    let stripped = if route.config.strip_prefix { route.config.path.segments.len() } else { 0 };
+    let rest = without_segments(head.uri.path(), stripped);
+    let rest = if rest.is_empty() && base_path.is_empty() { "/" } else { rest };
+    let (mark, query) = head.uri.query().map_or(("", ""), |query| ("?", query));
+    let target = Uri::try_from([base_path, rest, mark, query].concat()).map_err(|_| ErrorKind::BadTarget)?;
+    Ok(Some(std::mem::replace(&mut head.uri, target)))
 }
 
-/// Refuses a target that could lead anywhere but where its route says.
-pub fn check_target(method: &Method, target: &Uri) -> Result<(), Error> {
-    if method == Method::CONNECT || target.authority().is_some() {
-        return Err(Error::USED_AS_PROXY);
-    }
-    let path = target.path();
-    if !path.starts_with('/') || has_dot_segment(path) {
-        return Err(Error::BAD_TARGET);
-    }
-    Ok(())
-}
-
-/// Servers differ in what they take for a separator, so this takes everything that any of them does.
-fn has_dot_segment(path: &str) -> bool {
-    if !path.bytes().any(|byte| byte == b'.' || byte == b'%') {
-        return false;
-    }
-    let decoded = Cow::from(percent_decode_str(path));
-    let mut segments = decoded.split(|byte| b"/\\".contains(byte));
-    segments.any(|segment| matches!(segment.split(|&byte| byte == b';').next(), Some(b"." | b"..")))
-}
-
-/// Leaves the head as the upstream will get it, but for its framing. Gives the target that it has replaced, if any.
-pub fn rewrite(head: &mut Parts, route: &Route, has_unwanted: bool) -> Result<Option<Uri>, Error> {
-    let (url, mut replaced) = (&route.upstream.config.url, None);
-    if !url.base_path.is_empty() || route.config.strip_prefix {
-        let stripped = if route.config.strip_prefix { route.config.path.segments.len() } else { 0 };
-        let rest = without_segments(head.uri.path(), stripped);
-        let rest = if rest.is_empty() && url.base_path.is_empty() { "/" } else { rest };
-        let (mark, query) = head.uri.query().map_or(("", ""), |query| ("?", query));
-        let target = Uri::try_from([&url.base_path, rest, mark, query].concat()).map_err(|_| Error::BAD_TARGET)?;
-        replaced = Some(std::mem::replace(&mut head.uri, target));
-    }
+/// Removes the headers that belong to the caller's connection, and sets `Host`.
+pub fn rewrite_headers(head: &mut Parts, route: &Route, has_unrelayed: bool) -> Result<(), ErrorKind> {
     let headers = &mut head.headers;
-    if has_unwanted {
+    if has_unrelayed {
         if headers::has_unknown_coding(headers) {
-            return Err(Error::BAD_CODING);
+            return Err(ErrorKind::BadCoding);
         }
         let wants_trailers = headers::has_token(headers, TE, "trailers");
         headers::remove_connection(headers);
@@ -111,29 +122,55 @@ pub fn rewrite(head: &mut Parts, route: &Route, has_unwanted: bool) -> Result<Op
             headers.insert(CONNECTION, HeaderValue::from_static("te"));
         }
     }
-    headers.insert(HOST, url.host_header.clone());
+    headers.insert(HOST, route.upstream.config.url.host_header.clone());
     head.version = Version::HTTP_11;
-    Ok(replaced)
+    Ok(())
 }
 
-fn without_segments(path: &str, segments: usize) -> &str {
-    (0..segments).fold(path, |path, _| path.trim_start_matches('/').trim_start_matches(|letter| letter != '/'))
+/// Frames a request whose body has been read whole.
+///
+/// A body that came without a length leaves with one, which every gateway accepts, unless its trailers need chunks.
+pub fn frame(request: &mut Request<Payload>, came_without_length: bool, is_http2_caller: bool) {
+    let mut trailers = request.body_mut().trailers.take();
+    // Over HTTP/2 an empty body needs no length, and some gateways answer 411 without one.
+    let lacks_length = is_http2_caller
+        && [Method::POST, Method::PUT, Method::PATCH].contains(request.method())
+        && !request.headers().contains_key(CONTENT_LENGTH);
+    if let Some(trailers) = &mut trailers {
+        headers::remove_where(trailers, headers::is_hop_by_hop);
+        if is_http2_caller {
+            headers::declare_trailers(request.headers_mut(), trailers);
+        }
+    }
+    if came_without_length || lacks_length {
+        if trailers.is_some() && request.headers().contains_key(TRAILER) {
+            request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
+        } else {
+            trailers = None;
+            let length = request.body().data.len();
+            request.headers_mut().insert(CONTENT_LENGTH, length.into());
+        }
+    }
+    request.body_mut().trailers = trailers;
+}
+
+fn is_idempotency_key(name: &HeaderName) -> bool {
+    matches!(
+        name.as_str(),
+        "idempotency-key"
+            | "x-idempotency-key"
+            | "paypal-request-id"
+            | "cko-idempotency-key"
+            | "x-vps-request-id"
+            | "x-gcs-idempotence-key"
+            | "idempotency"
+    )
 }
 
 fn is_not_relayed(name: &HeaderName) -> bool {
     headers::is_hop_by_hop(name) || name == EXPECT
 }
 
-/// A body that came in chunks leaves with a length, which every gateway accepts, unless trailers need the chunks.
-pub fn frame(request: &mut Request<Payload>, was_chunked: bool) {
-    if !was_chunked {
-        return;
-    }
-    if request.body().trailers.is_some() && request.headers().contains_key(TRAILER) {
-        request.headers_mut().insert(TRANSFER_ENCODING, HeaderValue::from_static("chunked"));
-    } else {
-        request.body_mut().trailers = None;
-        let length = request.body().data.len();
-        request.headers_mut().insert(CONTENT_LENGTH, length.into());
-    }
+fn without_segments(path: &str, segments: usize) -> &str {
+    (0..segments).fold(path, |path, _| path.trim_start_matches('/').trim_start_matches(|letter| letter != '/'))
 }

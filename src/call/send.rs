@@ -1,157 +1,182 @@
-//! Writes a request over either version, and waits for the head of its answer.
+//! Writes a request over either HTTP version, and waits for the head of its response.
 
 use std::future::poll_fn;
 use std::pin::pin;
-use std::task::Poll;
+use std::task::{Context, Poll};
 
 use hyper::Request;
 use hyper::http::response::Parts;
 
-use super::attempt::Outgoing;
-use super::{Call, Error, answer};
-use crate::call::Signal;
+use super::error::{Error, ErrorKind};
+use super::request::OutgoingRequest;
+use super::signals::Signal;
+use super::state::Call;
 use crate::clock::{self, Timer};
 use crate::http::http2::Inflow;
 use crate::http::payload::Payload;
-use crate::policy::Moment;
+use crate::policy::health::CallOutcome;
 use crate::route::Route;
-use crate::upstream::http2::{self, Flow, Progress, Stream, StreamError};
-use crate::upstream::{Http1Lease, SendError, Source};
+use crate::upstream::http2::{RequestStream, StreamError, StreamLease, StreamingRequest, UploadProgress};
+use crate::upstream::{Broken, BrokenBy, Http1Lease, SendError, UpstreamBody};
 
+/// Why a request got no response. All but the last prove that the gateway did not process it.
 pub enum Unanswered {
-    /// Nothing was written, and the request is whole again.
+    /// The connection had closed, and hyper returned the request unwritten.
     HandedBack,
-    /// The gateway has refused the stream, or said goodbye before it.
-    Unprocessed,
-    NotSent(Error),
+    /// The gateway refused the HTTP/2 stream, or its GOAWAY excluded it.
+    StreamRefused,
+    /// The gateway refused our client certificate, and so read nothing.
+    CertificateRefused,
     MaybeSent(Error),
 }
 
-pub type Sent = Result<(Parts, Source), Unanswered>;
-
-impl Call {
-    pub(super) async fn send_http1(
-        &mut self,
-        route: &Route,
-        mut lease: Http1Lease,
-        request: Request<Payload>,
-        outgoing: &mut Outgoing,
-    ) -> Sent {
-        let sent = {
-            let stop_timing = || self.permit.iter_mut().for_each(|permit| route.stop_timing(permit));
-            let mut sending = pin!(lease.link.send(request, outgoing.deadline, stop_timing));
-            let answered = poll_fn(|context| {
-                outgoing.request.take_if(|_| self.caller.signals.has(Signal::ReleaseBody));
-                sending.as_mut().poll(context)
-            });
-            answered.await
-        };
-        Err(match sent {
-            Ok(answer) => {
-                let (head, body) = answer.into_parts();
-                return Ok((head, Source::Http1(body, lease)));
-            }
-            Err(SendError::HandedBack(unsent)) => {
-                outgoing.request = Some(*unsent);
-                Unanswered::HandedBack
-            }
-            Err(SendError::CertificateRefused(cause)) => {
-                route.upstream.log_cause("cannot connect to the upstream", &cause);
-                Unanswered::NotSent(Error::TLS_FAILED)
-            }
-            Err(SendError::MaybeSent(cause)) => Unanswered::MaybeSent(answer::failure(&cause.into(), route)),
-            Err(SendError::TimedOut) => Unanswered::MaybeSent(Error::TIMED_OUT),
-        })
-    }
-
-    /// `request` is a copy, since h2 hands nothing back.
-    pub(super) async fn send_http2(
-        &mut self,
-        route: &Route,
-        lease: http2::Lease,
-        request: Request<Payload>,
-        outgoing: &mut Outgoing,
-        now: Moment,
-    ) -> Sent {
-        let (url, flows) = (&route.upstream.config.url, outgoing.flow.is_some());
-        let mut stream = Stream::open(lease, url, request, &mut outgoing.flow, now).ok_or(Unanswered::Unprocessed)?;
-        let answered = self.until_answered(route, &mut stream, outgoing, flows).await;
-        let (sent, flow) = match answered {
-            Ok((head, body)) => {
-                let (download, flow) = stream.download(body);
-                (Ok((head, Source::Http2(Box::new(download)))), flow)
-            }
-            Err(unanswered) => (Err(unanswered), stream.abandon()),
-        };
-        if !matches!(sent, Err(Unanswered::Unprocessed)) && !self.delivery.may_be_repeated(&route.config.retry) {
-            outgoing.request = None;
-        } else if flows {
-            outgoing.rewind(flow);
+pub async fn http1(
+    call: &Call,
+    route: &Route,
+    mut lease: Http1Lease,
+    message: Request<Payload>,
+    request: &mut OutgoingRequest,
+) -> Result<(Parts, UpstreamBody), Unanswered> {
+    let sent = {
+        let mut sending = pin!(lease.connection.send(message, request.deadline));
+        let responded = poll_fn(|context| {
+            request.message.take_if(|_| call.caller.signals.has(Signal::ReleaseBody));
+            sending.as_mut().poll(context)
+        });
+        responded.await
+    };
+    match sent {
+        Ok(response) => {
+            let (head, body) = response.into_parts();
+            Ok((head, UpstreamBody::Http1(body, lease)))
         }
-        sent
+        Err(SendError::HandedBack(unsent)) => {
+            request.message = Some(*unsent);
+            Err(Unanswered::HandedBack)
+        }
+        Err(SendError::CertificateRefused(cause)) => {
+            route.upstream.log_cause("cannot connect to the upstream", &cause);
+            Err(Unanswered::CertificateRefused)
+        }
+        Err(SendError::MaybeSent(cause)) => Err(Unanswered::MaybeSent(broken_error(&cause.into(), route))),
+        Err(SendError::TimedOut) => Err(Unanswered::MaybeSent(ErrorKind::TimedOut.into())),
     }
+}
 
-    async fn until_answered(
+/// Sends `message`, which is a copy of `request.message`, and keeps the original only if it may be sent again.
+pub async fn http2(
+    call: &mut Call,
+    route: &Route,
+    lease: StreamLease,
+    message: Request<Payload>,
+    request: &mut OutgoingRequest,
+) -> Result<(Parts, UpstreamBody), Unanswered> {
+    let is_streaming = request.streaming.is_some();
+    let stream = RequestStream::open(lease, &route.upstream.config.url, message, &mut request.streaming, request.now);
+    let mut wait = ResponseWait {
+        stream: stream.ok_or(Unanswered::StreamRefused)?,
+        timer: Timer::at(request.deadline),
+        is_streaming,
+        is_subscription: call.grpc.is_some_and(|grpc| grpc.is_subscription(route)),
+        is_timed: true,
+    };
+    let (sent, streaming) = match poll_fn(|context| wait.poll(call, route, request, context)).await {
+        Ok((head, body)) => {
+            let (download, streaming) = wait.stream.download(body);
+            (Ok((head, UpstreamBody::Http2(Box::new(download)))), streaming)
+        }
+        Err(unanswered) => (Err(unanswered), wait.stream.abandon()),
+    };
+    if !matches!(sent, Err(Unanswered::StreamRefused)) && !call.delivery.may_be_repeated(&route.config.retry) {
+        request.message = None;
+    } else if is_streaming {
+        rewind(request, streaming);
+    }
+    sent
+}
+
+/// Logs why a connection failed after the request may have been sent, and returns the caller's error.
+pub fn broken_error(broken: &Broken, route: &Route) -> Error {
+    route.upstream.log_cause("the exchange with the upstream broke off", &*broken.cause);
+    let ignored = |kind: ErrorKind| Error { counts_as: CallOutcome::Ignored, ..kind.into() };
+    match broken.by {
+        BrokenBy::LostConnection => ErrorKind::ConnectionLost.into(),
+        BrokenBy::MalformedResponse => ErrorKind::BadResponse.into(),
+        BrokenBy::LackOfMemory => ErrorKind::ResponseOutOfMemory.into(),
+        BrokenBy::ReportedFailure { is_malformed: true } => ignored(ErrorKind::BadResponse),
+        BrokenBy::ReportedFailure { is_malformed: false } => ignored(ErrorKind::ConnectionLost),
+    }
+}
+
+/// Returns the error for a stream that was silent until its timeout. It blames the gateway only if that owed us data.
+pub fn silence_error(call: &Call, upload: Option<UploadProgress>) -> Error {
+    if call.grpc.is_some() && call.caller.proxy.is_draining() {
+        ErrorKind::Stopped.into()
+    } else if upload == Some(UploadProgress::WaitsForCaller) {
+        ErrorKind::BothSilent.into()
+    } else {
+        ErrorKind::TimedOut.into()
+    }
+}
+
+/// The wait for an HTTP/2 response's head, during which the request's body is still being sent.
+struct ResponseWait {
+    stream: RequestStream,
+    timer: Timer,
+    /// The caller is still sending the request, so `timeout` limits each silence and not the whole call.
+    is_streaming: bool,
+    is_subscription: bool,
+    /// The breaker and the limiter are counting this wait as the gateway's latency.
+    is_timed: bool,
+}
+
+impl ResponseWait {
+    fn poll(
         &mut self,
+        call: &mut Call,
         route: &Route,
-        stream: &mut Stream,
-        outgoing: &mut Outgoing,
-        flows: bool,
-    ) -> Result<(Parts, Inflow), Unanswered> {
-        let mut timer = Timer::at(outgoing.deadline);
-        let (is_subscription, mut is_untimed) = (self.grpc.is_some_and(|grpc| grpc.is_subscription(route)), false);
-        poll_fn(|context| {
-            outgoing.request.take_if(|_| self.caller.signals.has(Signal::ReleaseBody));
-            if stream.advance(context) && flows {
-                outgoing.deadline = self.caller.proxy.end_of_silence(route.config.timeout, clock::now());
-                timer.reset(outgoing.deadline);
-            }
-            if stream.progress() == Progress::CallerLeft || self.is_cancelled() {
-                return Poll::Ready(Err(Unanswered::MaybeSent(Error::CANCELLED)));
-            }
-            if let Poll::Ready(answered) = stream.poll_answer(context) {
-                return Poll::Ready(answered.map_err(|error| match error {
-                    StreamError::Unprocessed => Unanswered::Unprocessed,
-                    StreamError::MaybeProcessed(broken) => Unanswered::MaybeSent(answer::failure(&broken, route)),
-                }));
-            }
-            // A gateway owes no answer to a request that has not ended, nor a first message to a subscription.
-            let is_open = is_subscription || flows && stream.progress() != Progress::Ended;
-            match self.permit.as_mut().filter(|_| std::mem::replace(&mut is_untimed, is_open) != is_open) {
-                Some(permit) if is_open => route.stop_timing(permit),
-                Some(permit) => route.request_ended(permit, self.caller.signals.clone(), clock::now()),
-                None => {}
-            }
-            timer.poll(context).map(|()| {
-                stream.retire_connection();
-                Err(Unanswered::MaybeSent(if flows {
-                    self.silence_error(Some(stream.progress()))
-                } else {
-                    Error::TIMED_OUT
-                }))
-            })
+        request: &mut OutgoingRequest,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<(Parts, Inflow), Unanswered>> {
+        request.message.take_if(|_| call.caller.signals.has(Signal::ReleaseBody));
+        if self.stream.advance(context) && self.is_streaming {
+            request.deadline = call.caller.proxy.end_of_silence(route.config.timeout, clock::now());
+            self.timer.reset(request.deadline);
+        }
+        let progress = self.stream.progress();
+        if progress == UploadProgress::CallerLeft || call.is_cancelled() {
+            return Poll::Ready(Err(Unanswered::MaybeSent(ErrorKind::Cancelled.into())));
+        }
+        if let Poll::Ready(responded) = self.stream.poll_response(context) {
+            return Poll::Ready(responded.map_err(|error| match error {
+                StreamError::Unprocessed => Unanswered::StreamRefused,
+                StreamError::MaybeProcessed(broken) => Unanswered::MaybeSent(broken_error(&broken, route)),
+            }));
+        }
+        self.time_if_response_is_owed(call, route, progress);
+        self.timer.poll(context).map(|()| {
+            self.stream.retire_connection();
+            let error =
+                if self.is_streaming { silence_error(call, Some(progress)) } else { ErrorKind::TimedOut.into() };
+            Err(Unanswered::MaybeSent(error))
         })
-        .await
     }
 
-    /// Whose fault a stream's silence is.
-    pub(super) fn silence_error(&self, request: Option<Progress>) -> Error {
-        match request {
-            _ if self.grpc.is_some() && self.caller.proxy.is_draining() => Error::STOPPED,
-            Some(Progress::WaitsForCaller) => Error::BOTH_SILENT,
-            _ => Error::TIMED_OUT,
+    /// A gateway owes no response to a request that has not ended, and no first message to a subscription.
+    fn time_if_response_is_owed(&mut self, call: &mut Call, route: &Route, progress: UploadProgress) {
+        let is_owed = !self.is_subscription && (!self.is_streaming || progress == UploadProgress::Ended);
+        let Some(permit) = call.permit.as_mut().filter(|_| self.is_timed != is_owed) else { return };
+        self.is_timed = is_owed;
+        if is_owed {
+            route.request_ended(permit, call.caller.signals.clone(), clock::now());
+        } else {
+            route.stop_timing(permit);
         }
     }
 }
 
-impl Outgoing {
-    /// Makes a request that has flowed ready for another attempt, or drops it if that can't be done.
-    fn rewind(&mut self, mut flow: Option<Box<Flow>>) {
-        let is_whole =
-            |request: &mut Request<Payload>| flow.as_mut().is_some_and(|flow| flow.rewind(request.body_mut()));
-        if !self.request.as_mut().is_some_and(is_whole) {
-            self.request = None;
-        }
-        self.flow = flow.filter(|flow| !flow.has_ended());
-    }
+/// Makes a streaming request ready for another attempt, or drops it if too much of it has been relayed to keep.
+fn rewind(request: &mut OutgoingRequest, mut streaming: Option<Box<StreamingRequest>>) {
+    request.message.take_if(|message| !streaming.as_mut().is_some_and(|rest| rest.rewind(message.body_mut())));
+    request.streaming = streaming.filter(|rest| !rest.has_ended());
 }

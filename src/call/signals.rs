@@ -1,46 +1,34 @@
-//! What others can tell one call while it runs: its connection, and its route's limiter.
+//! Flags that pass between a running call, its caller's connection and its route's limiter.
 
+use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::task::Context;
+use std::task::{Context, Poll};
 
 use futures_util::task::AtomicWaker;
-use parking_lot::Mutex;
 
-use super::entry::Receipt;
-use crate::memory::{AnswerGrant, Reservation};
 use crate::policy::limiter::Waiter;
 
 #[derive(Clone, Copy)]
 pub enum Signal {
+    /// The connection raises this when the caller has gone.
     CallerLeft = 1,
-    CutOff = 2,
-    ReleaseBody = 4,
-    /// From the call itself, for its connection.
-    Finished = 8,
-    /// All of the response has been handed to the connection.
-    Replied = 16,
-    /// The caller has left by cancelling its stream.
-    Cancelled = 32,
-    /// From the call: a head has enlarged the connection's buffers.
-    LargeHead = 64,
-    /// From the call: it needs nothing more of its connection until it has a response.
-    RequestRead = 128,
+    /// The connection raises this as well if the caller left by cancelling its HTTP/2 stream.
+    Cancelled = 2,
+    /// The limiter raises this to end a hung call, whose permit another call needs.
+    CutOff = 4,
+    /// The limiter raises this to have a hung call drop the copy of its request that it keeps for a retry.
+    ReleaseBody = 8,
+    /// The call raises this once it has read the request, and needs nothing more from the connection.
+    RequestRead = 16,
 }
 
+/// The signals of one call. A signal that has been raised stays raised.
 #[derive(Default)]
 pub struct Signals {
     raised: AtomicU8,
     waker: AtomicWaker,
-    kept: Mutex<Kept>,
-}
-
-/// Until the system has all of the response.
-#[derive(Default)]
-struct Kept {
-    receipt: Option<Receipt>,
-    answer: Option<AnswerGrant>,
-    heads: Reservation,
 }
 
 impl Signals {
@@ -52,30 +40,24 @@ impl Signals {
         self.raised.load(Acquire) & signal as u8 != 0
     }
 
-    pub fn leave_receipt(&self, receipt: Receipt) {
-        self.kept.lock().receipt = Some(receipt);
-    }
-
-    pub fn keep_answers_memory(&self, grant: Option<AnswerGrant>) {
-        if grant.is_some() {
-            self.kept.lock().answer = grant;
-        }
-    }
-
-    pub fn keep_heads_memory(&self, grant: Reservation) {
-        self.kept.lock().heads.merge(grant);
-        self.raise(Signal::LargeHead);
-    }
-
-    /// From the connection, once the system has all of the response.
-    pub fn confirm_receipt(&self) {
-        let kept = std::mem::take(&mut *self.kept.lock());
-        kept.receipt.into_iter().for_each(Receipt::confirm);
-    }
-
-    /// Has the task woken when the limiter raises a signal.
+    /// Has this task woken when the limiter raises a signal. The connection shares the task, so it wakes nobody.
     pub fn watch(&self, context: &Context<'_>) {
         self.waker.register(context.waker());
+    }
+
+    /// Runs `future`, and gives up with `None` if it is still waiting when `signal` has been raised.
+    pub fn unless<T>(
+        &self,
+        signal: Signal,
+        mut future: Pin<&mut impl Future<Output = T>>,
+    ) -> impl Future<Output = Option<T>> {
+        poll_fn(move |context| {
+            self.watch(context);
+            match future.as_mut().poll(context) {
+                Poll::Pending if self.has(signal) => Poll::Ready(None),
+                polled => polled.map(Some),
+            }
+        })
     }
 }
 

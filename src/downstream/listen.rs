@@ -13,7 +13,7 @@ use crate::call::Proxy;
 use crate::memory;
 use crate::net::{BACKLOG, PAUSE_AFTER_ERROR};
 
-/// Runs until the proxy drains.
+/// Accepts connections until the drain begins. `address` is the listener's index among the configuration's addresses.
 pub async fn accept(listener: TcpListener, address: usize, proxy: Arc<Proxy>, workers: Vec<Handle>) {
     let mut accepted = 0;
     let mut hand_over = |stream: std::net::TcpStream| {
@@ -43,13 +43,15 @@ pub async fn accept(listener: TcpListener, address: usize, proxy: Arc<Proxy>, wo
     }
     // The kernel has told those in the backlog that they are connected, and closing would reset them.
     if let Ok(listener) = listener.into_std() {
-        listener.incoming().map_while(Result::ok).take(BACKLOG as usize).for_each(hand_over);
+        for stream in listener.incoming().map_while(Result::ok).take(BACKLOG as usize) {
+            hand_over(stream);
+        }
     }
 }
 
-/// Callers wait in the backlog while there is not even room to refuse them.
+/// Accepts one connection. While there is not even room to refuse a caller, it leaves them all in the backlog.
 async fn next_connection(listener: &TcpListener, proxy: &Proxy) -> io::Result<std::net::TcpStream> {
-    while proxy.overflow.free() == 0 && (proxy.connections.free() == 0 || memory::is_short()) {
+    while proxy.overflow.free() == 0 && (proxy.connections.free() == 0 || memory::is_full()) {
         proxy.close_idle.notify_one();
         tokio::time::sleep(Duration::from_millis(5)).await;
     }

@@ -1,11 +1,15 @@
-//! The headers that belong to one connection and are not relayed (RFC 9110, 7.6.1).
+//! Helpers for headers, above all for those that belong to one connection and are not relayed (RFC 9110, 7.6.1).
 
 use hyper::HeaderMap;
-use hyper::header::{CONNECTION, Entry, HeaderName, HeaderValue, TRAILER, TRANSFER_ENCODING};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, Entry, HeaderName, HeaderValue, TRAILER, TRANSFER_ENCODING};
 
-/// The memory that a header takes in a map.
+/// Returns about how many bytes of memory a header takes in a `HeaderMap`.
 pub fn size(name: &HeaderName, value: &HeaderValue) -> usize {
     name.as_str().len() + value.len() + 100
+}
+
+pub fn content_length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
 pub fn is_hop_by_hop(name: &HeaderName) -> bool {
@@ -40,14 +44,15 @@ pub fn remove_where(headers: &mut HeaderMap, unwanted: impl Fn(&HeaderName) -> b
     }
 }
 
-/// HTTP/2 needs no notice of trailers, and over HTTP/1.1 hyper sends none without it.
+/// Names the trailers in a `Trailer` header. HTTP/2 needs none, but over HTTP/1.1 hyper drops undeclared trailers.
 pub fn declare_trailers(headers: &mut HeaderMap, trailers: &HeaderMap) {
     if !headers.contains_key(TRAILER) {
         headers.extend(trailers.keys().map(|name| (TRAILER, name.clone().into())));
     }
 }
 
-/// hyper undoes chunks alone. Any other coding would stay on the body while its header was removed.
+/// Returns whether `Transfer-Encoding` names anything but `chunked`. hyper decodes only that, so another coding would
+/// stay on the body after its header was removed.
 pub fn has_unknown_coding(headers: &HeaderMap) -> bool {
     let mut codings = headers.get_all(TRANSFER_ENCODING).iter().flat_map(tokens);
     codings.next().is_some_and(|first| !is_any_of(first, &["chunked"]) || codings.next().is_some())

@@ -36,7 +36,7 @@ impl Body for Payload {
         self.data.is_empty() && self.trailers.is_none()
     }
 
-    /// Trailers need chunks, and hyper uses chunks where it knows no length.
+    /// The length is withheld if there are trailers, because they need chunks, which hyper uses only with no length.
     fn size_hint(&self) -> SizeHint {
         if self.trailers.is_some() { SizeHint::default() } else { SizeHint::with_exact(self.data.len() as u64) }
     }
@@ -51,7 +51,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// `capacity` is the room to make if pieces have to be joined.
+    /// Adds a frame. If pieces have to be joined, it makes room for `capacity` bytes at once.
     pub fn push(&mut self, frame: Frame<Bytes>, capacity: usize) {
         match frame.into_data() {
             Ok(data) if self.len() == 0 => self.only = data,

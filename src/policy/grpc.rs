@@ -3,12 +3,11 @@
 use std::fmt;
 
 use super::code::{Code, Verdict};
-use super::health::CallOutcome;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status(u8);
 
-/// By code: the name, and the HTTP status that Google's APIs give for the same thing.
+/// For each code in order, this has its name and the HTTP status that Google's APIs give for the same thing.
 const KNOWN: [(&str, u16); Status::COUNT] = [
     ("OK", 200),
     ("CANCELLED", 499),
@@ -48,7 +47,7 @@ impl Status {
         (usize::from(code) < Self::COUNT).then_some(Self(code))
     }
 
-    /// Clients repeat an UNAVAILABLE, so it stands only for what was not sent.
+    /// Returns the status for one of breakerd's own errors. Clients retry UNAVAILABLE, so it is only for what was not sent.
     pub fn of_error(code: Code) -> Self {
         match code {
             Code::Timeout | Code::UploadTimeout => Self::DEADLINE_EXCEEDED,
@@ -71,26 +70,18 @@ impl Status {
     pub fn as_http(self) -> u16 {
         KNOWN[usize::from(self.0)].1
     }
-
-    pub fn outcome(self, failures: Statuses) -> CallOutcome {
-        match self {
-            _ if failures.contains(self) => CallOutcome::Failure,
-            Self::RESOURCE_EXHAUSTED => CallOutcome::Ignored,
-            _ => CallOutcome::Success,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Statuses(u32);
 
 impl Statuses {
-    /// UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS.
+    /// Returns the default `failure_grpc_statuses`: UNKNOWN, DEADLINE_EXCEEDED, INTERNAL, UNAVAILABLE and DATA_LOSS.
     pub fn usual_failures() -> Self {
         [2, 4, 13, 14, 15].map(Status).into_iter().collect()
     }
 
-    fn contains(self, status: Status) -> bool {
+    pub fn contains(self, status: Status) -> bool {
         self.0 >> status.0 & 1 == 1
     }
 }
@@ -101,7 +92,7 @@ impl FromIterator<Status> for Statuses {
     }
 }
 
-/// As a TOML array.
+/// Shows the set as a TOML array of codes.
 impl fmt::Display for Statuses {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_list().entries(Status::all().filter(|&status| self.contains(status)).map(Status::code)).finish()
@@ -111,6 +102,7 @@ impl fmt::Display for Statuses {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::health::is_default_failure;
 
     #[test]
     fn only_a_call_that_was_not_sent_is_unavailable() {
@@ -121,11 +113,9 @@ mod tests {
     }
 
     #[test]
-    fn a_decline_is_a_success_and_a_quota_is_ignored() {
-        let with = |outcome| -> Statuses {
-            Status::all().filter(|status| status.outcome(Statuses::usual_failures()) == outcome).collect()
-        };
-        assert_eq!(with(CallOutcome::Failure).to_string(), "[2, 4, 13, 14, 15]");
-        assert_eq!(with(CallOutcome::Ignored).to_string(), "[8]");
+    fn the_usual_failures_are_the_statuses_whose_http_equivalents_are() {
+        let failures: Statuses = Status::all().filter(|status| is_default_failure(status.as_http())).collect();
+        assert_eq!(failures, Statuses::usual_failures());
+        assert_eq!(failures.to_string(), "[2, 4, 13, 14, 15]");
     }
 }

@@ -1,21 +1,19 @@
-//! What a call's result says about the upstream's health.
+//! What a call says about its gateway's health. What became of its payment is a separate question, for the `outcome` module.
 
 use std::fmt;
 use std::ops::Range;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::grpc;
-
+/// What a call counts as for the breaker. Users see this as `outcome` in the access log and the metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum CallOutcome {
     Success,
     Failure,
-    /// Says nothing about the upstream: a rate limit, a replay, the caller's fault, or breakerd's own limits.
+    /// The call says nothing about the gateway's health, as with a 429, a replay, a bad request or one of our own limits.
     Ignored,
-    /// Refused by the circuit.
+    /// The circuit refused the call.
     Blocked,
 }
 
@@ -32,44 +30,6 @@ impl CallOutcome {
     }
 }
 
-/// What an upstream's answer says about itself.
-#[derive(Clone, Copy, Debug)]
-pub struct UpstreamResponse {
-    /// For a gRPC status, the one that means the same.
-    pub status: u16,
-    pub grpc_status: Option<grpc::Status>,
-    /// The upstream repeats what it answered to an earlier request with the same key.
-    pub is_replay: bool,
-    pub retry_after: Option<Duration>,
-    pub forbids_retry: bool,
-    /// By the first of its route's rules that matches, or by its gRPC status.
-    pub counts_as: Option<CallOutcome>,
-}
-
-impl UpstreamResponse {
-    pub fn of(status: u16) -> Self {
-        Self { status, grpc_status: None, is_replay: false, retry_after: None, forbids_retry: false, counts_as: None }
-    }
-
-    /// A decline is a success here: the gateway did its job.
-    pub fn outcome(&self, failure_statuses: &Statuses) -> CallOutcome {
-        if self.is_replay { CallOutcome::Ignored } else { self.original_outcome(failure_statuses) }
-    }
-
-    /// What it counted as when it was first given.
-    pub fn original_outcome(&self, failure_statuses: &Statuses) -> CallOutcome {
-        if let Some(outcome) = self.counts_as {
-            outcome
-        } else if failure_statuses.contains(self.status) {
-            CallOutcome::Failure
-        } else if self.status == 429 {
-            CallOutcome::Ignored
-        } else {
-            CallOutcome::Success
-        }
-    }
-}
-
 /// Returns whether this status is one of the defaults of `failure_statuses`: 408, 424, and 5xx except 501 and 505.
 pub fn is_default_failure(status: u16) -> bool {
     matches!(status, 408 | 424 | 500 | 502..=504 | 506..600)
@@ -82,7 +42,7 @@ pub struct Statuses([u128; 3]);
 impl Statuses {
     pub const RANGE: Range<u16> = 300..600;
 
-    /// The members of a class such as "5xx", less those that blame the request and not the upstream's health.
+    /// Returns the statuses in a class such as "5xx", except those that blame the request and not the gateway's health.
     pub fn class(hundreds: u16) -> impl Iterator<Item = u16> {
         (hundreds * 100..(hundreds + 1) * 100).filter(|status| ![402, 422, 429, 501, 505].contains(status))
     }
@@ -102,7 +62,7 @@ impl FromIterator<u16> for Statuses {
     }
 }
 
-/// As a TOML array.
+/// Shows the set as a TOML array, with whole classes as "5xx".
 impl fmt::Display for Statuses {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let classes: Vec<u16> =
@@ -120,23 +80,6 @@ impl fmt::Display for Statuses {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn only_the_upstreams_own_trouble_is_a_failure() {
-        let failures = Statuses::class(5).collect();
-        let outcome = |status| UpstreamResponse::of(status).outcome(&failures);
-        for status in [200, 302, 400, 402, 404, 422, 501, 505, 999] {
-            assert_eq!(outcome(status), CallOutcome::Success, "{status}");
-        }
-        for status in [500, 502, 503, 504, 599] {
-            assert_eq!(outcome(status), CallOutcome::Failure, "{status}");
-        }
-        assert_eq!(outcome(429), CallOutcome::Ignored);
-        assert_eq!(
-            UpstreamResponse { is_replay: true, ..UpstreamResponse::of(500) }.outcome(&failures),
-            CallOutcome::Ignored
-        );
-    }
 
     #[test]
     fn the_4xx_class_spares_declines() {

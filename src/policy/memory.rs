@@ -1,45 +1,49 @@
-//! How `max_memory` is shared out, and what each thing is taken to need. `bench/run limit` checks the sum.
+//! How `max_memory` is divided, and how much each thing is assumed to need. `bench/run limit` checks the sum.
 
 use super::limiter::SPARE;
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// The program, the queues of its logs and spans, and the admin port.
+/// This covers the program itself, the queues of its logs and spans, and the admin port.
 const PROGRAM: usize = 10 * MIB;
 const WORKER: usize = 512 * KIB;
 const ROUTE: usize = 8 * KIB;
 
-/// A caller's connection that holds no buffers, with the system's part.
+/// A caller's connection takes this much while it holds no buffers, counting the kernel's part.
 pub const CONNECTION: usize = 4 * KIB;
-/// A call's side towards its caller: an HTTP/1.1 connection's buffers, or a stream's.
+/// A call takes this much towards its caller, for the buffers of an HTTP/1.1 connection or of an HTTP/2 stream.
 pub const CALLER_SIDE: usize = 20 * KIB;
-/// And towards its gateway: an HTTP/1.1 connection with TLS, or a stream with its window.
-pub const GATEWAY_SIDE: usize = 40 * KIB;
+/// A call takes this much towards its gateway, for an HTTP/1.1 connection with TLS or for a stream with its window.
+pub const GATEWAY_SIDE: usize = 44 * KIB;
 pub const HTTP2_CONNECTION: usize = 48 * KIB;
-/// On top of that, once it has carried more than one ordinary request: larger buffers, and a head that is not yet whole.
+/// An HTTP/2 connection takes this much more once it has carried more than one ordinary request, because its buffers
+/// have grown and it may hold an unfinished head.
 pub const BUSY_HTTP2_CONNECTION: usize = 128 * KIB;
-/// Those two sides have room for a head, and for an answer, of this size.
+/// `CALLER_SIDE` and `GATEWAY_SIDE` have room for a head and a body of this size. Larger ones need a reservation.
 pub const ORDINARY: usize = 8 * KIB;
+/// A caller's HTTP/1.1 connection takes this much more once a large head has enlarged its buffers.
 pub const LARGE_HEAD: usize = 64 * KIB;
-/// What is held of it, or on its way.
-pub const LARGE_ANSWER: usize = 128 * KIB;
-pub const ASSURED_LARGE_ANSWERS: usize = 32;
-/// A gRPC request that streams: its window, and the copy for another attempt.
-pub const FLOW: usize = 128 * KIB;
+/// A large response takes this much while it is held back or buffered for its caller.
+pub const LARGE_RESPONSE: usize = 128 * KIB;
+/// A gRPC request that streams takes this much, for its window and for the copy that a retry needs.
+pub const STREAMING_REQUEST: usize = 128 * KIB;
 
+/// How much of the shared memory a reservation may use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// For new work.
-    Call,
-    /// May take the last sixteenth too: a request must be read even to be refused.
-    Reading,
+pub enum Priority {
+    /// New work must leave the last sixteenth free.
+    NewWork,
+    /// Reading a head may use everything, because a request has to be read even to be refused.
+    ReadingHead,
 }
 
-pub fn fits(class: Class, used: usize, shared: usize) -> bool {
-    used <= if class == Class::Call { shared - shared / 16 } else { shared }
+/// Returns whether `used` bytes in all are allowed, out of `shared`.
+pub fn fits(priority: Priority, used: usize, shared: usize) -> bool {
+    used <= if priority == Priority::NewWork { shared - shared / 16 } else { shared }
 }
 
+/// The settings from which breakerd works out how many calls and connections fit in memory.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Plan {
     pub max_memory: usize,
@@ -48,26 +52,25 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// What calls share while the journal takes `remembered`.
-    pub fn shared(self, remembered: usize) -> usize {
-        // A thirty-second is the history's, and another what the allocator keeps between blocks.
+    /// Returns the bytes that calls and connections share while the journal takes `journal_bytes`.
+    pub fn shared(self, journal_bytes: usize) -> usize {
+        // The history takes a thirty-second of the whole, and the allocator wastes about as much between blocks.
         let own = PROGRAM + self.workers * WORKER + self.routes * ROUTE + self.max_memory / 16;
-        let left = self.max_memory.saturating_sub(own + ASSURED_LARGE_ANSWERS * LARGE_ANSWER + remembered);
-        left.max(self.max_memory / 8)
+        self.max_memory.saturating_sub(own + journal_bytes).max(self.max_memory / 8)
     }
 
-    /// Less the spare places, which must find room when hung calls have all the others.
-    pub fn ordinary_calls(self, remembered: usize) -> usize {
-        let shared = self.shared(remembered);
+    /// Returns how many ordinary calls fit. Room is left for the spare permits, which are needed when calls hang.
+    pub fn ordinary_calls(self, journal_bytes: usize) -> usize {
+        let shared = self.shared(journal_bytes);
         ((shared - shared / 16) / (CONNECTION + CALLER_SIDE + GATEWAY_SIDE)).saturating_sub(SPARE).max(1)
     }
 
-    /// Connections that do nothing must not crowd out the calls.
+    /// Returns how many callers' connections fit in a third of the memory, so that idle ones can't crowd out calls.
     pub fn most_connections(self) -> usize {
         self.shared(0) / 3 / CONNECTION
     }
 
-    /// Nor must bodies.
+    /// Returns how many bytes of request bodies may be in memory, so that uploads can't crowd out other calls.
     pub fn most_buffered(self) -> usize {
         self.shared(0) / 3 * 2
     }

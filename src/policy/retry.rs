@@ -1,4 +1,4 @@
-//! When a call that may have another attempt gets one: the backoff and the budget.
+//! The backoff and the budget for retries. The `delivery` module decides whether a retry is safe at all.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use super::health::Statuses;
 use super::window::{Counts, Window};
 
 const BUDGET_WINDOW: Duration = Duration::from_secs(10);
-/// Ten a second, so that a quiet route can retry too.
+/// This many retries in each window are allowed on top of the budget, so that a quiet route can retry too.
 const FREE_RETRIES: f64 = 100.0;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,7 +31,7 @@ impl Default for Settings {
     }
 }
 
-/// What surrounds a call whose attempt has ended.
+/// The state of the call, its caller and its route at the moment when a retry is considered.
 #[derive(Clone, Copy, Debug)]
 pub struct Conditions {
     pub timeout: Duration,
@@ -39,18 +39,19 @@ pub struct Conditions {
     pub caller_waits: bool,
     pub circuit_closed: bool,
     pub budget_has_room: bool,
-    /// Random, from 0 to 1.
+    /// This is a random number from 0 to 1, which scales the backoff.
     pub jitter: f64,
 }
 
-/// The wait after this many `attempts`, which is at least what the upstream has `asked` for.
+/// Returns the wait before the next attempt, or `None` if the conditions rule one out. The wait is at least what the
+/// gateway has `asked` for in `Retry-After`.
 pub(super) fn backoff(settings: &Settings, call: &Conditions, attempts: u32, asked: Duration) -> Option<Duration> {
     let doubled = settings.backoff.saturating_mul(2u32.saturating_pow(attempts.saturating_sub(1)));
     let wait = doubled.min(settings.max_backoff).mul_f64(call.jitter).max(asked);
     (call.caller_waits && call.circuit_closed && call.budget_has_room && wait <= settings.max_backoff).then_some(wait)
 }
 
-/// Keeps retries from multiplying the load on an upstream in trouble.
+/// Limits retries to a share of recent calls, so that they don't multiply the load on a gateway in trouble.
 #[derive(Debug)]
 pub struct Budget(Window);
 

@@ -1,4 +1,4 @@
-//! A call's steps through its route, from asking for a permit to handing it in.
+//! What a call asks of its route, from requesting a permit to releasing it. Each step takes the route's lock once.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -15,11 +15,12 @@ use crate::policy::limiter::{Shared, SharedWaiter};
 use crate::telemetry::CallRecord;
 
 impl Route {
+    /// Refuses a call that would get no permit, so that its body need not be read.
     pub fn arrive(&self, call: &CallIdentity, now: Moment) -> Result<(), Refusal> {
         self.live.with(|inner| inner.admission().arrive(call, self.shared(), now))
     }
 
-    /// Whoever gets a permit must [`Self::finish`] it.
+    /// Returns a permit from the limiter and the circuit. It must be given back with [`Self::release`].
     pub fn admit(&self, call: CallIdentity, waiter: SharedWaiter, now: Moment) -> Result<Permit, Refusal> {
         self.live.with(|inner| {
             let permit = inner.admission().admit(call, waiter, self.shared(), now)?;
@@ -29,14 +30,17 @@ impl Route {
         })
     }
 
+    /// Returns whether a call that is waiting on a silent gateway should go, be refused, or wait on.
     pub fn next_step(&self, permit: &Permit, now: Moment) -> Step {
         self.live.with(|inner| inner.circuit.breaker.next_step(&permit.circuit_permit, now))
     }
 
+    /// Does the same as [`Self::next_step`], and starts to time the call if it may go.
     pub fn proceed(&self, permit: &mut Permit, waiter: SharedWaiter, now: Moment) -> Step {
         self.live.with(|inner| inner.admission().proceed(permit, waiter, now))
     }
 
+    /// Checks that the circuit still allows a call that has waited since it got its permit.
     pub fn confirm(&self, permit: &mut Permit, now: Moment) -> Result<(), Blocked> {
         self.live.with(|inner| inner.circuit.breaker.confirm(&mut permit.circuit_permit, now))
     }
@@ -45,7 +49,7 @@ impl Route {
         self.live.with(|inner| inner.circuit.breaker.may_retry(&permit.circuit_permit, now))
     }
 
-    /// Decides and draws on the budget in one step. `decide` is told whether the circuit is closed and whether the
+    /// Decides on a retry and charges it to the budget, under one lock. `decide` is told whether the circuit is closed and whether the
     /// budget has room.
     pub fn ask_to_retry(
         &self,
@@ -64,6 +68,7 @@ impl Route {
         self.live.with(|inner| inner.circuit.breaker.has_waited_usually(&permit.circuit_permit, now))
     }
 
+    /// Stops counting the call's wait as the gateway's latency, because the gateway owes no response yet.
     pub fn stop_timing(&self, permit: &mut Permit) {
         self.live.with(|inner| {
             inner.limiter.stop_waiting(&mut permit.concurrency_permit);
@@ -71,6 +76,7 @@ impl Route {
         });
     }
 
+    /// Starts to time the call again, now that its streaming request has ended.
     pub fn request_ended(&self, permit: &mut Permit, waiter: SharedWaiter, now: Moment) {
         self.live.with(|inner| {
             inner.limiter.send_late(&mut permit.concurrency_permit, waiter, now);
@@ -78,27 +84,29 @@ impl Route {
         });
     }
 
-    /// For an answer whose body is still to come.
-    pub fn answer_began(&self, permit: &mut Permit, result: CallResult, now: Moment) {
+    /// Notes that a response's head has come, and that its body will stream.
+    pub fn response_began(&self, permit: &mut Permit, result: CallResult, now: Moment) {
         self.live.with(|inner| {
             inner.limiter.stop_waiting(&mut permit.concurrency_permit);
             inner.circuit.breaker.answer_began(&mut permit.circuit_permit, self.evidence(result, inner.epoch), now);
         });
     }
 
-    pub fn answer_flows(&self, permit: &mut Permit, result: CallResult, now: Moment) {
+    /// Notes that data of a streaming response has come.
+    pub fn response_flows(&self, permit: &mut Permit, result: CallResult, now: Moment) {
         self.live.with(|inner| {
             inner.limiter.stop_waiting(&mut permit.concurrency_permit);
             inner.circuit.breaker.answer_flows(&mut permit.circuit_permit, self.evidence(result, inner.epoch), now);
         });
     }
 
-    pub fn answer_is_silent(&self, permit: &mut Permit, waiter: SharedWaiter, now: Moment) {
+    /// Notes that a streaming response has paused, so that the limiter can treat a long pause as a hang.
+    pub fn response_is_silent(&self, permit: &mut Permit, waiter: SharedWaiter, now: Moment) {
         self.live.with(|inner| inner.limiter.start_waiting(&mut permit.concurrency_permit, waiter, now));
     }
 
-    /// Completes the record with what the breaker made of the call.
-    pub fn finish(&self, permit: Permit, record: &mut CallRecord, now: Moment) {
+    /// Releases the permit and tells the breaker how the call ended. `record` gets what the breaker counted it as.
+    pub fn release(&self, permit: Permit, record: &mut CallRecord, now: Moment) {
         record.would_block = permit.circuit_permit.would_block();
         record.would_wait = permit.circuit_permit.would_wait();
         self.live.with(|inner| {
@@ -123,7 +131,7 @@ impl Route {
         });
     }
 
-    /// A call that began before the upstream's URL changed went to the old one, and says nothing of the new.
+    /// Returns `result`, unless a reload has changed the upstream's URL. A call to the old URL says nothing of the new.
     fn evidence(&self, result: CallResult, epoch: u64) -> CallResult {
         if epoch == self.epoch { result } else { CallOutcome::Ignored.into() }
     }

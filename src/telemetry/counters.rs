@@ -1,17 +1,17 @@
-//! A route's counters. They live with the route, so that they go when it goes, and they take no more memory unscraped.
+//! A route's counters. They live with the route, so they go when it is removed, and they don't grow between scrapes.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::CallRecord;
+use super::record::CallRecord;
 use crate::policy::breaker::State;
 use crate::policy::code::Code;
 use crate::policy::grpc;
 use crate::policy::health::CallOutcome;
 
-/// The upper bounds of the duration histogram, in milliseconds.
+/// These are the upper bounds of the duration histogram's buckets, in milliseconds.
 pub const BUCKETS: [u64; 14] = [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000];
 
-/// The gateway's statuses are counted under these: those that an operator must act on by number, and the rest by class.
+/// Responses are counted under these labels. Statuses that an operator must act on have their own, and the rest a class.
 pub const STATUSES: [&str; 8] = ["2xx", "3xx", "401", "403", "409", "429", "4xx", "5xx"];
 
 #[derive(Debug, Default)]
@@ -31,7 +31,28 @@ impl Count {
     }
 }
 
-/// Each array is indexed by its enum.
+/// A setting that names a field of the request.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NamedField {
+    IdempotencyKey,
+    Reference,
+    Tenant,
+}
+
+/// Why breakerd has no value for a field that a route names.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unread {
+    Missing,
+    Unreadable,
+    Document,
+    CardNumber,
+}
+
+/// These are the labels of [`NamedField`] and [`Unread`], in the order of their variants.
+pub const FIELDS: [&str; 3] = ["idempotency_key", "reference", "tenant"];
+pub const UNREAD_CAUSES: [&str; 4] = ["missing", "unreadable", "document", "card_number"];
+
+/// The counters of one route. Each array is indexed by the enum that it counts.
 #[derive(Debug, Default)]
 pub struct Counters {
     pub calls: [Count; CallOutcome::ALL.len()],
@@ -44,7 +65,8 @@ pub struct Counters {
     pub waited: Count,
     pub retries: Count,
     pub unheard_writes: Count,
-    /// The calls in each of [`BUCKETS`] alone, and then those beyond the last.
+    pub unread_fields: [[Count; UNREAD_CAUSES.len()]; FIELDS.len()],
+    /// This has the calls in each of [`BUCKETS`], not cumulated, and then those beyond the last bucket.
     pub durations: [Count; BUCKETS.len() + 1],
     pub total_micros: Count,
 }
@@ -64,12 +86,29 @@ impl Counters {
         self.answers[index].add(1);
     }
 
-    /// Under the HTTP status that means the same too, so that the alerts on 401 and 429 cover gRPC.
+    /// Counts a gRPC status, and also the HTTP status that means the same, so that the alerts on 401 and 429 cover gRPC.
     pub fn count_grpc_answer(&self, status: grpc::Status) {
         self.grpc_answers[usize::from(status.code())].add(1);
         self.count_answer(status.as_http());
     }
 
+    /// Counts a field that could not be read or kept, and warns the first time that each cause occurs.
+    pub fn count_unread_field(&self, route: &str, field: NamedField, cause: Unread) {
+        let is_first = self.unread_fields[field as usize][cause as usize].0.fetch_add(1, Relaxed) == 0;
+        let message = match cause {
+            // Many gateways make the key optional.
+            Unread::Missing if field == NamedField::IdempotencyKey => return,
+            Unread::Missing => "a write lacks the field that its route names: check the setting against a real request",
+            Unread::Unreadable => "a field is in a body that is over 1 MiB or has an unsupported Content-Encoding",
+            Unread::Document => "a field's value is an XML or JSON document, so it is not kept: name a field inside it",
+            Unread::CardNumber => "a field's value looks like a card number, so it is not kept",
+        };
+        if is_first {
+            tracing::warn!(route, field = FIELDS[field as usize], cause = UNREAD_CAUSES[cause as usize], "{message}");
+        }
+    }
+
+    /// Counts a call that has finished.
     pub fn count(&self, record: &CallRecord) {
         self.calls[record.outcome as usize].add(1);
         if let Some(code) = record.error {
@@ -86,9 +125,6 @@ impl Counters {
         }
         if record.attempts > 1 {
             self.retries.add((record.attempts - 1).into());
-        }
-        if record.is_unheard_write {
-            self.unheard_writes.add(1);
         }
         // Instant refusals would make an outage look like an improvement.
         if record.attempts > 0 {

@@ -12,7 +12,7 @@ mod throttle;
 pub mod trace;
 
 pub use access::AccessLog;
-pub use counters::{BUCKETS, Count, Counters, STATUSES};
+pub use counters::{BUCKETS, Count, Counters, FIELDS, NamedField, STATUSES, UNREAD_CAUSES, Unread};
 pub use events::Events;
 pub use record::CallRecord;
 pub use sink::dropped_lines;

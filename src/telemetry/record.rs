@@ -1,4 +1,5 @@
-//! All that may be told about a call. Of a request it has only ids, and what its route names as its reference and tenant.
+//! Everything that may be logged or counted about a call. The record has no field for a body, a path or a header: from a
+//! request it keeps only ids, and the reference and tenant that the route names.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,9 +15,9 @@ use crate::policy::code::{Code, Verdict};
 use crate::policy::grpc;
 use crate::policy::health::CallOutcome;
 
-/// Logged whatever the log level.
+/// Lines with this target are logged at every log level.
 pub const UNHEARD_TARGET: &str = "breakerd::unheard";
-/// What nginx logs where the caller left before there was a response.
+/// The access log shows this status, as nginx does, when the caller left before there was a response.
 const NO_RESPONSE: u16 = 499;
 const LONGEST_REQUEST_ID: usize = 64;
 
@@ -29,20 +30,18 @@ pub struct CallRecord {
     pub outcome: CallOutcome,
     pub attempts: u32,
     pub error: Option<Code>,
-    /// `None` for an answer that speaks for itself.
+    /// This is the `Breakerd-Delivery` that the caller was given. It is `None` for a response that speaks for itself.
     pub verdict: Option<Verdict>,
-    /// A write may have been made, and its caller doesn't know.
-    pub is_unheard_write: bool,
-    /// The journal lists it as such.
+    /// The call is a write that the journal lists as in doubt.
     pub is_in_doubt: bool,
     pub caller_left: bool,
-    /// Only shadow mode let it through.
+    /// The circuit would have refused the call, but the route is in shadow mode.
     pub would_block: bool,
-    /// Only shadow mode let it through at once.
+    /// The call would have waited on a silent gateway, but the route is in shadow mode.
     pub would_wait: bool,
-    /// On a silence.
+    /// The call waited this long, unsent, while the gateway was silent.
     pub waited: Option<Duration>,
-    /// How long a failing answer asked to be left alone.
+    /// This is the response's `Retry-After`.
     pub retry_after: Option<Duration>,
     pub trace_id: Option<TraceId>,
     pub upstream_request_id: Option<HeaderValue>,
@@ -88,7 +87,7 @@ pub struct Line<'a> {
 }
 
 impl CallRecord {
-    pub fn new(method: &Method, trace_id: Option<TraceId>, key: Option<KeyHash>) -> Self {
+    pub fn new(method: &Method, trace_id: Option<TraceId>) -> Self {
         let method = match *method {
             Method::GET => "GET",
             Method::HEAD => "HEAD",
@@ -109,7 +108,6 @@ impl CallRecord {
             attempts: 0,
             error: None,
             verdict: None,
-            is_unheard_write: false,
             is_in_doubt: false,
             caller_left: false,
             would_block: false,
@@ -118,12 +116,13 @@ impl CallRecord {
             retry_after: None,
             trace_id,
             upstream_request_id: None,
-            key,
+            key: None,
             reference: None,
             tenant: None,
         }
     }
 
+    /// Returns what the breaker needs to know about how the call ended.
     pub fn result(&self) -> CallResult {
         CallResult {
             outcome: self.outcome,
@@ -133,6 +132,7 @@ impl CallRecord {
         }
     }
 
+    /// Returns the gateway's id for the request, if it is safe to keep. A gateway may build it from what the caller sent.
     pub fn request_id(&self) -> Option<&str> {
         let id =
             self.upstream_request_id.as_ref()?.to_str().ok().filter(|id| crate::http::sensitive::find(id).is_none())?;

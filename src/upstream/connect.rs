@@ -1,75 +1,64 @@
-//! DNS, TCP and TLS. No byte of a request is written here, so every failure means that nothing was sent.
+//! Opens a connection: DNS, TCP and TLS. No byte of a request is written here, so every failure means that nothing was sent.
 
-use std::error::Error;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rustix::io::Errno;
 use rustls::ProtocolVersion;
 use tokio::time::timeout_at;
 use tokio_rustls::TlsConnector;
 
-use super::count::Counted;
-use super::link::Link;
-use super::metered::{Allowance, Metered};
+use super::count::OpenConnection;
+use super::error::{ConnectError, ConnectFailure};
+use super::http1::Http1Connection;
 use super::resolver::{Resolved, Resolver};
-use super::stream::{Stream, Transport};
-use super::{Version, http2, tcp};
+use super::socket::{Transport, UpstreamSocket};
+use super::{http2, tcp};
 use crate::config::UpstreamConfig;
 use crate::net::Tcp;
 use crate::policy::Moment;
+use crate::policy::memory::{BUSY_HTTP2_CONNECTION, GATEWAY_SIDE, HTTP2_CONNECTION};
 use crate::{clock, tls};
 
-/// The longest wait for a look-up when there are earlier addresses to use.
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(1);
-/// How long a connection is used if its address was older than `max_connection_age` to begin with.
+/// A DNS look-up is waited for this long at most, when there are earlier addresses to fall back on.
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
+/// A connection is used for this long if its address was already older than `max_connection_age`.
 const STALE_ADDRESS_AGE: Duration = Duration::from_secs(10);
-/// The most that waits, encrypted, for a gateway that isn't reading.
+/// At most this many encrypted bytes wait in memory for a gateway that isn't reading.
 const TLS_RECORD: usize = 16 << 10;
 
+/// The HTTP version that a call needs from its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ConnectFailure {
-    Dns,
-    Tcp,
-    Tunnel,
-    Tls,
-    /// It sent no settings, or something else in their place.
+pub enum Version {
+    Http1,
     Http2,
-    Timeout,
-    /// This machine is out of descriptors, local ports, threads or memory: no fault of the upstream's.
-    Resources,
-    /// There is no room within `max_memory`.
-    Memory,
+    /// The call gets an HTTP/2 connection of its own, because nginx ends a whole connection for one large header.
+    Http2Unshared,
+    /// Both versions are offered in the TLS handshake, and the gateway chooses.
+    Negotiated,
 }
 
-pub enum Connected {
-    Http1(Box<Link>),
-    Http2(http2::Connection),
-}
+impl Version {
+    pub fn is_http2(self) -> bool {
+        matches!(self, Self::Http2 | Self::Http2Unshared)
+    }
 
-pub struct ConnectError {
-    pub failure: ConnectFailure,
-    pub cause: Box<dyn Error + Send + Sync>,
-}
-
-impl ConnectFailure {
-    pub(super) fn because(self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> ConnectError {
-        let cause = cause.into();
-        let is_ours = crate::http::causes(&*cause).filter_map(|error| error.downcast_ref()).any(is_shortage);
-        ConnectError { failure: if is_ours { Self::Resources } else { self }, cause }
+    /// Returns the bytes that a new connection of this version reserves.
+    pub fn connection_memory(self) -> usize {
+        GATEWAY_SIDE + if self == Self::Http1 { 0 } else { HTTP2_CONNECTION + BUSY_HTTP2_CONNECTION }
     }
 }
 
-pub(super) fn is_shortage(error: &io::Error) -> bool {
-    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::NOBUFS | Errno::NOMEM))
+pub enum Connected {
+    Http1(Box<Http1Connection>),
+    Http2(http2::Http2Connection),
 }
 
 pub struct Connector {
-    /// For the egress proxy's name if there is one, since the proxy resolves the upstream's.
+    /// This resolves the egress proxy's name if there is one, because that proxy resolves the gateway's.
     resolver: Arc<Resolver>,
-    /// One for all of an upstream's connections, so that sessions resume.
+    /// All of an upstream's connections share this, so that TLS sessions resume.
     tls: Option<TlsConnector>,
 }
 
@@ -83,15 +72,14 @@ impl Connector {
         &self,
         config: &UpstreamConfig,
         version: Version,
-        counted: Counted,
+        counted: OpenConnection,
         deadline: Moment,
     ) -> Result<Connected, ConnectError> {
         let certificate_ends = client_certificate_ends(config)?;
         let resolved = self.resolve(config, deadline).await?;
         let (tcp, resolved_at) = open(config, resolved, deadline).await?;
-        let allowance = Allowance::unlimited();
-        let tcp = Metered { tcp, allowance: allowance.clone() };
-        let (mut is_tls13, mut is_http2) = (false, version.is_http2());
+        let mut is_tls13 = false;
+        let mut is_http2 = version.is_http2();
         let transport: Box<dyn Transport> = match self.tls.as_ref().zip(config.tls.as_ref()) {
             None => Box::new(tcp),
             Some((connector, tls)) => {
@@ -104,28 +92,33 @@ impl Connector {
                 Box::new(stream)
             }
         };
-        // Counted from the look-up, so that an earlier address doesn't put off a change in DNS.
+        // The age counts from the look-up, so that falling back on an old address doesn't put off a change in DNS.
         let address_ends = (resolved_at + config.max_connection_age).max(clock::uptime() + STALE_ADDRESS_AGE);
-        let retires = (clock::uptime() + config.max_connection_age).min(address_ends).min(certificate_ends);
+        let retires_at = (clock::uptime() + config.max_connection_age).min(address_ends).min(certificate_ends);
         if is_http2 {
-            let handshake = http2::Connection::over(Stream::http2(transport), retires, config.idle_timeout, counted);
+            let handshake = http2::Http2Connection::over(
+                UpstreamSocket::http2(transport),
+                retires_at,
+                config.idle_timeout,
+                counted,
+            );
             let connection = within(deadline, "timed out waiting for HTTP/2's settings", handshake).await?;
             return connection.map(Connected::Http2).map_err(|error| match error.kind() {
-                // rustls's alerts: under TLS 1.3, a client certificate is refused only now.
+                // This is a TLS alert. Under TLS 1.3, the gateway refuses a client certificate only now.
                 io::ErrorKind::InvalidData => ConnectFailure::Tls.because(error),
                 _ => ConnectFailure::Http2.because(format!("HTTP/2 did not start: {error}")),
             });
         }
-        let link = Link::over(Stream::http1(transport), allowance, config, counted).await;
-        let mut link = link.map_err(|error| ConnectFailure::Tcp.because(error))?;
-        link.may_be_in_handshake = is_tls13;
-        link.retires = retires;
-        Ok(Connected::Http1(link))
+        let connection = Http1Connection::over(UpstreamSocket::http1(transport), config, counted).await;
+        let mut connection = connection.map_err(|error| ConnectFailure::Tcp.because(error))?;
+        connection.may_be_in_handshake = is_tls13;
+        connection.retires_at = retires_at;
+        Ok(Connected::Http1(connection))
     }
 
     async fn resolve(&self, config: &UpstreamConfig, deadline: Moment) -> Result<Resolved, ConnectError> {
-        let patience = LOOKUP_PATIENCE.min(deadline.saturating_sub(clock::now()) / 3);
-        let resolving = self.resolver.resolve(&config.name, patience);
+        let timeout = LOOKUP_TIMEOUT.min(deadline.saturating_sub(clock::now()) / 3);
+        let resolving = self.resolver.resolve(&config.name, timeout);
         let resolved = within(deadline, "timed out resolving the name", resolving).await?;
         resolved.map_err(|error| match config.egress_proxy {
             _ if error.is_shortage() => ConnectFailure::Resources.because(error),
@@ -138,13 +131,13 @@ impl Connector {
 fn alpn(version: Version) -> Vec<Vec<u8>> {
     let names: &[&str] = match version {
         Version::Http1 => &["http/1.1"],
-        Version::Http2 | Version::Http2Alone => &["h2"],
-        Version::Either => &["h2", "http/1.1"],
+        Version::Http2 | Version::Http2Unshared => &["h2"],
+        Version::Negotiated => &["h2", "http/1.1"],
     };
     names.iter().map(|&name| name.into()).collect()
 }
 
-/// Also gives the uptime of the look-up whose address was used.
+/// Opens TCP, and also returns the uptime of the DNS look-up whose address it used.
 async fn open(
     config: &UpstreamConfig,
     Resolved { addresses, pending }: Resolved,
@@ -164,7 +157,9 @@ async fn open(
     Ok((within(deadline, stage, tcp::open(config, &newer.list)).await??, newer.as_of))
 }
 
-/// An uptime. Fails if the certificate is out of date now: under TLS 1.3 the gateway would say so only after a request is written.
+/// Returns the uptime at which the client certificate expires, or an error if it is out of date now.
+///
+/// We check this ourselves, because under TLS 1.3 the gateway would say so only after a request had been written.
 fn client_certificate_ends(config: &UpstreamConfig) -> Result<Duration, ConnectError> {
     let Some(identity) = config.tls.as_ref().and_then(|tls| tls.identity.as_ref()) else { return Ok(Duration::MAX) };
     let now = Timestamp::now();

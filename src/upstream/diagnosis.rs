@@ -1,4 +1,4 @@
-//! Puts a TLS failure in words. An alert gives only a number, so most of these are the likely cause and no more.
+//! Explains a TLS failure for the log. A TLS alert carries only a number, so most explanations are the likely cause.
 
 use std::error::Error;
 use std::io;
@@ -6,6 +6,8 @@ use std::io;
 use jiff::Timestamp;
 use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription, CertificateError, InvalidMessage, PeerIncompatible, PeerMisbehaved};
+
+use super::error::io_errors;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stage {
@@ -21,7 +23,7 @@ const RENEGOTIATION: &str = "the gateway asked to renegotiate TLS, usually to ge
                              and breakerd can't: use an address that asks for it in the first handshake";
 
 pub fn likely_cause(error: &(dyn Error + 'static), stage: Stage) -> Option<String> {
-    let io = crate::http::causes(error).find_map(|error| error.downcast_ref::<io::Error>())?;
+    let io = io_errors(error).next()?;
     // An `io::Error` leaves the error that it wraps out of its sources.
     let Some(tls) = io.get_ref().and_then(|inner| inner.downcast_ref::<rustls::Error>()) else {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};

@@ -1,4 +1,4 @@
-//! Idle HTTP/1.1 connections and all HTTP/2 ones, kept only for as long as the upstream can be trusted to keep them too.
+//! An upstream's idle HTTP/1.1 connections and all its HTTP/2 ones. Each is kept only while the gateway should keep it too.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
@@ -6,99 +6,107 @@ use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Link, http2};
+use super::http1::Http1Connection;
+use super::http2;
 use crate::clock;
 use crate::policy::Moment;
 
-/// Only for tidiness: a connection is checked again when it is taken.
+/// Expired connections are closed this often. That only frees them sooner: each is checked again when it is taken.
 const SWEEP_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Pool {
-    /// One for each worker, since a socket belongs to the runtime that opened it.
-    stacks: Box<[Stack]>,
+    /// Each worker has its own connections, because a socket belongs to the runtime that opened it.
+    workers: Box<[WorkerPool]>,
 }
 
 #[derive(Default)]
-struct Stack {
+struct WorkerPool {
     idle: Mutex<Vec<Idle>>,
-    http2: Mutex<http2::Pool>,
+    http2: Mutex<http2::Http2Pool>,
     swept: AtomicBool,
 }
 
 struct Idle {
-    link: Box<Link>,
+    connection: Box<Http1Connection>,
     since: Moment,
-    /// The same by the gateway's clock, which goes on through breakerd's pauses.
+    /// This is `since` as an uptime. It counts breakerd's own pauses too, as the gateway's idle timer does.
     since_uptime: Duration,
 }
 
-/// A connection that one attempt has to itself. Dropped, it is closed.
+/// A connection that one attempt has to itself. Dropping the lease closes the connection.
 pub struct Http1Lease {
-    pub link: Box<Link>,
+    pub connection: Box<Http1Connection>,
     pool: Arc<Pool>,
     worker: usize,
 }
 
 impl Http1Lease {
-    /// For a connection with no exchange under way. Call it on the worker that took the lease.
+    /// Returns the connection to the pool. It must have no request under way, and this must run on the same worker.
     pub fn release(self) {
-        self.pool.put(self.worker, self.link);
+        self.pool.put(self.worker, self.connection);
     }
 }
 
 impl Idle {
-    /// One that the upstream has closed may pass, and then hands its request back.
+    /// Returns whether the connection may be reused. One that the gateway just closed may pass, and hands its request back.
     fn is_good(&self, uptime: Duration) -> bool {
-        uptime < self.link.retires.min(self.since_uptime + self.link.idle_timeout) && self.link.is_idle()
+        uptime < self.connection.retires_at.min(self.since_uptime + self.connection.idle_timeout)
+            && self.connection.is_idle()
     }
 }
 
 impl Pool {
     pub fn new(workers: usize) -> Self {
-        Self { stacks: (0..workers).map(|_| Stack::default()).collect() }
+        Self { workers: (0..workers).map(|_| WorkerPool::default()).collect() }
     }
 
-    /// The most recently used connection: it is the least likely to be closing as it is written to.
+    /// Takes the most recently used connection, which is the least likely to be closing as we write to it.
     pub fn lease(self: &Arc<Self>, worker: usize) -> Option<Http1Lease> {
-        let (mut idle, uptime) = (self.stacks[worker].idle.lock(), clock::uptime());
-        let link = std::iter::from_fn(|| idle.pop()).find_map(|idle| idle.is_good(uptime).then_some(idle.link))?;
-        Some(self.adopt(worker, link))
+        let uptime = clock::uptime();
+        let mut idle = self.workers[worker].idle.lock();
+        let connection =
+            std::iter::from_fn(|| idle.pop()).find_map(|idle| idle.is_good(uptime).then_some(idle.connection))?;
+        Some(self.adopt(worker, connection))
     }
 
-    pub fn adopt(self: &Arc<Self>, worker: usize, link: Box<Link>) -> Http1Lease {
-        Http1Lease { link, pool: self.clone(), worker }
+    pub fn adopt(self: &Arc<Self>, worker: usize, connection: Box<Http1Connection>) -> Http1Lease {
+        Http1Lease { connection, pool: self.clone(), worker }
     }
 
-    fn put(self: &Arc<Self>, worker: usize, mut link: Box<Link>) {
+    fn put(self: &Arc<Self>, worker: usize, mut connection: Box<Http1Connection>) {
         let clock::Reading { now: since, uptime: since_uptime } = clock::read();
-        if since_uptime < link.retires && (link.is_idle() || link.is_usable()) {
-            self.stacks[worker].idle.lock().push(Idle { link, since, since_uptime });
+        if since_uptime < connection.retires_at && (connection.is_idle() || connection.is_usable()) {
+            self.workers[worker].idle.lock().push(Idle { connection, since, since_uptime });
             self.keep_swept(worker);
         }
     }
 
-    pub(super) fn http2(&self, worker: usize) -> MutexGuard<'_, http2::Pool> {
-        self.stacks[worker].http2.lock()
+    pub(super) fn http2(&self, worker: usize) -> MutexGuard<'_, http2::Http2Pool> {
+        self.workers[worker].http2.lock()
     }
 
-    pub(super) fn adopt_http2(self: &Arc<Self>, worker: usize, connection: http2::Connection) -> http2::Lease {
+    pub(super) fn adopt_http2(
+        self: &Arc<Self>,
+        worker: usize,
+        connection: http2::Http2Connection,
+    ) -> http2::StreamLease {
         self.keep_swept(worker);
         self.http2(worker).adopt(connection)
     }
 
     fn keep_swept(self: &Arc<Self>, worker: usize) {
-        let swept = &self.stacks[worker].swept;
+        let swept = &self.workers[worker].swept;
         if !swept.load(Relaxed) {
             swept.store(true, Relaxed);
             tokio::spawn(sweep_until_empty(Arc::downgrade(self), worker));
         }
     }
 
-    /// What broke one connection without a word has likely broken those that have not been heard from since.
+    /// Drops the connections that have been silent since `moment`. Whatever silently broke one has likely broken them all.
     pub fn drop_idle_since(&self, moment: Moment) {
-        for stack in &self.stacks {
-            stack.idle.lock().retain(|idle| idle.since > moment);
-            stack.http2.lock().retire_silent_since(moment);
+        for own in &self.workers {
+            own.idle.lock().retain(|idle| idle.since > moment);
+            own.http2.lock().retire_silent_since(moment);
         }
     }
 
@@ -106,9 +114,9 @@ impl Pool {
         self.drop_idle_since(Moment::MAX);
     }
 
-    /// Frees a descriptor, if it can.
+    /// Closes one idle connection to free its descriptor and memory. Returns whether there was one.
     pub fn drop_one(&self) -> bool {
-        self.stacks.iter().any(|stack| stack.idle.lock().pop().is_some() || stack.http2.lock().drop_one())
+        self.workers.iter().any(|own| own.idle.lock().pop().is_some() || own.http2.lock().drop_one())
     }
 }
 
@@ -116,13 +124,14 @@ async fn sweep_until_empty(pool: Weak<Pool>, worker: usize) {
     loop {
         tokio::time::sleep(SWEEP_EVERY).await;
         let Some(pool) = pool.upgrade() else { return };
-        let (stack, uptime) = (&pool.stacks[worker], clock::uptime());
-        let mut idle = stack.idle.lock();
-        idle.retain_mut(|idle| idle.link.is_usable() && idle.is_good(uptime));
-        let mut http2 = stack.http2.lock();
+        let own = &pool.workers[worker];
+        let uptime = clock::uptime();
+        let mut idle = own.idle.lock();
+        idle.retain_mut(|idle| idle.connection.is_usable() && idle.is_good(uptime));
+        let mut http2 = own.http2.lock();
         http2.sweep(uptime);
         if idle.is_empty() && http2.is_empty() {
-            return stack.swept.store(false, Relaxed);
+            return own.swept.store(false, Relaxed);
         }
     }
 }

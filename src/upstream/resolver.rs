@@ -10,21 +10,21 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout_at;
 
-use super::connect::is_shortage;
+use super::error::is_shortage;
 use crate::clock;
 use crate::policy::Moment;
 
-/// So that what is known of a name outlasts a reload, which makes an upstream anew.
+/// Resolvers are shared through this list, so that a name's last addresses outlast a reload of its upstream.
 static RESOLVERS: Mutex<Vec<Weak<Resolver>>> = Mutex::new(Vec::new());
 
-/// For one name. It has one look-up in flight at most, on a thread of its own, so a name that hangs holds up no other.
+/// Resolves one host name. It runs at most one look-up, on its own thread, so a name that hangs holds up no other.
 pub struct Resolver {
     host: String,
-    state: Mutex<State>,
+    state: Mutex<ResolverState>,
 }
 
 #[derive(Default)]
-struct State {
+struct ResolverState {
     in_flight: Option<Lookup>,
     last_found: Option<Addresses>,
     is_falling_back: bool,
@@ -32,19 +32,19 @@ struct State {
 
 #[derive(Clone)]
 pub struct Addresses {
-    /// With port 0.
+    /// Each address has port 0, because the connector adds the URL's port.
     pub list: Vec<SocketAddr>,
-    /// The uptime at which the look-up that found them began.
+    /// The look-up that found these addresses began at this uptime.
     pub as_of: Duration,
 }
 
 pub struct Resolved {
     pub addresses: Addresses,
-    /// The look-up that was too slow to wait for, if these addresses are an earlier one's.
+    /// If the addresses come from an earlier look-up, this is the new one, which was too slow to wait for.
     pub pending: Option<Lookup>,
 }
 
-/// It runs on when those who wait for it give up.
+/// A look-up in flight. It keeps running when the calls that wait for it give up.
 #[derive(Clone)]
 pub struct Lookup {
     began: Moment,
@@ -53,15 +53,15 @@ pub struct Lookup {
 
 #[derive(Clone, Debug)]
 pub struct LookupError {
-    kind: ErrorKind,
+    kind: LookupFailure,
     cause: Arc<io::Error>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ErrorKind {
+enum LookupFailure {
     NoSuchName,
     NoAnswer,
-    /// Of descriptors, memory or threads, on this machine.
+    /// This machine is out of descriptors, memory or threads.
     Shortage,
 }
 
@@ -78,7 +78,7 @@ impl Resolver {
 
     /// Looks the name up anew. If that fails, or takes longer than `patience`, the last addresses found will do.
     /// The log names the `upstream` that asks, since a host may come from a secret variable.
-    pub async fn resolve(self: &Arc<Self>, upstream: &str, patience: Duration) -> Result<Resolved, LookupError> {
+    pub async fn resolve(self: &Arc<Self>, upstream: &str, timeout: Duration) -> Result<Resolved, LookupError> {
         if let Ok(ip) = self.host.parse::<IpAddr>() {
             return Ok(Resolved {
                 addresses: Addresses { list: vec![(ip, 0).into()], as_of: clock::uptime() },
@@ -86,7 +86,7 @@ impl Resolver {
             });
         }
         let result = match self.lookup() {
-            Ok(mut lookup) => match timeout_at(clock::instant(lookup.began + patience), lookup.result()).await {
+            Ok(mut lookup) => match timeout_at(clock::instant(lookup.began + timeout), lookup.result()).await {
                 Ok(result) => result,
                 Err(_) => match self.fall_back(upstream, &"the look-up is slow") {
                     Some(addresses) => return Ok(Resolved { addresses, pending: Some(lookup) }),
@@ -111,19 +111,21 @@ impl Resolver {
         Some(addresses)
     }
 
-    /// The look-up in flight, or else a new one.
+    /// Returns the look-up in flight, or starts one.
     fn lookup(self: &Arc<Self>) -> Result<Lookup, LookupError> {
         let mut state = self.state.lock();
         if let Some(lookup) = &state.in_flight {
             return Ok(lookup.clone());
         }
-        let (resolver, began, (sender, result)) = (self.clone(), clock::read(), watch::channel(None));
+        let resolver = self.clone();
+        let began = clock::read();
+        let (sender, result) = watch::channel(None);
         let thread = std::thread::Builder::new().name("resolver".to_owned()).spawn(move || {
             let result = ask_system(&resolver.host).map(|list| Addresses { list, as_of: began.uptime });
             resolver.finish(&result);
             sender.send_replace(Some(result));
         });
-        thread.map_err(|cause| LookupError::new(ErrorKind::Shortage, cause))?;
+        thread.map_err(|cause| LookupError::new(LookupFailure::Shortage, cause))?;
         Ok(state.in_flight.insert(Lookup { began: began.now, result }).clone())
     }
 
@@ -133,7 +135,7 @@ impl Resolver {
         match result {
             Ok(addresses) => state.last_found = Some(addresses.clone()),
             // The name was withdrawn, and its addresses may be someone else's by now.
-            Err(error) if error.kind == ErrorKind::NoSuchName => state.last_found = None,
+            Err(error) if error.kind == LookupFailure::NoSuchName => state.last_found = None,
             Err(_) => {}
         }
     }
@@ -142,17 +144,17 @@ impl Resolver {
 impl Lookup {
     pub async fn result(&mut self) -> Result<Addresses, LookupError> {
         let result = self.result.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
-        result.unwrap_or_else(|| Err(LookupError::new(ErrorKind::NoAnswer, io::ErrorKind::Interrupted.into())))
+        result.unwrap_or_else(|| Err(LookupError::new(LookupFailure::NoAnswer, io::ErrorKind::Interrupted.into())))
     }
 }
 
 impl LookupError {
-    fn new(kind: ErrorKind, cause: io::Error) -> Self {
+    fn new(kind: LookupFailure, cause: io::Error) -> Self {
         Self { kind, cause: Arc::new(cause) }
     }
 
     pub fn is_shortage(&self) -> bool {
-        self.kind == ErrorKind::Shortage
+        self.kind == LookupFailure::Shortage
     }
 }
 
@@ -164,7 +166,7 @@ impl std::fmt::Display for LookupError {
 
 impl std::error::Error for LookupError {}
 
-/// The standard library's look-up doesn't tell a name that is gone from a name server that is.
+/// Calls `getaddrinfo`. The standard library's wrapper can't tell a name that is gone from a name server that is down.
 fn ask_system(host: &str) -> Result<Vec<SocketAddr>, LookupError> {
     let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
     let error = match dns_lookup::getaddrinfo(Some(host), None, Some(hints)) {
@@ -174,9 +176,9 @@ fn ask_system(host: &str) -> Result<Vec<SocketAddr>, LookupError> {
     // glibc says "no such name" when it can't open its own files. The thread is new, so errno is from this look-up.
     let errno = io::Error::last_os_error();
     Err(match error.kind() {
-        _ if is_shortage(&errno) => LookupError::new(ErrorKind::Shortage, errno),
-        LookupErrorKind::Memory => LookupError::new(ErrorKind::Shortage, error.into()),
-        LookupErrorKind::NoName | LookupErrorKind::NoData => LookupError::new(ErrorKind::NoSuchName, error.into()),
-        _ => LookupError::new(ErrorKind::NoAnswer, error.into()),
+        _ if is_shortage(&errno) => LookupError::new(LookupFailure::Shortage, errno),
+        LookupErrorKind::Memory => LookupError::new(LookupFailure::Shortage, error.into()),
+        LookupErrorKind::NoName | LookupErrorKind::NoData => LookupError::new(LookupFailure::NoSuchName, error.into()),
+        _ => LookupError::new(LookupFailure::NoAnswer, error.into()),
     })
 }

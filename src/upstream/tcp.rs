@@ -11,9 +11,9 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::dns::Name;
 use tower_service::Service;
 
-use super::{ConnectError, ConnectFailure, tunnel};
+use super::error::{ConnectError, ConnectFailure, io_errors};
+use super::tunnel;
 use crate::config::UpstreamConfig;
-use crate::http::causes;
 use crate::net::Tcp;
 
 pub async fn open(config: &UpstreamConfig, addresses: &[SocketAddr]) -> Result<Tcp, ConnectError> {
@@ -26,17 +26,17 @@ pub async fn open(config: &UpstreamConfig, addresses: &[SocketAddr]) -> Result<T
     if reachable.is_empty() {
         return Err(error);
     }
-    open_any(config, reachable).await.map_err(|error| match lacks_local_address(&error) {
-        true => ConnectError { failure: ConnectFailure::Resources, ..error },
-        false => error,
-    })
+    match open_any(config, reachable).await {
+        Err(error) if lacks_local_address(&error) => Err(ConnectError { failure: ConnectFailure::Resources, ..error }),
+        opened => opened,
+    }
 }
 
 async fn open_any(config: &UpstreamConfig, addresses: Vec<SocketAddr>) -> Result<Tcp, ConnectError> {
-    let mut tcp = HttpConnector::new_with_resolver(Known(addresses));
+    let mut tcp = HttpConnector::new_with_resolver(ResolvedAlready(addresses));
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
-    // Finds a peer that died silently within half a minute, and keeps a NAT from forgetting a waiting call.
+    // Keepalive finds a peer that died silently within half a minute, and keeps a NAT from forgetting a waiting call.
     tcp.set_keepalive(Some(Duration::from_secs(15)));
     tcp.set_keepalive_interval(Some(Duration::from_secs(5)));
     tcp.set_keepalive_retries(Some(3));
@@ -55,22 +55,22 @@ async fn open_any(config: &UpstreamConfig, addresses: Vec<SocketAddr>) -> Result
 }
 
 fn lacks_local_address(error: &ConnectError) -> bool {
-    let mut errors = causes(&*error.cause).filter_map(|error| error.downcast_ref::<io::Error>());
-    errors.any(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
+    io_errors(&*error.cause).any(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
-/// Connecting a UDP socket picks a source address, takes no TCP port, and sends nothing.
+/// Returns whether this machine has an address from which to reach `address`. Connecting a UDP socket finds that out
+/// without taking a TCP port or sending anything.
 fn has_source_address(address: &SocketAddr) -> bool {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let connected = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect((address.ip(), 1)));
     !connected.is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
 }
 
-/// Hands the addresses to hyper-util, which asks for a resolver.
+/// hyper-util's connector needs a resolver, so this one returns addresses that were looked up already.
 #[derive(Clone)]
-struct Known(Vec<SocketAddr>);
+struct ResolvedAlready(Vec<SocketAddr>);
 
-impl Service<Name> for Known {
+impl Service<Name> for ResolvedAlready {
     type Response = std::vec::IntoIter<SocketAddr>;
     type Error = Infallible;
     type Future = Ready<Result<Self::Response, Infallible>>;

@@ -1,4 +1,4 @@
-//! A tunnel through an egress proxy.
+//! Opens a `CONNECT` tunnel through an egress proxy.
 
 use std::io;
 use std::pin::Pin;
@@ -12,15 +12,15 @@ use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tower_service::Service;
 
-use super::{ConnectError, ConnectFailure};
+use super::error::{ConnectError, ConnectFailure};
 use crate::config::EgressProxy;
 
 type Halves = TokioIo<Join<ByteByByte, OwnedWriteHalf>>;
 
-/// `stream` leads to the proxy.
+/// Asks the egress proxy at the other end of `stream` for a tunnel to `origin`.
 pub async fn open(stream: TcpStream, proxy: &EgressProxy, origin: Uri) -> Result<TcpStream, ConnectError> {
     let (reader, writer) = stream.into_split();
-    let connected = Connected(Some(TokioIo::new(tokio::io::join(ByteByByte(reader), writer))));
+    let connected = OpenAlready(Some(TokioIo::new(tokio::io::join(ByteByByte(reader), writer))));
     let tunnel = Tunnel::new(proxy.url.origin.clone(), connected);
     let mut tunnel = proxy.authorization.iter().cloned().fold(tunnel, Tunnel::with_auth);
     let opened = tunnel.call(origin).await.map_err(|error| ConnectFailure::Tunnel.because(error))?;
@@ -28,7 +28,8 @@ pub async fn open(stream: TcpStream, proxy: &EgressProxy, origin: Uri) -> Result
     reader.reunite(writer).map_err(|error| ConnectFailure::Tunnel.because(error))
 }
 
-/// hyper-util throws away whatever it reads past the proxy's answer, and an HTTP/2 gateway speaks first.
+/// This reader takes one byte at a time. hyper-util throws away whatever it reads past the proxy's response, and that
+/// would lose the settings that an HTTP/2 gateway sends first.
 struct ByteByByte(OwnedReadHalf);
 
 impl AsyncRead for ByteByByte {
@@ -41,10 +42,10 @@ impl AsyncRead for ByteByByte {
     }
 }
 
-/// Hands the connection to hyper-util, which asks for a connector.
-struct Connected(Option<Halves>);
+/// hyper-util's tunnel needs a connector, so this one returns a connection that is open already.
+struct OpenAlready(Option<Halves>);
 
-impl Service<Uri> for Connected {
+impl Service<Uri> for OpenAlready {
     type Response = Halves;
     type Error = io::Error;
     type Future = std::future::Ready<io::Result<Halves>>;

@@ -32,6 +32,7 @@ mod limits;
 mod logs;
 mod memory;
 mod network;
+mod outcomes;
 mod pauses;
 mod pool;
 mod pool_hygiene;

@@ -1,7 +1,4 @@
-//! `max_memory`, and what a waiting call gives up to stay small. `bench/run limit` holds the real figure to it.
-
-use std::thread::sleep;
-use std::time::Duration;
+//! `max_memory`. `bench/run limit` holds the real figure to it.
 
 use crate::support::*;
 
@@ -55,30 +52,41 @@ fn near_it_new_calls_are_refused_and_none_in_flight_is_lost() {
 }
 
 #[test]
-fn a_large_answer_waits_for_room_past_its_timeout_and_blames_nobody() {
-    let (gateway, sidecar) = start("[routes.brief]\npath = '/brief'\ntimeout = '5s'");
+fn a_large_answer_that_does_not_fit_streams_at_once_and_blames_nobody() {
+    let rule = "answers = [{ field = { json = '/result' }, equals = 'Error', counts_as = 'failure' }]";
+    let (gateway, sidecar) = start(&format!(
+        "[routes.brief]
+path = '/brief'
+{rule}"
+    ));
     let [starts, ends, answers] = [(); 3].map(|()| Gate::default());
     let half = noise(30_000);
-    gateway.always(Reply::head(200, &["Content-Length: 60000"]).send(&half).after(&starts).wait(&ends).send(&half));
+    let stalls = |gate| Reply::head(200, &["Content-Length: 60000"]).send(&half).after(gate).wait(&ends).send(&half);
+    gateway.always(stalls(&starts));
     let mut others = begin(&sidecar, &gateway, 250);
     let padding = format!("X-Padding: {}", "x".repeat(30_000));
-    gateway.in_turn([Reply::new(201, &[], &half).after(&answers), Reply::new(201, &[&padding], "ok").after(&answers)]);
+    gateway.in_turn([stalls(&answers), Reply::new(201, &[&padding], "ok").after(&answers)]);
     let mut large = sidecar.begin(charge("/brief", &[]));
     gateway.wait_for_requests(251);
     let mut large_head = sidecar.begin(charge("/brief", &[]));
     gateway.wait_for_requests(252);
 
     starts.open();
-    wait_until("the others to take the memory", || sidecar.metric(USED) > 45.5 * MIB);
+    let mut others: Vec<_> = others.iter_mut().map(|other| (other.head(), other)).collect();
+    assert!(sidecar.metric(USED) > 45.5 * MIB);
     answers.open();
-    sleep(Duration::from_millis(5500));
-    assert_eq!(sidecar.metric("breakerd_calls_in_flight{route=\"brief\"}"), 2.0);
-    assert_error(&sidecar.post("/"), "overloaded", Some("gateway"));
+    // With memory, the rule would have this answer held until it was whole.
+    let mut streamed = large.head();
+    large.read_body(&mut streamed, half.len());
+    assert_eq!(large_head.answer().text(), "ok");
 
     ends.open();
-    assert!(large.answer().body == half);
-    assert_eq!(large_head.answer().text(), "ok");
-    others.iter_mut().for_each(|other| assert_eq!(other.answer().body.len(), 60_000));
+    large.read_body(&mut streamed, usize::MAX);
+    assert!(streamed.whole && streamed.body == half.repeat(2));
+    for (answer, other) in &mut others {
+        other.read_body(answer, usize::MAX);
+        assert_eq!(answer.body.len(), 60_000);
+    }
     wait_until("both to count as successes", || sidecar.counts("brief") == [2, 0, 0, 0]);
 }
 

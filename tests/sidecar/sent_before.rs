@@ -71,14 +71,17 @@ fn it_takes_the_place_of_connect_failed_across_reloads_and_routes() {
 }
 
 #[test]
-fn it_blocks_nothing_and_leaves_other_errors_alone() {
+fn it_blocks_nothing_and_leaves_other_errors_their_codes() {
     let gateway = Gateway::http();
     let sidecar = Sidecar::start(&gateway.url(), "[defaults]\nmax_request_body = '1KiB'");
     for _ in 0..3 {
         assert_eq!(sidecar.call(charge("/", KEY)).status(), 200);
     }
     assert_eq!(gateway.requests().len(), 3);
-    assert_error(&sidecar.call(request("POST /", KEY, noise(2000))), "body_too_large", Some("gateway"));
+    let refusal = sidecar.call(request("POST /", KEY, noise(2000)));
+    let headers = ["breakerd-error", "breakerd-delivery"].map(|name| refusal.header(name));
+    assert_eq!(headers, [Some("body_too_large"), Some("unknown")]);
+    assert_error(&sidecar.call(request("POST /", FRESH, noise(2000))), "body_too_large", Some("gateway"));
 }
 
 #[test]

@@ -1,50 +1,55 @@
-//! The body of a refused request, which stands between the connection and its next request.
+//! Gets rid of a refused request's body, which stands between the connection and its next request.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::task::Poll;
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::BodyExt;
-use hyper::body::Body;
 
-use super::session::Session;
-use crate::call::{Inbound, Upload};
+use crate::call::RequestBody;
 
-/// Up to this size, throwing a body away costs less than a new connection.
+/// Up to this size, reading a body and throwing it away costs less than a new connection.
 const SMALL: u64 = 256 << 10;
 const DISCARD_WITHIN: Duration = Duration::from_secs(10);
 
-/// Says whether the body is gone.
-pub type Discarding = Pin<Box<dyn Future<Output = bool> + Send>>;
+/// What has become of the part of a request's body that its call did not read.
+#[derive(Default)]
+pub enum Leftover {
+    #[default]
+    Gone,
+    /// This future is reading it, and returns whether it reached the end.
+    Discarding(Pin<Box<dyn Future<Output = bool> + Send>>),
+    /// It stays unread, so the connection must close after the response.
+    Unread,
+}
 
-impl Session<'_> {
-    /// Gets rid of what is unread without delaying the refusal, or has the connection closed after it.
-    pub fn discard(&mut self, mut upload: Upload) {
-        if upload.is_whole || upload.body.is_end_stream() {
-            return;
+impl Leftover {
+    /// Starts to discard what is left of `body`, without delaying the response.
+    pub fn of(mut body: RequestBody, expects_continue: bool) -> Self {
+        if body.has_ended() {
+            return Self::Gone;
         }
-        // hyper would send the `100 Continue` when the body is first polled.
-        if upload.was_asked_for || self.expects_continue || upload.body.size_hint().lower() > SMALL {
-            self.has_input_unread = true;
-            return;
+        // Polling the body would make hyper send `100 Continue`, and so invite the upload that was refused.
+        if body.was_polled || expects_continue || body.length().is_some_and(|length| length > SMALL) {
+            return Self::Unread;
         }
-        match upload.arrived() {
-            Poll::Ready(None) => {}
-            Poll::Ready(Some(Err(_))) => self.has_input_unread = true,
-            _ if upload.body.is_end_stream() => {}
+        match body.arrived() {
+            Poll::Ready(None) => Self::Gone,
+            Poll::Ready(Some(Err(_))) => Self::Unread,
+            _ if body.has_ended() => Self::Gone,
             _ => {
-                let discarded = tokio::time::timeout(DISCARD_WITHIN, discard_small(upload.body));
-                self.discarding = Some(Box::pin(async { discarded.await == Ok(true) }));
+                let discarded = tokio::time::timeout(DISCARD_WITHIN, discard_small(body));
+                Self::Discarding(Box::pin(async { discarded.await == Ok(true) }))
             }
         }
     }
 }
 
-async fn discard_small(mut body: Inbound) -> bool {
+async fn discard_small(mut body: RequestBody) -> bool {
     let mut discarded = 0;
     while discarded <= SMALL {
-        match body.frame().await {
+        match poll_fn(|context| body.poll_frame(context)).await {
             Some(Ok(frame)) => discarded += frame.data_ref().map_or(0, Bytes::len) as u64,
             Some(Err(_)) => break,
             None => return true,

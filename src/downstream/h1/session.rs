@@ -1,200 +1,181 @@
-//! A stretch of a connection's life in hyper's hands: from some input until it is quiet again, or over.
+//! The state of a session, which lasts while hyper has the connection. It starts each call and keeps it running.
 
-use std::future::poll_fn;
+use std::io;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::task::{Context, Poll, Waker, ready};
 
-use bytes::Bytes;
-use hyper::StatusCode;
-use hyper::server::conn::http1::{self, Builder};
-use hyper_util::rt::TokioIo;
-use parking_lot::{Mutex, MutexGuard};
-use tokio::time::{Instant, sleep_until};
+use hyper::body::Incoming;
+use hyper::header::{CONNECTION, EXPECT, HeaderValue};
+use hyper::{Request, Response, StatusCode, Version};
+use parking_lot::Mutex;
+use tokio::io::Interest;
 
-use super::Connection;
-use super::discard::Discarding;
-use super::service::{Calls, Progress};
-use super::socket::Socket;
-use crate::call::{Signal, Signals};
-use crate::clock;
-use crate::downstream::{LARGEST_HEAD, UNREAD_FOR, h2};
+use super::body::{Http1Body, Unflushed};
+use super::connection::Http1Caller;
+use super::discard::Leftover;
+use crate::call::{self, RequestBody, ResponseBody, Signal, Signals};
+use crate::memory::{self, Reservation};
+use crate::policy::memory::LARGE_HEAD;
 
-/// The most that hyper keeps of a head, or queues of a response.
-const BUFFER: usize = LARGEST_HEAD + (8 << 10);
-/// How often a busy connection is looked at. One timer serves all its calls.
-pub const TICK: Duration = Duration::from_millis(250);
-const MOST_BLOCKED_TICKS: u32 = (UNREAD_FOR.as_millis() / TICK.as_millis()) as u32;
+/// At most about this many bytes of the next request are read while one is being served.
+const READ_AHEAD: usize = 4096;
 
-pub enum End {
-    /// With the start of the next request, if some of it has come.
-    Quiet {
-        next_request: Bytes,
-        has_served: bool,
-    },
-    Closed {
-        has_input_unread: bool,
-    },
-    /// With the status that the caller is still to be given.
-    Unparsable(Option<StatusCode>),
-    /// With what has been read of it.
-    Http2(Bytes),
-    Broken,
-}
-
-/// What hyper's socket, its service and the loop around it share. They take turns on one task, so nobody waits for the lock.
+/// What hyper's socket, hyper's service and the loop around hyper share. All three take turns on one task, so none of
+/// them ever waits for the lock around this.
 pub struct Session<'a> {
-    pub connection: &'a mut Connection,
-    /// Read from the stream and not yet by hyper.
-    pub unread: Bytes,
-    /// Of a head that is not yet whole.
+    pub connection: &'a mut Http1Caller,
+    /// This many bytes of the next request's head have been read.
     pub head_bytes: usize,
-    /// Of the latest call.
-    pub call: Option<Arc<Signals>>,
-    pub progress: Progress,
-    pub expects_continue: bool,
-    /// If hyper is to be dropped while the call waits: what the next is given in place of its request.
-    pub stand_in: Option<Bytes>,
-    /// The session ends with the response, and doesn't wait for a further request.
-    pub is_frugal: bool,
-    /// From a request's head until the last byte of its response has been written.
+    /// These are the signals of the latest call.
+    pub signals: Option<Arc<Signals>>,
+    call: CallState,
+    expects_continue: bool,
+    pub unflushed: Arc<Mutex<Unflushed>>,
+    /// This is true from a request's head until the last byte of its response has been written.
     pub owes_response: bool,
-    /// The status of hyper's own refusal, which is kept from the wire.
+    /// hyper tried to refuse a request with this status. We withhold that response, and write a full error instead.
     pub unparsable: Option<StatusCode>,
-    pub discarding: Option<Discarding>,
-    pub has_input_unread: bool,
-    /// The next response is the last.
+    pub leftover: Leftover,
+    /// The connection must close after the next response.
     pub is_retired: bool,
-    /// Zero while writes go through. A blocked write makes it one, and the ticks count on from there.
+    /// This counts the ticks for which a write has been blocked, starting from one. It is zero while writes go through.
     pub blocked_ticks: u32,
     pub was_active_this_tick: bool,
 }
 
-impl Session<'_> {
-    pub fn active_call(&self) -> Option<&Signals> {
-        self.call.as_deref().filter(|call| !call.has(Signal::Finished))
+/// The session owns the call's future, where hyper would drop it, so that a call can outlive its caller.
+#[derive(Default)]
+enum CallState {
+    #[default]
+    None,
+    Running(Pin<Box<dyn Future<Output = (Response<ResponseBody>, RequestBody)> + Send>>),
+    Responded(Response<ResponseBody>, RequestBody),
+}
+
+impl<'a> Session<'a> {
+    pub fn new(connection: &'a mut Http1Caller) -> Self {
+        Self {
+            connection,
+            head_bytes: 0,
+            signals: None,
+            call: CallState::None,
+            expects_continue: false,
+            unflushed: Arc::default(),
+            owes_response: false,
+            unparsable: None,
+            leftover: Leftover::Gone,
+            is_retired: false,
+            blocked_ticks: 0,
+            was_active_this_tick: false,
+        }
     }
 
-    fn has_caller_left(&self) -> bool {
-        self.call.as_ref().is_some_and(|call| call.has(Signal::CallerLeft))
+    pub fn begin_call(&mut self, request: Request<Incoming>) {
+        let caller = self.connection.permit.caller();
+        let (head, body) = request.into_parts();
+        self.signals = Some(caller.signals.clone());
+        self.owes_response = true;
+        self.head_bytes = 0;
+        self.was_active_this_tick = true;
+        self.expects_continue = head.headers.contains_key(EXPECT);
+        // HTTP/1.0 has no chunks, so only a reset can tell the caller that a response was cut off.
+        if head.version == Version::HTTP_10 && !self.connection.resets_on_close {
+            self.connection.resets_on_close = self.connection.socket.tcp.0.set_zero_linger().is_ok();
+        }
+        self.call = CallState::Running(Box::pin(call::serve(caller, head, RequestBody::http1(body))));
+        self.notice_close();
     }
 
-    /// hyper has read the request and has nothing to write, so polling it would be a waste.
-    fn waits_only_for_call(&self) -> bool {
-        matches!(self.progress, Progress::Running(_))
-            && self.blocked_ticks == 0
-            && self.call.as_ref().is_some_and(|call| call.has(Signal::RequestRead))
+    /// Runs the call until it has a response.
+    pub fn poll_call(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        if let CallState::Running(call) = &mut self.call {
+            let (response, body) = ready!(call.as_mut().poll(context));
+            self.call = CallState::Responded(response, body);
+        }
+        Poll::Ready(())
     }
 
-    pub fn is_between_calls(&self) -> bool {
-        !self.owes_response && self.discarding.is_none()
+    /// Returns the call's response, if it has one, and decides whether the connection stays open afterwards.
+    pub fn take_response(&mut self) -> Option<Response<Http1Body>> {
+        let CallState::Responded(mut response, body) = std::mem::take(&mut self.call) else { return None };
+        self.leftover = Leftover::of(body, self.expects_continue);
+        if response.body().has_large_head() {
+            self.connection.large_head.get_or_insert_with(|| Reservation::forced(LARGE_HEAD));
+        }
+        // Busy connections must not keep all the memory in their buffers, and leave none for a call.
+        let is_in_the_way =
+            memory::is_full() || response.status() == StatusCode::SERVICE_UNAVAILABLE && memory::is_tight();
+        let has_room = self.connection.permit.promote() && !is_in_the_way;
+        let is_ending = self.is_retired || self.connection.permit.proxy.is_draining();
+        if !has_room || is_ending || matches!(self.leftover, Leftover::Unread) {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Some(response.map(|body| Http1Body::new(body, self.unflushed.clone())))
     }
 
-    fn poll_discarding(&mut self, context: &mut Context<'_>) {
-        if let Some(Poll::Ready(is_gone)) = self.discarding.as_mut().map(|rest| rest.as_mut().poll(context)) {
-            self.has_input_unread |= !is_gone;
-            self.discarding = None;
+    /// Returns whether a call is running, or its response is still being handed to hyper.
+    pub fn is_serving(&self) -> bool {
+        !matches!(self.call, CallState::None) || self.unflushed.lock().has_open_body
+    }
+
+    /// Returns whether hyper has read the request and has nothing to write, so that polling it would be a waste.
+    pub fn waits_only_for_call(&self) -> bool {
+        matches!(self.call, CallState::Running(_)) && self.blocked_ticks == 0 && self.has_signal(Signal::RequestRead)
+    }
+
+    pub fn has_signal(&self, signal: Signal) -> bool {
+        self.signals.as_ref().is_some_and(|signals| signals.has(signal))
+    }
+
+    /// Returns whether the caller is known to have closed during a call, and tells the call. It makes no system call.
+    ///
+    /// hyper's own watch for a close is switched off. It costs a new buffer for each request, and it is blind while
+    /// hyper holds any byte of a further request, even a stray line break.
+    pub fn notice_close(&self) -> bool {
+        let stream = &self.connection.socket.tcp.0;
+        // This test is far cheaper than asking what the socket is ready for.
+        if stream.try_io(Interest::READABLE, || Ok(())).is_err() {
+            return false;
+        }
+        let readiness = pin!(stream.ready(Interest::READABLE)).poll(&mut Context::from_waker(Waker::noop()));
+        let has_left = matches!(readiness, Poll::Ready(Ok(ready)) if ready.is_read_closed()) && self.is_serving();
+        if has_left {
+            self.tell_call_that_caller_left();
+        }
+        has_left
+    }
+
+    /// Has the task woken if the caller closes. It reads early bytes of the next request, because bytes left in the
+    /// kernel would hide the close, and would turn our own close into a reset.
+    pub fn watch_for_close(&mut self, context: &mut Context<'_>) {
+        let socket = &mut self.connection.socket;
+        while socket.unread.len() < READ_AHEAD && socket.tcp.0.poll_read_ready(context).is_ready() {
+            let mut early = [0; READ_AHEAD];
+            match socket.tcp.0.try_read(&mut early) {
+                Ok(length @ 1..) => socket.unread = [&socket.unread, &early[..length]].concat().into(),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(0) | Err(_) => return self.tell_call_that_caller_left(),
+            }
+        }
+    }
+
+    fn tell_call_that_caller_left(&self) {
+        if let Some(signals) = &self.signals {
+            signals.raise(Signal::CallerLeft);
         }
     }
 }
 
-pub async fn run(connection: &mut Connection, unread: Bytes) -> End {
-    let kept_case = connection.permit.proxy.preserve_header_case.load(Relaxed);
-    let shared = Mutex::new(Session {
-        connection,
-        head_bytes: unread.len(),
-        unread,
-        call: None,
-        progress: Progress::None,
-        expects_continue: false,
-        stand_in: None,
-        is_frugal: false,
-        owes_response: false,
-        unparsable: None,
-        discarding: None,
-        has_input_unread: false,
-        is_retired: false,
-        blocked_ticks: 0,
-        was_active_this_tick: false,
-    });
-    let new_hyper = || {
-        Builder::new()
-            .preserve_header_case(kept_case)
-            .auto_date_header(false)
-            .half_close(true)
-            .max_buf_size(BUFFER)
-            .max_header_size(LARGEST_HEAD)
-            .serve_connection(TokioIo::new(Socket(&shared)), Calls(&shared))
-    };
-    let (mut http, mut tick) = (None, pin!(sleep_until(next_tick())));
-    let ended = poll_fn(|context| {
-        let mut session = shared.lock();
-        // First, so that whatever wakes a call, it knows whether its caller is still there.
-        if session.notice_close() {
-            return Poll::Ready(Some(End::Broken));
+/// A call whose caller has left runs on, so that the breaker and the journal learn how it ends.
+impl Drop for Session<'_> {
+    fn drop(&mut self) {
+        // A connection that ends with the process was not left by its caller.
+        if let CallState::Running(call) = std::mem::take(&mut self.call)
+            && !self.connection.permit.proxy.is_exiting()
+        {
+            self.tell_call_that_caller_left();
+            call::detach(async move { drop(call.await) });
         }
-        let polled = if session.waits_only_for_call() && session.poll_call(context).is_pending() {
-            if let Some(stand_in) = session.stand_in.take() {
-                session.unread = [&stand_in[..], &read_by(http.take()), &session.unread].concat().into();
-            }
-            session.watch_for_close(context);
-            Poll::Pending
-        } else {
-            MutexGuard::unlocked(&mut session, || Pin::new(http.get_or_insert_with(new_hyper)).poll(context))
-        };
-        session.poll_discarding(context);
-        match polled {
-            Poll::Ready(Ok(())) => {
-                let has_input_unread = session.has_input_unread || session.discarding.is_some();
-                return Poll::Ready(Some(End::Closed { has_input_unread }));
-            }
-            Poll::Ready(Err(error)) if error.is_parse() => {
-                return Poll::Ready(Some(End::Unparsable(session.unparsable)));
-            }
-            Poll::Ready(Err(_)) => return Poll::Ready(Some(End::Broken)),
-            Poll::Pending if session.has_caller_left() => return Poll::Ready(Some(End::Broken)),
-            Poll::Pending if session.is_frugal && session.is_between_calls() => return Poll::Ready(None),
-            Poll::Pending => {}
-        }
-        while tick.as_mut().poll(context).is_ready() {
-            let is_busy = session.active_call().is_some() || session.discarding.is_some();
-            let was_active = std::mem::replace(&mut session.was_active_this_tick, is_busy);
-            match session.blocked_ticks {
-                0 if !is_busy && !was_active => return Poll::Ready(None),
-                0 => {}
-                MOST_BLOCKED_TICKS.. => return Poll::Ready(Some(End::Broken)),
-                _ => session.blocked_ticks += 1,
-            }
-            session.is_retired |= session.connection.permit.proxy.preserve_header_case.load(Relaxed) != kept_case;
-            tick.as_mut().reset(next_tick());
-        }
-        Poll::Pending
-    });
-    let end = ended.await;
-    let read_by_hyper = read_by(http);
-    let session = shared.lock();
-    let has_served = session.call.is_some();
-    // Copied, to let go of hyper's buffer.
-    let unread = || [&read_by_hyper[..], &session.unread].concat();
-    match end {
-        Some(End::Unparsable(_)) if !has_served && read_by_hyper.starts_with(h2::PREFACE_START) => {
-            End::Http2(unread().into())
-        }
-        Some(end) => end,
-        // Some clients end a body with a line break of their own.
-        None => End::Quiet { next_request: Bytes::copy_from_slice(unread().trim_ascii_start()), has_served },
     }
-}
-
-/// What hyper has read and not yet used.
-fn read_by(http: Option<http1::Connection<TokioIo<Socket<'_, '_>>, Calls<'_, '_>>>) -> Bytes {
-    http.map(|http| http.into_parts().read_buf).unwrap_or_default()
-}
-
-/// On one grid for all connections, so that they share a wake-up.
-fn next_tick() -> Instant {
-    let uptime = clock::uptime().as_micros();
-    Instant::now() + Duration::from_micros((TICK.as_micros() - uptime % TICK.as_micros()) as u64)
 }

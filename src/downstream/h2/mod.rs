@@ -12,51 +12,50 @@ use std::time::Duration;
 use bytes::Bytes;
 use h2::Reason;
 use h2::server::Builder;
-use socket::{Socket, Traffic};
-use stream::Replies;
+use socket::{Http2Socket, SocketTraffic};
+use stream::UnflushedCalls;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::permit::ConnectionPermit;
-use super::{HEAD_WITHIN, IDLE, LARGEST_HEAD, UNREAD_FOR};
+use super::limits::{HEAD_WITHIN, IDLE, LARGEST_HEAD, UNREAD_FOR};
+use super::permit::{ConnectionPermit, reserve_to_read};
+use super::socket::CallerSocket;
 use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
 use crate::memory::{self, Reservation};
-use crate::net::Tcp;
 use crate::policy::code::Code;
-use crate::policy::memory::{BUSY_HTTP2_CONNECTION, CALLER_SIDE, Class, HTTP2_CONNECTION, ORDINARY};
+use crate::policy::memory::{BUSY_HTTP2_CONNECTION, CALLER_SIDE, HTTP2_CONNECTION, ORDINARY, Priority};
 
-pub const PREFACE_START: &[u8] = b"PRI * HTTP/2";
-/// Twice a route's default limit: past this a client queues its calls, and one route's hang would hold up the others.
+/// A client queues its calls past this many streams. It is twice a route's default `max_in_flight`, so that one hung
+/// route doesn't hold up the others.
 const MOST_STREAMS: u32 = 1024;
-/// Streams that a caller may open and reset before any is looked at, and streams that it may get wrong.
+/// A caller may reset this many streams before we have accepted them, and may send this many malformed ones.
 const MOST_RESETS: usize = 1024;
-/// Before they get to run, so that those that are refused give their memory back.
+/// After accepting this many streams we let them run, so that those which are refused give their memory back.
 const ACCEPT_AT_ONCE: usize = 64;
-/// h2 decodes all that it can read before it hands over a stream, and a head can be a hundred times its size on the wire.
+/// h2 may read this much in each round. It decodes all that it has read before it hands over a stream, and a decoded
+/// head can be a hundred times its size on the wire.
 const READ_AT_ONCE: usize = 32 << 10;
 const TICK: Duration = Duration::from_secs(1);
-/// How long a connection with no streams waits for its caller to take in a GOAWAY.
-const GOODBYE: Duration = Duration::from_secs(2);
+/// A connection with no streams waits this long for its caller to acknowledge a GOAWAY.
+const CLOSE_WITHIN: Duration = Duration::from_secs(2);
 
-struct Connection<'a> {
-    http: h2::server::Connection<Batched<Socket<'a>>, Bytes>,
-    socket: Batched<Socket<'a>>,
-    traffic: &'a Traffic,
+struct Http2Caller<'a> {
+    http: h2::server::Connection<Batched<Http2Socket<'a>>, Bytes>,
+    socket: Batched<Http2Socket<'a>>,
+    traffic: &'a SocketTraffic,
     permit: &'a mut ConnectionPermit,
-    replies: Arc<Replies>,
+    unflushed: Arc<UnflushedCalls>,
     busy_buffers: Option<Reservation>,
     is_closing: bool,
     idle_for: Duration,
     blocked_for: Duration,
 }
 
-/// `unread` is what has been read of the connection so far. It still has the memory of an HTTP/1.1 one.
-pub async fn serve(stream: &mut Tcp, permit: &mut ConnectionPermit, unread: Bytes) {
-    let Ok(_buffers) = timeout(HEAD_WITHIN, Reservation::wait_for(HTTP2_CONNECTION - CALLER_SIDE)).await else {
-        return;
-    };
-    let traffic = Traffic::default();
-    traffic.allow_reading(ORDINARY.saturating_sub(unread.len()));
-    let (socket, for_h2) = Batched::pair(Socket { stream, unread, traffic: &traffic });
+/// Serves a connection that has sent HTTP/2's preface. It still holds the memory that it reserved for HTTP/1.1.
+pub async fn serve(socket: &mut CallerSocket, permit: &mut ConnectionPermit) {
+    let Ok(_buffers) = timeout(HEAD_WITHIN, reserve_to_read(HTTP2_CONNECTION - CALLER_SIDE)).await else { return };
+    let traffic = SocketTraffic::default();
+    traffic.allow_reading(ORDINARY.max(socket.unread.len()));
+    let (socket, for_h2) = Batched::pair(Http2Socket { socket, traffic: &traffic });
     let handshake = Builder::new()
         .max_concurrent_streams(MOST_STREAMS)
         .initial_window_size(STREAM_WINDOW)
@@ -69,18 +68,19 @@ pub async fn serve(stream: &mut Tcp, permit: &mut ConnectionPermit, unread: Byte
         .handshake(for_h2);
     let Ok(Ok(http)) = timeout(HEAD_WITHIN, handshake).await else { return permit.proxy.unparsable.add(1) };
     let proxy = permit.proxy.clone();
-    let mut connection = Connection {
+    let mut connection = Http2Caller {
         http,
         socket,
         traffic: &traffic,
         permit,
-        replies: Arc::default(),
+        unflushed: Arc::default(),
         busy_buffers: None,
         is_closing: false,
         idle_for: Duration::ZERO,
         blocked_for: Duration::ZERO,
     };
-    let (mut draining, mut tick) = (pin!(proxy.until_draining()), pin!(sleep(TICK)));
+    let mut draining = pin!(proxy.until_draining());
+    let mut tick = pin!(sleep(TICK));
     let ended = poll_fn(|context| {
         if !connection.is_closing && draining.as_mut().poll(context).is_ready() {
             connection.close();
@@ -96,14 +96,14 @@ pub async fn serve(stream: &mut Tcp, permit: &mut ConnectionPermit, unread: Byte
     ended.await;
 }
 
-impl Connection<'_> {
+impl Http2Caller<'_> {
     fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         let accepted = self.accept(context);
         // h2 has left nothing queued unless the socket was blocked while it ran.
         let has_taken_all = self.traffic.has_written_all() && !matches!(accepted, Poll::Ready(Err(_)));
         match self.socket.poll_send(context) {
             Poll::Ready(Err(_)) => return Poll::Ready(()),
-            Poll::Ready(Ok(())) if has_taken_all => self.replies.confirm(),
+            Poll::Ready(Ok(())) if has_taken_all => self.unflushed.confirm(),
             Poll::Ready(Ok(())) if accepted.is_pending() && !self.traffic.has_ended() => context.waker().wake_by_ref(),
             _ => {}
         }
@@ -116,17 +116,17 @@ impl Connection<'_> {
                 Poll::Ready(Some(stream)) => stream,
                 Poll::Ready(None) => return Poll::Ready(Ok(())),
                 Poll::Pending => {
-                    self.read_on(context);
+                    self.allow_more_reading(context);
                     return Poll::Pending;
                 }
             };
             self.idle_for = Duration::ZERO;
-            match Reservation::try_take(CALLER_SIDE, Class::Reading) {
+            match Reservation::try_new(CALLER_SIDE, Priority::ReadingHead) {
                 Some(memory) => drop(tokio::spawn(stream::serve(
                     self.permit.caller(),
                     request,
                     respond,
-                    self.replies.clone(),
+                    self.unflushed.clone(),
                     memory,
                 ))),
                 None => {
@@ -142,14 +142,15 @@ impl Connection<'_> {
         Poll::Pending
     }
 
-    /// With no memory for that, it asks again at the next tick.
-    fn read_on(&mut self, context: &Context<'_>) {
+    /// Lets h2 read more, once there is memory for a busy connection. Without that, it tries again at the next tick.
+    fn allow_more_reading(&mut self, context: &Context<'_>) {
         let was_stopped = !self.traffic.may_read();
         if was_stopped && self.busy_buffers.is_none() {
-            // Calls in flight need what their caller says.
-            self.busy_buffers = match self.has_streams() {
-                true => Some(Reservation::take(BUSY_HTTP2_CONNECTION)),
-                false => Reservation::try_take(BUSY_HTTP2_CONNECTION, Class::Reading),
+            // Calls in flight must be able to read their requests and window updates, so they get the memory regardless.
+            self.busy_buffers = if self.has_streams() {
+                Some(Reservation::forced(BUSY_HTTP2_CONNECTION))
+            } else {
+                Reservation::try_new(BUSY_HTTP2_CONNECTION, Priority::ReadingHead)
             };
         }
         if self.busy_buffers.is_some() {
@@ -161,10 +162,10 @@ impl Connection<'_> {
     }
 
     fn has_streams(&self) -> bool {
-        Arc::strong_count(&self.replies) > 1
+        Arc::strong_count(&self.unflushed) > 1
     }
 
-    /// In two steps, so that a request that is on its way is still served.
+    /// Starts a graceful close. h2 sends two GOAWAYs, so that a request which is on its way is still served.
     fn close(&mut self) {
         if !std::mem::replace(&mut self.is_closing, true) {
             self.idle_for = Duration::ZERO;
@@ -172,7 +173,7 @@ impl Connection<'_> {
         }
     }
 
-    /// Says whether the connection goes on.
+    /// Checks the connection once a second, and returns whether it should stay open.
     fn tick(&mut self) -> bool {
         let has_streams = self.has_streams() || !self.traffic.has_written_all();
         self.idle_for = if has_streams { Duration::ZERO } else { self.idle_for + TICK };
@@ -183,6 +184,6 @@ impl Connection<'_> {
         if self.idle_for >= IDLE || self.idle_for > TICK && is_needed || is_in_the_way {
             self.close();
         }
-        self.blocked_for < UNREAD_FOR && !(self.is_closing && self.idle_for >= GOODBYE)
+        self.blocked_for < UNREAD_FOR && !(self.is_closing && self.idle_for >= CLOSE_WITHIN)
     }
 }

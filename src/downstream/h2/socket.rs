@@ -1,4 +1,4 @@
-//! A caller's socket as h2 sees it, which h2 doesn't give back or report on.
+//! A caller's socket as h2 sees it. h2 neither limits its reads nor reports its writes, so this wrapper does both.
 
 use std::io;
 use std::pin::Pin;
@@ -6,36 +6,35 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::net::Tcp;
+use crate::downstream::socket::CallerSocket;
 
-pub struct Socket<'a> {
-    pub stream: &'a mut Tcp,
-    pub unread: Bytes,
-    pub traffic: &'a Traffic,
+pub struct Http2Socket<'a> {
+    pub socket: &'a mut CallerSocket,
+    pub traffic: &'a SocketTraffic,
 }
 
+/// What the connection's task and its socket tell each other, since h2 owns the socket.
 #[derive(Default)]
-pub struct Traffic {
-    /// The bytes that may still be read. Their end wakes nobody.
-    allowance: AtomicUsize,
+pub struct SocketTraffic {
+    /// h2 may read this many more bytes. Nothing wakes the task when they run out, so it must check for itself.
+    may_read: AtomicUsize,
     is_blocked: AtomicBool,
     has_written: AtomicBool,
     has_ended: AtomicBool,
 }
 
-impl Traffic {
+impl SocketTraffic {
     pub fn allow_reading(&self, bytes: usize) {
-        self.allowance.store(bytes, Relaxed);
+        self.may_read.store(bytes, Relaxed);
     }
 
     pub fn may_read(&self) -> bool {
-        self.allowance.load(Relaxed) > 0
+        self.may_read.load(Relaxed) > 0
     }
 
-    /// Whether the latest write went through.
+    /// Returns whether the latest write went through, and the connection is still open.
     pub fn has_written_all(&self) -> bool {
         !self.is_blocked.load(Relaxed) && !self.has_ended.load(Relaxed)
     }
@@ -44,41 +43,34 @@ impl Traffic {
         self.has_ended.load(Relaxed)
     }
 
-    /// Whether it is blocked, and has written nothing since this was last asked.
+    /// Returns whether writing is blocked, and nothing has been written since this was last called.
     pub fn take_is_stuck(&self) -> bool {
         !self.has_written.swap(false, Relaxed) && self.is_blocked.load(Relaxed)
     }
 }
 
-impl AsyncRead for Socket<'_> {
+impl AsyncRead for Http2Socket<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        if !self.unread.is_empty() {
-            let length = self.unread.len().min(buffer.remaining());
-            buffer.put_slice(&self.unread[..length]);
-            self.unread.advance(length);
-            return Poll::Ready(Ok(()));
-        }
-        let (traffic, filled) = (self.traffic, buffer.filled().len());
-        if !traffic.may_read() {
+        let may_read = self.traffic.may_read.load(Relaxed);
+        if may_read == 0 {
             return Poll::Pending;
         }
-        let mut allowed = (&mut *self.stream).take(traffic.allowance.load(Relaxed) as u64);
-        let result = ready!(Pin::new(&mut allowed).poll_read(context, buffer));
-        match buffer.filled().len() - filled {
-            0 => traffic.has_ended.store(true, Relaxed),
-            length => traffic.allow_reading(traffic.allowance.load(Relaxed).saturating_sub(length)),
+        let read = ready!(self.socket.poll_read(may_read as u64, context, buffer));
+        match read {
+            Ok(length @ 1..) => self.traffic.allow_reading(may_read.saturating_sub(length)),
+            Ok(0) | Err(_) => self.traffic.has_ended.store(true, Relaxed),
         }
-        Poll::Ready(result)
+        Poll::Ready(read.map(drop))
     }
 }
 
-impl AsyncWrite for Socket<'_> {
+impl AsyncWrite for Http2Socket<'_> {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut *self.stream).poll_write(context, data);
+        let written = Pin::new(&mut self.socket.tcp).poll_write(context, data);
         self.traffic.is_blocked.store(written.is_pending(), Relaxed);
         match written {
             Poll::Ready(Ok(_)) => self.traffic.has_written.store(true, Relaxed),
@@ -93,6 +85,6 @@ impl AsyncWrite for Socket<'_> {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_shutdown(context)
+        Pin::new(&mut self.socket.tcp).poll_shutdown(context)
     }
 }

@@ -8,10 +8,11 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// A TLS record's worth.
+/// Once this much has gathered, which is one TLS record, it is written without waiting for more.
 const ENOUGH: usize = 16 << 10;
 
-/// h2 gets one handle. Whoever polls h2 keeps another, and must [`Batched::poll_send`] afterwards.
+/// A socket whose writes are gathered. h2 gets one handle. Whoever polls h2 keeps the other, and must call
+/// [`Batched::poll_send`] after each poll.
 pub struct Batched<T>(Arc<Mutex<Batch<T>>>);
 
 struct Batch<T> {

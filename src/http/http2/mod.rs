@@ -1,4 +1,4 @@
-//! The two directions of an HTTP/2 stream, as callers' streams and gateways' both need them.
+//! Reading from and writing to one HTTP/2 stream with flow control. Callers' streams and gateways' streams both use this.
 
 mod batched;
 
@@ -9,20 +9,21 @@ use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream};
 use hyper::body::Frame;
 
-/// What a peer may send on one stream before any of it has been passed on.
+/// A peer may send this many bytes on one stream before we have passed any of them on.
 pub const STREAM_WINDOW: u32 = 32 << 10;
-/// Too large to fill, so that a stream that nobody reads can't hold up its siblings.
+/// The connection's window is too large to fill, so that a stream which nobody reads can't hold up the others.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
-/// What one stream may have waiting for the socket.
+/// One stream may have this many bytes waiting for the socket.
 pub const SEND_BUFFER: usize = 16 << 10;
-/// What h2 may spend on keeping track of a connection's small frames.
+/// h2 may spend this many bytes on keeping track of one connection's small frames.
 pub const SMALL_FRAME_BUDGET: usize = 8 << 20;
 
+/// The receiving half of a stream. It grants the peer more window only as frames are taken.
 pub struct Inflow {
     stream: RecvStream,
-    /// Taken from h2, and still counted against the window.
+    /// [`Self::read_ahead`] has taken this data from h2. It still counts against the window.
     ahead: Vec<u8>,
-    /// Of the latest frame, which is in memory until the next is asked for.
+    /// This is the size of the latest frame. It stays in memory, and keeps its window, until the next is asked for.
     unreleased: usize,
 }
 
@@ -39,9 +40,10 @@ impl Inflow {
         if self.unreleased > 0 {
             let _ = self.stream.flow_control().release_capacity(std::mem::take(&mut self.unreleased));
         }
-        let data = match self.ahead.is_empty() {
-            true => ready!(self.stream.poll_data(context)).transpose()?,
-            false => Some(std::mem::take(&mut self.ahead).into()),
+        let data = if self.ahead.is_empty() {
+            ready!(self.stream.poll_data(context)).transpose()?
+        } else {
+            Some(std::mem::take(&mut self.ahead).into())
         };
         let Some(data) = data else {
             return self.stream.poll_trailers(context).map(|last| Some(last.transpose()?.map(Frame::trailers)));
@@ -50,7 +52,8 @@ impl Inflow {
         Poll::Ready(Some(Ok(Frame::data(data))))
     }
 
-    /// For while nothing can be passed on. A window's worth of tiny frames would take h2 megabytes to keep.
+    /// Joins the frames that have arrived while nothing can be passed on. h2 would need megabytes to keep a window's
+    /// worth of tiny frames.
     pub fn read_ahead(&mut self, context: &mut Context<'_>) {
         // h2 repeats an end or an error whenever it is asked.
         while let Poll::Ready(Some(Ok(data))) = self.stream.poll_data(context) {
@@ -59,7 +62,7 @@ impl Inflow {
     }
 }
 
-/// Sends only what the peer has room for, so that its back-pressure reaches the source.
+/// The sending half of a stream. It sends only what the peer has room for, so that a slow reader slows the source.
 pub struct Outflow {
     stream: SendStream<Bytes>,
     unsent: Bytes,
@@ -81,7 +84,7 @@ impl Outflow {
         Self { stream, unsent: Bytes::new(), is_last: has_ended, has_moved: false }
     }
 
-    /// Takes the next frame, or the end, once [`Self::poll_drain`] is ready.
+    /// Queues the next frame, or ends the stream for `None`. Call it only once [`Self::poll_drain`] is ready.
     pub fn push(&mut self, frame: Option<Frame<Bytes>>, is_last: bool) -> Result<(), Closed> {
         self.has_moved = true;
         self.is_last = is_last || frame.as_ref().is_none_or(Frame::is_trailers);
@@ -94,7 +97,7 @@ impl Outflow {
         Ok(())
     }
 
-    /// Leaves what is unsent with h2, which sends it as the window allows.
+    /// Hands all the unsent data to h2 without waiting for room. h2 sends it as the window allows.
     pub fn drain_at_once(&mut self) -> Result<(), Closed> {
         if !self.unsent.is_empty() {
             self.stream.send_data(std::mem::take(&mut self.unsent), self.is_last)?;
@@ -120,7 +123,7 @@ impl Outflow {
         self.is_last && self.unsent.is_empty()
     }
 
-    /// Whether anything was sent since this was last asked.
+    /// Returns whether anything was sent since this was last called.
     pub fn take_has_moved(&mut self) -> bool {
         std::mem::take(&mut self.has_moved)
     }

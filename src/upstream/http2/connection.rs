@@ -1,4 +1,4 @@
-//! One HTTP/2 connection, which a task of its own drives, and the count of its streams.
+//! One HTTP/2 connection to a gateway. A task of its own drives it, and this file counts its streams.
 
 use std::convert::Infallible;
 use std::future::poll_fn;
@@ -17,33 +17,32 @@ use tokio::sync::oneshot;
 
 use crate::clock;
 use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
-use crate::memory::Reservation;
 use crate::policy::Moment;
-use crate::policy::memory::{Class, GATEWAY_SIDE};
-use crate::upstream::count::Counted;
-use crate::upstream::stream::Stream;
+use crate::upstream::count::OpenConnection;
+use crate::upstream::socket::UpstreamSocket;
 
-/// Half of HTTP/1.1's, since no window holds heads back: each stream must have room for one.
+/// This is half the limit for HTTP/1.1. Flow control doesn't apply to heads, so every stream must have room for one.
 const LARGEST_HEAD: u32 = 32 << 10;
 /// Whatever the gateway allows, a connection that dies takes no more calls than this with it.
 const MOST_STREAMS: usize = 256;
-/// For the last resets and the goodbye to be written.
+/// A connection that is no longer used gets this long to write its last resets and its GOAWAY.
 const CLOSE_WITHIN: Duration = Duration::from_secs(2);
-/// A stream that is given up after this long, with nothing heard on any, puts the connection in doubt.
+/// If a stream is abandoned after the whole connection was silent for this long, the connection may be dead.
 const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(1);
 
-pub struct Connection {
-    state: Mutex<State>,
+pub struct Http2Connection {
+    state: Mutex<ConnectionState>,
     idle_timeout: Duration,
     _in_use: oneshot::Sender<Infallible>,
 }
 
-struct State {
+struct ConnectionState {
     sender: SendRequest<Bytes>,
-    /// Counted here, since h2 takes a request past the gateway's limit and sends it later, even if it was abandoned.
+    /// We count streams ourselves. Past the gateway's limit h2 queues a request, and sends it even if it was abandoned.
     streams: usize,
-    /// Uptimes.
-    retires: Duration,
+    /// The connection takes no new stream after this uptime.
+    retires_at: Duration,
+    /// The last stream ended at this uptime.
     idle_since: Duration,
     heard: Moment,
     has_just_refused: bool,
@@ -51,14 +50,18 @@ struct State {
 }
 
 /// The right to open one stream.
-pub struct Lease {
-    connection: Arc<Connection>,
-    window: Reservation,
+pub struct StreamLease {
+    connection: Arc<Http2Connection>,
 }
 
-impl Connection {
-    /// Returns once the gateway's settings have come: before that its limit is unknown, and so is whether it speaks HTTP/2.
-    pub async fn over(stream: Stream, retires: Duration, idle_timeout: Duration, counted: Counted) -> io::Result<Self> {
+impl Http2Connection {
+    /// Starts HTTP/2, and waits for the gateway's settings. Only they show that it speaks HTTP/2, and its stream limit.
+    pub async fn over(
+        stream: UpstreamSocket,
+        retires_at: Duration,
+        idle_timeout: Duration,
+        counted: OpenConnection,
+    ) -> io::Result<Self> {
         let (socket, for_h2) = Batched::pair(stream);
         let handshake = Builder::new()
             .initial_max_send_streams(0)
@@ -91,30 +94,37 @@ impl Connection {
             drop(counted);
         });
         let clock::Reading { now: heard, uptime: idle_since } = clock::read();
-        let state =
-            State { sender, streams: 0, retires, idle_since, heard, has_just_refused: false, has_failed: false };
+        let state = ConnectionState {
+            sender,
+            streams: 0,
+            retires_at,
+            idle_since,
+            heard,
+            has_just_refused: false,
+            has_failed: false,
+        };
         Ok(Self { state: Mutex::new(state), idle_timeout, _in_use })
     }
 
-    /// The first stream needs no other check, or a connection that is too old from the start would serve nobody.
-    pub fn first_lease(self: &Arc<Self>) -> Lease {
+    /// Leases the first stream with no checks, because a connection that is too old from the start would serve nobody.
+    pub fn first_lease(self: &Arc<Self>) -> StreamLease {
         self.state.lock().streams += 1;
-        Lease { connection: self.clone(), window: Reservation::default() }
+        StreamLease { connection: self.clone() }
     }
 
-    pub fn lease(self: &Arc<Self>) -> Option<Lease> {
+    pub fn lease(self: &Arc<Self>) -> Option<StreamLease> {
         let mut state = self.state.lock();
         (state.streams < state.limit()).then(|| {
             state.streams += 1;
-            Lease { connection: self.clone(), window: Reservation::default() }
+            StreamLease { connection: self.clone() }
         })
     }
 
-    /// Whether it may take further streams. Those that it has go on to their ends either way.
+    /// Returns whether the connection may take new streams. The streams that it has run to their ends either way.
     pub fn is_good(&self, uptime: Duration) -> bool {
         let mut state = self.state.lock();
         let has_expired =
-            uptime >= state.retires || state.streams == 0 && uptime >= state.idle_since + self.idle_timeout;
+            uptime >= state.retires_at || state.streams == 0 && uptime >= state.idle_since + self.idle_timeout;
         !has_expired && !matches!(state.sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
     }
 
@@ -131,25 +141,20 @@ impl Connection {
     }
 }
 
-impl State {
+impl ConnectionState {
     fn limit(&self) -> usize {
         self.sender.current_max_send_streams().min(MOST_STREAMS)
     }
 }
 
-impl Lease {
-    /// Says whether there is memory for what the gateway may send.
-    pub fn take_memory(&mut self) -> bool {
-        self.window.try_grow(GATEWAY_SIDE, Class::Call)
-    }
-
-    /// After an error, nothing of the request is left to be sent.
+impl StreamLease {
+    /// Opens the stream by sending its head. After an error, h2 holds nothing of the request and will never send it.
     pub(super) fn open(
         &self,
         head: Request<()>,
         is_whole: bool,
     ) -> Result<(ResponseFuture, SendStream<Bytes>), h2::Error> {
-        // A handle of its own, since one handle takes no request while its last is still queued.
+        // Each stream needs its own handle, because a handle takes no request while its last is still queued.
         let mut sender = self.connection.state.lock().sender.clone();
         sender.send_request(head, is_whole)
     }
@@ -160,14 +165,14 @@ impl Lease {
         state.has_just_refused = false;
     }
 
-    /// One refusal may be a race at the limit. After two, another connection has the better chance.
+    /// Notes a refused stream. One may be a race at the limit, but after two in a row a new connection has the better chance.
     pub(super) fn note_refusal(&self) {
         if std::mem::replace(&mut self.connection.state.lock().has_just_refused, true) {
             self.retire();
         }
     }
 
-    /// Says whether another stream has met the end of the connection before.
+    /// Notes that the connection has failed, and returns whether another stream had reported that already.
     pub(super) fn note_failure(&self) -> bool {
         std::mem::replace(&mut self.connection.state.lock().has_failed, true)
     }
@@ -179,11 +184,11 @@ impl Lease {
     }
 
     pub(super) fn retire(&self) {
-        self.connection.state.lock().retires = Duration::ZERO;
+        self.connection.state.lock().retires_at = Duration::ZERO;
     }
 }
 
-impl Drop for Lease {
+impl Drop for StreamLease {
     fn drop(&mut self) {
         let mut state = self.connection.state.lock();
         state.streams -= 1;
@@ -197,7 +202,7 @@ fn closed() -> io::Error {
     io::Error::new(io::ErrorKind::UnexpectedEof, "the connection was closed")
 }
 
-/// A GOAWAY carries free text, which may quote a request.
+/// Converts an h2 error for the log. It leaves out a GOAWAY's free text, which may quote a request.
 pub fn without_gateways_words(error: h2::Error) -> io::Error {
     match error.reason().filter(|_| error.is_go_away() && error.is_remote()) {
         Some(reason) => io::Error::other(format!("GOAWAY received: {reason}")),

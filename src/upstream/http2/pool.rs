@@ -5,34 +5,34 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::{Connection, Lease};
+use super::connection::{Http2Connection, StreamLease};
 use crate::policy::Moment;
-use crate::upstream::ConnectFailure;
+use crate::upstream::error::ConnectFailure;
 
-/// The least that RFC 9113 (6.5.2) recommends.
+/// Until a gateway has stated its stream limit, we assume the least that RFC 9113 (6.5.2) recommends.
 const USUAL_LIMIT: usize = 100;
 
 #[derive(Default)]
-pub struct Pool {
-    connections: Vec<Arc<Connection>>,
+pub struct Http2Pool {
+    connections: Vec<Arc<Http2Connection>>,
     opening: Vec<Arc<watch::Sender<Option<ConnectFailure>>>>,
-    /// Of the latest connection.
+    /// This is the stream limit of the latest connection.
     limit: Option<usize>,
 }
 
-/// What a call does that has found no room.
+/// What a call should do when no open connection has room for its stream.
 pub enum Vacancy {
-    /// It opens a connection, and hands this back to [`Pool::opened`].
+    /// The call opens a connection, and then passes this sender to [`Http2Pool::opened`].
     Open(Arc<watch::Sender<Option<ConnectFailure>>>),
-    /// It waits for another call's, so that a burst doesn't open one for each. The channel closes when that is over.
+    /// The call waits until this channel closes, for another call's connection. A burst then doesn't open one for each.
     Await(watch::Receiver<Option<ConnectFailure>>),
 }
 
-impl Pool {
-    /// The oldest first, so that those of a peak fall idle and are closed.
-    pub fn lease(&mut self, uptime: Duration) -> Option<Lease> {
+impl Http2Pool {
+    /// Leases a stream on the oldest connection with room, so that those opened for a peak fall idle and are closed.
+    pub fn lease(&mut self, uptime: Duration) -> Option<StreamLease> {
         self.sweep(uptime);
-        self.connections.iter().find_map(Connection::lease)
+        self.connections.iter().find_map(Http2Connection::lease)
     }
 
     pub fn vacancy(&mut self) -> Vacancy {
@@ -49,7 +49,7 @@ impl Pool {
         self.opening.retain(|other| !Arc::ptr_eq(other, opening));
     }
 
-    pub fn adopt(&mut self, connection: Connection) -> Lease {
+    pub fn adopt(&mut self, connection: Http2Connection) -> StreamLease {
         let connection = Arc::new(connection);
         self.limit = Some(connection.limit());
         self.connections.push(connection.clone());

@@ -1,4 +1,4 @@
-//! A request's body on its way out: what was in hand, and then what the caller goes on sending.
+//! Sends a request's body: first the part that breakerd has read, and then whatever the caller goes on sending.
 
 use std::task::{Context, Poll, ready};
 
@@ -8,32 +8,30 @@ use hyper::body::{Body, Frame};
 
 use crate::http::http2::{Closed, Inflow, Outflow};
 use crate::http::payload::Payload;
-use crate::memory::Reservation;
 
 /// Up to this size a body goes in one write with its head.
 const SMALL: usize = 16 << 10;
-/// The most of a flow that is kept for another attempt.
+/// At most this many bytes of a streaming request are kept for a retry.
 const MOST_KEPT: usize = 64 << 10;
 
-/// The part of a request that had not come when it was sent.
-pub struct Flow {
+/// The rest of a gRPC request that the caller is still sending when the request goes to the gateway.
+pub struct StreamingRequest {
     inflow: Inflow,
-    /// What has been taken from it since, unless that has become too much.
+    /// These are the data and trailers relayed so far, kept for a retry. It is `None` once they pass `MOST_KEPT`.
     kept: Option<(Vec<u8>, Option<Box<hyper::HeaderMap>>)>,
     has_ended: bool,
-    _memory: Reservation,
 }
 
-impl Flow {
-    pub fn new(inflow: Inflow, _memory: Reservation) -> Self {
-        Self { inflow, kept: Some(Default::default()), has_ended: false, _memory }
+impl StreamingRequest {
+    pub fn new(inflow: Inflow) -> Self {
+        Self { inflow, kept: Some(Default::default()), has_ended: false }
     }
 
     pub fn has_ended(&self) -> bool {
         self.has_ended
     }
 
-    /// Adds what was taken from it to the start of the body. False if that was not kept.
+    /// Appends what was relayed so far to `start`, ready for a retry. Returns false if that was too much to keep.
     pub fn rewind(&mut self, start: &mut Payload) -> bool {
         let Some((data, trailers)) = self.kept.as_mut().map(std::mem::take) else { return false };
         if !data.is_empty() {
@@ -56,73 +54,78 @@ impl Flow {
     }
 }
 
+/// How far the sending of a request's body has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum UploadProgress {
     WaitsForGateway,
     WaitsForCaller,
-    /// All of it has been sent, or the gateway wants no more.
+    /// The whole body has been sent, or the gateway wants no more.
     Ended,
     CallerLeft,
 }
 
 pub struct Sending {
     outflow: Outflow,
-    in_hand: Payload,
-    pub flow: Option<Box<Flow>>,
-    pub progress: Progress,
+    buffered: Payload,
+    pub streaming: Option<Box<StreamingRequest>>,
+    pub progress: UploadProgress,
 }
 
 impl Sending {
-    pub fn start(outflow: Outflow, in_hand: Payload, flow: Option<Box<Flow>>) -> Self {
-        let is_small = in_hand.data.len() <= SMALL;
-        let mut sending = Self { outflow, in_hand, flow, progress: Progress::WaitsForGateway };
+    pub fn start(outflow: Outflow, buffered: Payload, streaming: Option<Box<StreamingRequest>>) -> Self {
+        let is_small = buffered.data.len() <= SMALL;
+        let mut sending = Self { outflow, buffered, streaming, progress: UploadProgress::WaitsForGateway };
         // h2 gives a stream no room until its head has been written.
-        if is_small && sending.push_in_hand().and_then(|_| sending.outflow.drain_at_once()).is_err() {
-            sending.progress = Progress::Ended;
+        if is_small && sending.push_buffered().and_then(|_| sending.outflow.drain_at_once()).is_err() {
+            sending.progress = UploadProgress::Ended;
         }
         sending
     }
 
-    /// Sends what it can, and says whether that was anything.
+    /// Sends as much as the gateway has room for, and returns whether anything was sent.
     pub fn advance(&mut self, context: &mut Context<'_>) -> bool {
-        if matches!(self.progress, Progress::WaitsForGateway | Progress::WaitsForCaller) {
-            self.progress = self.send(context).unwrap_or(Progress::Ended);
+        if matches!(self.progress, UploadProgress::WaitsForGateway | UploadProgress::WaitsForCaller) {
+            self.progress = self.send(context).unwrap_or(UploadProgress::Ended);
         }
         self.outflow.take_has_moved()
     }
 
-    /// Once an answer has begun, there will be no other attempt.
+    /// Stops keeping a copy of the body, because a call is never retried once its response has begun.
     pub fn keep_nothing(&mut self) {
-        self.flow.iter_mut().for_each(|flow| flow.kept = None);
+        if let Some(streaming) = &mut self.streaming {
+            streaming.kept = None;
+        }
     }
 
-    fn send(&mut self, context: &mut Context<'_>) -> Result<Progress, Closed> {
+    fn send(&mut self, context: &mut Context<'_>) -> Result<UploadProgress, Closed> {
         loop {
             if self.outflow.poll_drain(context)?.is_pending() {
-                self.flow.iter_mut().for_each(|flow| flow.inflow.read_ahead(context));
-                return Ok(Progress::WaitsForGateway);
+                if let Some(streaming) = &mut self.streaming {
+                    streaming.inflow.read_ahead(context);
+                }
+                return Ok(UploadProgress::WaitsForGateway);
             }
             if self.outflow.has_ended() {
-                return Ok(Progress::Ended);
+                return Ok(UploadProgress::Ended);
             }
-            if self.push_in_hand()? {
+            if self.push_buffered()? {
                 continue;
             }
-            let flow = self.flow.as_mut().ok_or(Closed)?;
-            match flow.poll_frame(context) {
-                Poll::Pending => return Ok(Progress::WaitsForCaller),
-                Poll::Ready(Ok(frame)) => self.outflow.push(frame, flow.has_ended)?,
+            let streaming = self.streaming.as_mut().ok_or(Closed)?;
+            match streaming.poll_frame(context) {
+                Poll::Pending => return Ok(UploadProgress::WaitsForCaller),
+                Poll::Ready(Ok(frame)) => self.outflow.push(frame, streaming.has_ended)?,
                 // A request that was cut off must not look whole.
                 Poll::Ready(Err(_)) => {
                     self.outflow.reset(Reason::CANCEL);
-                    return Ok(Progress::CallerLeft);
+                    return Ok(UploadProgress::CallerLeft);
                 }
             }
         }
     }
 
-    fn push_in_hand(&mut self) -> Result<bool, Closed> {
-        let Some(frame) = self.in_hand.next_frame() else { return Ok(false) };
-        self.outflow.push(Some(frame), self.in_hand.is_end_stream() && self.flow.is_none()).map(|()| true)
+    fn push_buffered(&mut self) -> Result<bool, Closed> {
+        let Some(frame) = self.buffered.next_frame() else { return Ok(false) };
+        self.outflow.push(Some(frame), self.buffered.is_end_stream() && self.streaming.is_none()).map(|()| true)
     }
 }

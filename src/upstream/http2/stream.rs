@@ -1,4 +1,4 @@
-//! One request and its answer on an HTTP/2 connection.
+//! One request and its response on an HTTP/2 connection.
 
 use std::future::poll_fn;
 use std::pin::Pin;
@@ -15,25 +15,22 @@ use hyper::{Request, Uri, Version};
 use parking_lot::Mutex;
 use tokio::task::AbortHandle;
 
-use super::connection::without_gateways_words;
-use super::sending::Sending;
-use super::{Flow, Lease, Progress};
+use super::connection::{StreamLease, without_gateways_words};
+use super::sending::{Sending, StreamingRequest, UploadProgress};
 use crate::clock;
 use crate::config::Url;
 use crate::http::http2::{Inflow, Outflow};
 use crate::http::payload::Payload;
-use crate::memory::AnswerGrant;
 use crate::policy::Moment;
-use crate::policy::memory::ORDINARY;
-use crate::upstream::Broken;
+use crate::upstream::error::{Broken, BrokenBy};
 
-/// A stream whose answer has not begun. Dropped, it is reset.
-pub struct Stream {
-    answer: ResponseFuture,
+/// A stream whose response has not begun. Dropping it resets the stream.
+pub struct RequestStream {
+    response: ResponseFuture,
     sending: Sending,
-    lease: Lease,
+    lease: StreamLease,
     sent: Moment,
-    /// An interim answer shows that the gateway is at work on it, whatever it says later.
+    /// A 1xx response has come. The gateway is then at work on the request, even if it later refuses the stream.
     has_begun: bool,
 }
 
@@ -43,31 +40,29 @@ pub enum StreamError {
     MaybeProcessed(Broken),
 }
 
-/// The body of an answer, with what is left to send of its request.
+/// The body of an HTTP/2 response, together with whatever is left to send of the request's body.
 pub struct Download {
     pub body: Inflow,
-    /// For holding more of it back than an ordinary call may. Streaming, it takes only its window.
-    pub memory: Option<AnswerGrant>,
     taken: usize,
-    /// Ends it without waiting for the stream's own end, as an HTTP/1.1 caller won't.
-    pub length: Option<usize>,
-    upload: Option<Upload>,
-    lease: Lease,
+    /// If this is set, the body ends after this many bytes. An HTTP/1.1 caller won't wait for the stream's own end.
+    pub length: Option<u64>,
+    upload: Option<BackgroundUpload>,
+    lease: StreamLease,
 }
 
-/// Has a task of its own, so that it goes on while the caller isn't reading.
-struct Upload {
+/// The rest of a request whose response has begun. A task of its own sends it, even while the caller isn't reading.
+struct BackgroundUpload {
     task: AbortHandle,
-    latest: Arc<Mutex<(Progress, Moment)>>,
+    latest: Arc<Mutex<(UploadProgress, Moment)>>,
 }
 
-impl Stream {
-    /// With `None` nothing was sent, and `flow` is untouched.
+impl RequestStream {
+    /// Starts to send the request. If it returns `None`, nothing was sent and `flow` is untouched.
     pub fn open(
-        lease: Lease,
+        lease: StreamLease,
         url: &Url,
         request: Request<Payload>,
-        flow: &mut Option<Box<Flow>>,
+        streaming: &mut Option<Box<StreamingRequest>>,
         now: Moment,
     ) -> Option<Self> {
         let (mut head, body) = request.into_parts();
@@ -79,39 +74,39 @@ impl Stream {
         target.authority = Some(url.authority.clone());
         head.uri = Uri::from_parts(target).ok()?;
         head.version = Version::HTTP_2;
-        let is_whole = body.is_end_stream() && flow.is_none();
+        let is_whole = body.is_end_stream() && streaming.is_none();
         let opened = lease.open(Request::from_parts(head, ()), is_whole);
-        let (answer, outflow) = opened.inspect_err(|_| lease.retire()).ok()?;
+        let (response, outflow) = opened.inspect_err(|_| lease.retire()).ok()?;
         Some(Self {
-            answer,
-            sending: Sending::start(Outflow::new(outflow, is_whole), body, flow.take()),
+            response,
+            sending: Sending::start(Outflow::new(outflow, is_whole), body, streaming.take()),
             lease,
             sent: now,
             has_begun: false,
         })
     }
 
-    /// Sends what it can of the request, and says whether that was anything.
+    /// Sends as much of the request as the gateway has room for, and returns whether anything was sent.
     pub fn advance(&mut self, context: &mut Context<'_>) -> bool {
         self.sending.advance(context)
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn progress(&self) -> UploadProgress {
         self.sending.progress
     }
 
-    pub fn poll_answer(&mut self, context: &mut Context<'_>) -> Poll<Result<(Parts, Inflow), StreamError>> {
-        while let Poll::Ready(Some(Ok(_))) = self.answer.poll_informational(context) {
+    pub fn poll_response(&mut self, context: &mut Context<'_>) -> Poll<Result<(Parts, Inflow), StreamError>> {
+        while let Poll::Ready(Some(Ok(_))) = self.response.poll_informational(context) {
             self.has_begun = true;
         }
-        let error = match ready!(Pin::new(&mut self.answer).poll(context)) {
-            Ok(answer) => {
+        let error = match ready!(Pin::new(&mut self.response).poll(context)) {
+            Ok(response) => {
                 self.lease.note_heard();
-                return Poll::Ready(Ok(answer.map(Inflow::new).into_parts()));
+                return Poll::Ready(Ok(response.map(Inflow::new).into_parts()));
             }
             Err(error) => error,
         };
-        // h2 gives a GOAWAY only to the streams after the one that it names. One that reports an error comes from a
+        // h2 reports a GOAWAY only to the streams after the last one that it names. A GOAWAY with an error comes from a
         // gateway in trouble, whose count is not trusted with a payment.
         let is_unprocessed = !self.has_begun
             && error.is_remote()
@@ -124,22 +119,23 @@ impl Stream {
         Poll::Ready(Err(StreamError::MaybeProcessed(broken(error, &self.lease))))
     }
 
-    /// For a stream that has timed out: the connection may be dead.
+    /// Keeps new streams off this connection, because a timeout suggests that it is dead.
     pub fn retire_connection(&self) {
         self.lease.retire();
     }
 
-    /// Gives back the flow.
-    pub fn abandon(self) -> Option<Box<Flow>> {
+    /// Resets the stream, and returns the rest of a streaming request for a retry.
+    pub fn abandon(self) -> Option<Box<StreamingRequest>> {
         self.lease.note_given_up(self.sent);
-        self.sending.flow
+        self.sending.streaming
     }
 
-    /// Gives back the flow too, if all of the request has been sent.
-    pub fn download(self, body: Inflow) -> (Download, Option<Box<Flow>>) {
+    /// Turns the stream into its response body. A streaming request is returned too, if all of it has been sent.
+    pub fn download(self, body: Inflow) -> (Download, Option<Box<StreamingRequest>>) {
         let Self { mut sending, lease, .. } = self;
-        if sending.progress == Progress::Ended {
-            return (Download { body, memory: None, taken: 0, length: None, upload: None, lease }, sending.flow);
+        let mut download = Download { body, taken: 0, length: None, upload: None, lease };
+        if sending.progress == UploadProgress::Ended {
+            return (download, sending.streaming);
         }
         sending.keep_nothing();
         let latest = Arc::new(Mutex::new((sending.progress, clock::now())));
@@ -149,34 +145,18 @@ impl Stream {
             let mut latest = shown.lock();
             *latest = (sending.progress, if has_moved { clock::now() } else { latest.1 });
             match sending.progress {
-                Progress::Ended | Progress::CallerLeft => Poll::Ready(()),
-                Progress::WaitsForCaller | Progress::WaitsForGateway => Poll::Pending,
+                UploadProgress::Ended | UploadProgress::CallerLeft => Poll::Ready(()),
+                UploadProgress::WaitsForCaller | UploadProgress::WaitsForGateway => Poll::Pending,
             }
         }));
-        (
-            Download {
-                body,
-                memory: None,
-                taken: 0,
-                length: None,
-                upload: Some(Upload { task: task.abort_handle(), latest }),
-                lease,
-            },
-            None,
-        )
+        download.upload = Some(BackgroundUpload { task: task.abort_handle(), latest });
+        (download, None)
     }
 }
 
 impl Download {
-    pub fn may_be_held(&mut self) -> bool {
-        if self.taken > ORDINARY && self.memory.is_none() {
-            self.memory = AnswerGrant::try_take();
-        }
-        self.taken <= ORDINARY || self.memory.is_some()
-    }
-
     pub fn is_end_stream(&self) -> bool {
-        self.length == Some(self.taken) || self.body.is_end_stream()
+        self.length == Some(self.taken as u64) || self.body.is_end_stream()
     }
 
     pub fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
@@ -186,11 +166,12 @@ impl Download {
         Poll::Ready(frame)
     }
 
-    /// How the request is going, and when it last moved, if it outlasted the start of the answer.
-    pub fn upload(&self) -> Option<(Progress, Moment)> {
+    /// Returns the request's progress and when it last moved, if it was still being sent when the response began.
+    pub fn upload(&self) -> Option<(UploadProgress, Moment)> {
         self.upload.as_ref().map(|upload| *upload.latest.lock())
     }
 
+    /// Notes that data has arrived, which shows that the connection is alive.
     pub fn note_heard(&self) {
         self.lease.note_heard();
     }
@@ -200,13 +181,19 @@ impl Download {
     }
 }
 
-impl Drop for Upload {
+impl Drop for BackgroundUpload {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
-fn broken(error: h2::Error, lease: &Lease) -> Broken {
-    let is_counted = !error.is_reset() && lease.note_failure();
-    Broken { is_counted, is_malformed: error.is_library(), cause: without_gateways_words(error).into() }
+fn broken(error: h2::Error, lease: &StreamLease) -> Broken {
+    let by = if !error.is_reset() && lease.note_failure() {
+        BrokenBy::ReportedFailure { is_malformed: error.is_library() }
+    } else if error.is_library() {
+        BrokenBy::MalformedResponse
+    } else {
+        BrokenBy::LostConnection
+    };
+    Broken { by, cause: without_gateways_words(error).into() }
 }

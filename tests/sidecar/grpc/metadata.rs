@@ -17,7 +17,7 @@ fn a_doubt_has_the_calls_names_until_a_repeat_of_its_key_succeeds() {
         assert_eq!(names, json!(["ba7816bf8f01cfea", "o-1", "s-1"]));
     }
     // These come in an HTTP 200 too, and say nothing of the first call.
-    for (index, code) in [16, 8, 3].into_iter().enumerate() {
+    for (index, code) in [16, 5, 3].into_iter().enumerate() {
         unary(&caller, &gateway, PAY, &metadata, code);
         access_log(&sidecar, index + 2);
     }

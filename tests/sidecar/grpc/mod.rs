@@ -4,6 +4,7 @@ mod blame;
 mod calls;
 mod errors;
 mod metadata;
+mod outcomes;
 mod statuses;
 mod streams;
 

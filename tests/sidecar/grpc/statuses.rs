@@ -21,7 +21,8 @@ fn each_status_counts_as_its_kind_in_trailers_or_alone() {
         wait_for_counts(&sidecar, "gateway", expected);
         sidecar.wait_for_metric(&format!("breakerd_grpc_answers_total{{route=\"gateway\",grpc_status=\"{code}\"}}"), 2);
     }
-    assert!(doubts(&sidecar, 10).iter().all(|doubt| doubt["cause"] == "failure"));
+    let key_in_use = doubts(&sidecar, 18).iter().filter(|doubt| doubt["cause"] != "failure").count();
+    assert_eq!(key_in_use, 4, "ALREADY_EXISTS and ABORTED");
     assert_eq!(gateway.heads().len(), 34, "no write is tried again");
 }
 

@@ -66,7 +66,7 @@ fn heard_answers_reads_and_unsent_writes_leave_no_doubt() {
         closed.url()
     );
     let sidecar = start(&gateway, &rest);
-    for status in [200, 302, 400, 401, 402, 404, 409, 422, 429] {
+    for status in [200, 302, 400, 401, 402, 404, 422, 429] {
         gateway.once(Reply::status(status));
         assert_eq!(sidecar.post("/").status(), status);
     }
@@ -100,10 +100,10 @@ fn only_a_final_answer_to_the_same_payment_ends_a_doubt() {
     for (target, key) in [("/pay", "b"), ("/other", "a"), ("/pay?shop=2", "a")] {
         assert_eq!(send(target, key, Reply::status(200)), 1, "{target} {key}");
     }
-    for status in [301, 302, 307, 400, 401, 404, 429] {
+    for status in [202, 208, 301, 302, 307, 400, 401, 402, 404, 429] {
         assert_eq!(send("/pay", "a", Reply::status(status)), 1, "{status}");
     }
-    for last in [Reply::status(201), Reply::status(402), Reply::new(400, &["Idempotent-Replayed: true"], "")] {
+    for last in [Reply::status(201), Reply::status(303), Reply::new(400, &["Idempotent-Replayed: true"], "")] {
         assert!(send("/pay", "a", Reply::status(409)) > 0);
         assert_eq!(send("/pay", "a", last), 0);
     }

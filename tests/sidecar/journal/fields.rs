@@ -51,7 +51,7 @@ fn the_reference_and_the_tenant_are_in_both_logs_and_cut_to_128_characters() {
     sidecar.call(request("POST /", &["Shop: \"s1\""], format!(r#"{{"order":"\n{}"}}"#, "ç".repeat(200))));
     let access = wait_for("the access log", || json_lines(&sidecar.process.stdout()).next());
     for entry in [access, sidecar.wait_for_log("reconcile"), doubts(&sidecar, 1).remove(0)] {
-        assert_eq!(entry["reference"], format!("\n{}", "ç".repeat(127)));
+        assert_eq!(entry["reference"], format!("\n{}…", "ç".repeat(126)));
         assert_eq!(entry["tenant"], "\"s1\"");
     }
 }

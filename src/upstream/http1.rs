@@ -1,4 +1,4 @@
-//! One HTTP/1.1 connection to an upstream. The call that holds it drives it, so it needs no task of its own.
+//! One HTTP/1.1 connection to a gateway. The call that holds it also drives it, so it needs no task of its own.
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
@@ -11,51 +11,47 @@ use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use rustls::AlertDescription;
 
-use super::count::Counted;
-use super::metered::Allowance;
-use super::stream::Stream;
+use super::count::OpenConnection;
+use super::error::io_errors;
+use super::socket::UpstreamSocket;
 use crate::clock::{self, Timer};
 use crate::config::UpstreamConfig;
 use crate::http::payload::Payload;
-use crate::memory::{AnswerGrant, Meter};
 use crate::policy::Moment;
-use crate::policy::memory::ORDINARY;
 
 const LARGEST_HEAD: usize = 64 << 10;
 
-pub struct Link {
+pub struct Http1Connection {
     sender: SendRequest<Payload>,
-    /// `None` once the connection has ended.
-    connection: Option<Connection<TokioIo<Stream>, Payload>>,
-    /// Why it ended, if there was no request to tell.
-    pub(super) ended_by: Option<hyper::Error>,
-    /// An uptime.
-    pub(super) retires: Duration,
+    /// This is `None` once the connection has ended.
+    connection: Option<Connection<TokioIo<UpstreamSocket>, Payload>>,
+    /// This is the error that ended the connection, if no request was there to receive it.
+    pub ended_by: Option<hyper::Error>,
+    /// The connection takes no request after this uptime.
+    pub(super) retires_at: Duration,
     pub(super) idle_timeout: Duration,
     timer: Timer,
-    allowance: Allowance,
-    pub(super) meter: Meter,
-    /// The upstream has not shown that its side of the handshake has ended. Before TLS 1.3, connecting shows that.
+    /// The gateway may still refuse our client certificate. Under TLS 1.3 only its first response rules that out.
     pub(super) may_be_in_handshake: bool,
-    _counted: Counted,
+    _counted: OpenConnection,
 }
 
+/// Why a request got no response head.
 pub enum SendError {
-    /// The only proof that none of the request was written.
+    /// hyper returned the request, which is the only proof that none of it was written.
     HandedBack(Box<Request<Payload>>),
-    /// A TLS 1.3 client writes before the server has looked at its certificate. A server that refuses it never ends the
-    /// handshake, and so reads no request (RFC 8446, 4.4.2.4).
+    /// A TLS 1.3 client writes before the server has looked at its certificate. A server that refuses the certificate
+    /// never finishes the handshake, and so reads no request (RFC 8446, 4.4.2.4).
     CertificateRefused(hyper::Error),
     MaybeSent(hyper::Error),
     TimedOut,
 }
 
-impl Link {
+impl Http1Connection {
     pub(super) async fn over(
-        stream: Stream,
-        allowance: Allowance,
+        stream: UpstreamSocket,
         config: &UpstreamConfig,
-        counted: Counted,
+        counted: OpenConnection,
     ) -> hyper::Result<Box<Self>> {
         let (sender, connection) = Builder::new()
             .max_buf_size(LARGEST_HEAD)
@@ -67,27 +63,19 @@ impl Link {
             .title_case_headers(config.preserve_header_case)
             .handshake(TokioIo::new(stream))
             .await?;
-        let (retires, idle_timeout) = (clock::uptime() + config.max_connection_age, config.idle_timeout);
         Ok(Box::new(Self {
             sender,
             connection: Some(connection),
             ended_by: None,
-            retires,
-            idle_timeout,
+            retires_at: clock::uptime() + config.max_connection_age,
+            idle_timeout: config.idle_timeout,
             timer: Timer::at(Moment::ZERO),
-            allowance,
-            meter: Meter::default(),
             may_be_in_handshake: false,
             _counted: counted,
         }))
     }
 
-    /// The upstream has said when it closes an idle connection. Ours is dropped well before, so no write meets the close.
-    pub fn honour_keep_alive(&mut self, timeout: Duration) {
-        self.idle_timeout = self.idle_timeout.min(timeout.saturating_sub(Duration::from_secs(1)).max(timeout / 2));
-    }
-
-    /// Whether it can take a request, as far as is known without a system call.
+    /// Returns whether the connection can take a request, as far as is known without a system call.
     pub fn is_usable(&mut self) -> bool {
         self.drive(&mut no_waker());
         self.is_idle()
@@ -97,24 +85,22 @@ impl Link {
         self.connection.is_some() && self.sender.is_ready()
     }
 
-    /// `on_held_up` is called while the head of the answer waits for memory. The deadline doesn't apply then.
+    /// Writes the request, and waits until `deadline` for the head of the response.
     pub fn send(
         &mut self,
         request: Request<Payload>,
         deadline: Moment,
-        mut on_held_up: impl FnMut(),
     ) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
-        let answer = self.sender.try_send_request(request);
+        let response = self.sender.try_send_request(request);
         self.timer.reset(deadline);
-        self.allowance.set(ORDINARY);
         async move {
-            let mut answer = pin!(answer);
+            let mut response = pin!(response);
             let result = std::future::poll_fn(|context| {
                 self.drive(context);
-                match answer.as_mut().poll(&mut no_waker()) {
-                    Poll::Ready(Ok(answer)) => {
+                match response.as_mut().poll(&mut no_waker()) {
+                    Poll::Ready(Ok(response)) => {
                         self.may_be_in_handshake = false;
-                        Poll::Ready(Ok(answer))
+                        Poll::Ready(Ok(response))
                     }
                     Poll::Ready(Err(mut error)) => Poll::Ready(Err(match error.take_message() {
                         Some(request) => SendError::HandedBack(Box::new(request)),
@@ -123,13 +109,6 @@ impl Link {
                         }
                         None => SendError::MaybeSent(error.into_error()),
                     })),
-                    Poll::Pending if self.allowance.is_used_up() => {
-                        self.ask_for_memory(context);
-                        if self.meter.is_waiting() {
-                            on_held_up();
-                        }
-                        Poll::Pending
-                    }
                     Poll::Pending => self.timer.poll(context).map(|()| Err(SendError::TimedOut)),
                 }
             });
@@ -137,7 +116,7 @@ impl Link {
         }
     }
 
-    /// The next frame of the answer that came over this link.
+    /// Returns the next frame of `body`, which must be the response that came over this connection.
     pub fn poll_frame(
         &mut self,
         body: &mut Incoming,
@@ -147,26 +126,7 @@ impl Link {
             return ready;
         }
         self.drive(context);
-        let polled = Pin::new(body).poll_frame(&mut no_waker());
-        if polled.is_pending() && self.allowance.is_used_up() {
-            self.ask_for_memory(context);
-        }
-        polled
-    }
-
-    /// Has the task woken once it may read on.
-    fn ask_for_memory(&mut self, context: &mut Context<'_>) {
-        if self.meter.poll_grant(context).is_ready() {
-            self.allowance.set(usize::MAX);
-            context.waker().wake_by_ref();
-        }
-    }
-
-    /// Gives the memory that the answer has needed, if it was large.
-    pub(super) fn end_answer(&mut self) -> Option<AnswerGrant> {
-        // To see a close while it is idle.
-        self.allowance.set(ORDINARY);
-        self.meter.finish()
+        Pin::new(body).poll_frame(&mut no_waker())
     }
 
     fn drive(&mut self, context: &mut Context<'_>) {
@@ -177,11 +137,10 @@ impl Link {
     }
 }
 
-/// These alerts have no meaning outside a handshake (RFC 8446, 6.2).
+/// Returns whether the error is a TLS alert that only a handshake can cause (RFC 8446, 6.2).
 fn refuses_certificate(error: &hyper::Error) -> bool {
     use AlertDescription::*;
-    let tls =
-        crate::http::causes(error).find_map(|cause| cause.downcast_ref::<std::io::Error>()?.get_ref()?.downcast_ref());
+    let tls = io_errors(error).find_map(|cause| cause.get_ref()?.downcast_ref());
     matches!(
         tls,
         Some(rustls::Error::AlertReceived(
@@ -198,7 +157,7 @@ fn refuses_certificate(error: &hyper::Error) -> bool {
     )
 }
 
-/// For polling what only [`Link::drive`] can complete: a real waker would make the task wake itself.
+/// Returns a context for polling what only [`Http1Connection::drive`] can complete. A real waker would make the task wake itself.
 fn no_waker() -> Context<'static> {
     Context::from_waker(Waker::noop())
 }
@@ -209,18 +168,17 @@ mod tests {
 
     use tokio::io::{AsyncRead, ReadBuf};
 
-    use super::super::stream::Transport;
+    use super::super::socket::Transport;
     use super::*;
     use crate::config::{Origin, Source};
 
-    async fn link(transport: impl Transport + 'static) -> Box<Link> {
+    async fn link(transport: impl Transport + 'static) -> Box<Http1Connection> {
         let origin = Origin::Text("upstreams.gateway.url = 'http://127.0.0.1:1'".to_owned());
         let config = Source::new(origin).load().unwrap();
-        let mut link = Link::over(
-            Stream::http1(Box::new(transport)),
-            Allowance::unlimited(),
+        let mut link = Http1Connection::over(
+            UpstreamSocket::http1(Box::new(transport)),
             &config.upstreams[0],
-            Counted::new(0).unwrap(),
+            OpenConnection::new(0).unwrap(),
         )
         .await
         .unwrap();
@@ -234,11 +192,11 @@ mod tests {
         let mut link = link(ours).await;
         drop(theirs);
         let request = Request::post("/").body(Payload { data: "a=1".into(), trailers: None }).unwrap();
-        let sent = link.send(request, clock::now() + Duration::from_secs(20), || ()).await;
+        let sent = link.send(request, clock::now() + Duration::from_secs(20)).await;
         assert!(matches!(sent, Err(SendError::HandedBack(request)) if request.body().data == "a=1"));
     }
 
-    /// Ends in an alert about our certificate, once it has been let.
+    /// This transport reads nothing until its cell is set, and then fails with an alert about our certificate.
     struct Alert(std::sync::Arc<std::sync::OnceLock<()>>);
 
     impl AsyncRead for Alert {
@@ -255,7 +213,7 @@ mod tests {
             let mut link = link(tokio::io::join(Alert(starts.clone()), tokio::io::sink())).await;
             link.may_be_in_handshake = may_be_in_handshake;
             let deadline = clock::now() + Duration::from_secs(20);
-            let mut sent = pin!(link.send(Request::new(Payload::default()), deadline, || ()));
+            let mut sent = pin!(link.send(Request::new(Payload::default()), deadline));
             assert!(sent.as_mut().poll(&mut no_waker()).is_pending());
             starts.get_or_init(|| ());
             match sent.await {
@@ -265,7 +223,7 @@ mod tests {
         }
     }
 
-    /// Like a socket that is never drained, it uses up its task's budget in every round. A real one can't be relied on to.
+    /// This transport uses up its task's budget in every round, as a flooded socket sometimes does.
     struct Flood {
         starts: std::sync::Arc<std::sync::OnceLock<()>>,
         ends: Moment,
@@ -289,8 +247,7 @@ mod tests {
         let starts = std::sync::Arc::<std::sync::OnceLock<()>>::default();
         let flood = Flood { starts: starts.clone(), ends: clock::now() + Duration::from_secs(20) };
         let mut link = link(tokio::io::join(flood, tokio::io::sink())).await;
-        let mut sent =
-            pin!(link.send(Request::new(Payload::default()), clock::now() + Duration::from_millis(200), || ()));
+        let mut sent = pin!(link.send(Request::new(Payload::default()), clock::now() + Duration::from_millis(200)));
         assert!(sent.as_mut().poll(&mut no_waker()).is_pending());
         starts.get_or_init(|| ());
         assert!(matches!(sent.await, Err(SendError::TimedOut)));

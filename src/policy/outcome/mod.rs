@@ -3,6 +3,9 @@
 //! The `Breakerd-Delivery` header, the journal, the warning about unheard writes and the counters all read its result.
 //! To change which responses leave a doubt, change `doubt_in`. To change which ones end a doubt, change `finality`.
 
+#[cfg(test)]
+mod tests;
+
 use serde::{Deserialize, Serialize};
 
 use super::code::{Code, Verdict};

@@ -1,4 +1,4 @@
-//! The bytes to and from an upstream, with or without TLS.
+//! A gateway's socket as hyper and h2 see it, with or without TLS.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -13,14 +13,15 @@ pub trait Transport: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Transport for T {}
 
-pub struct Stream {
+pub struct UpstreamSocket {
     transport: Box<dyn Transport>,
-    /// The system reports a reset once. If a write got it, the next read would look like a clean end.
+    /// The system reports a reset only once. If a write met it, we keep it here, or the next read would see a clean end.
     reset: Option<io::Error>,
+    /// This checks the heads of responses. It is `None` for HTTP/2.
     framing: Option<Framing>,
 }
 
-impl Stream {
+impl UpstreamSocket {
     pub fn http1(transport: Box<dyn Transport>) -> Self {
         Self { transport, reset: None, framing: Some(Framing::default()) }
     }
@@ -29,8 +30,8 @@ impl Stream {
         Self { transport, reset: None, framing: None }
     }
 
-    /// An upstream that hangs up while we write has often said why first: a 413, a GOAWAY or a TLS alert. So a write that meets
-    /// the hang-up just waits, and the read, which the same hang-up wakes, gets to tell.
+    /// Turns a write that met a hang-up into a wait. The same hang-up wakes the read, which can tell us more, because a
+    /// gateway has often said why first: with a 413, a GOAWAY or a TLS alert.
     fn defer_to_read<T>(&mut self, written: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
         use io::ErrorKind::{BrokenPipe, ConnectionReset};
         match written {
@@ -43,7 +44,7 @@ impl Stream {
     }
 }
 
-impl AsyncRead for Stream {
+impl AsyncRead for UpstreamSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -52,12 +53,14 @@ impl AsyncRead for Stream {
         let filled = buffer.filled().len();
         let most = if self.framing.is_some() { READ_AT_ONCE } else { u64::MAX };
         ready!(Pin::new(&mut (&mut self.transport).take(most)).poll_read(context, buffer))?;
-        self.framing.iter_mut().try_for_each(|framing| framing.check(&buffer.filled()[filled..]))?;
+        if let Some(framing) = &mut self.framing {
+            framing.check(&buffer.filled()[filled..])?;
+        }
         Poll::Ready(self.reset.take_if(|_| buffer.filled().len() == filled).map_or(Ok(()), Err))
     }
 }
 
-impl AsyncWrite for Stream {
+impl AsyncWrite for UpstreamSocket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(data)])
     }
@@ -67,7 +70,9 @@ impl AsyncWrite for Stream {
         context: &mut Context<'_>,
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.framing.iter_mut().for_each(Framing::expect_answer);
+        if let Some(framing) = &mut self.framing {
+            framing.expect_response();
+        }
         let written = Pin::new(&mut *self.transport).poll_write_vectored(context, data);
         self.defer_to_read(written)
     }

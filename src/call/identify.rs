@@ -1,0 +1,179 @@
+//! Phase 2: find out which payment a request is about, from its idempotency keys, its reference and its tenant.
+
+use std::sync::Arc;
+
+use hyper::header::HeaderValue;
+
+use super::error::{Error, ErrorKind};
+use super::request::OutgoingRequest;
+use super::request_body::RequestBody;
+use super::state::Call;
+use crate::config::{Repeats, RouteConfig};
+use crate::http::fields::{Absent, Field, Message};
+use crate::http::sensitive::{self, Sensitive};
+use crate::journal::RequestFacts;
+use crate::key::KeyHash;
+use crate::policy::breaker::{CallIdentity, Tenant};
+use crate::route::Route;
+use crate::telemetry::trace::Wait;
+use crate::telemetry::{NamedField, Unread};
+
+/// A reference or a tenant is shortened to this many characters, because it is stored and logged in clear.
+const LONGEST_TEXT: usize = 128;
+
+/// The values of the fields that a route names, as the caller sent them.
+#[derive(Default)]
+struct FieldValues {
+    key: Option<String>,
+    is_key_unreadable: bool,
+    reference: Option<String>,
+    tenant: Option<String>,
+}
+
+/// Describes the request to the journal, and returns its route and what the breaker needs to know about it.
+///
+/// A request that is about to be refused is described too, because its refusal must count earlier calls with its key.
+pub async fn identify<'a>(
+    call: &mut Call,
+    route: &'a Result<Arc<Route>, Error>,
+    request: &mut OutgoingRequest,
+    body: &mut RequestBody,
+) -> Result<(&'a Route, CallIdentity), Error> {
+    call.trace.wait(Wait::Upload);
+    let route = match route {
+        Ok(_) if call.caller.is_over_limit => Err(ErrorKind::TooManyConnections.into()),
+        // Otherwise the body is read after admission, so that a refusal costs no upload.
+        Ok(route) if needs_body(call, route) => Box::pin(body.read(call, route, request)).await.map(|()| &**route),
+        Ok(route) => Ok(&**route),
+        Err(error) => Err(*error),
+    };
+    let values = read_fields(call, request, route.is_ok());
+    let identity = describe(call, request, &values);
+    let names_key = |wanted: fn(&Field) -> bool| {
+        call.route.as_ref().is_some_and(|route| route.config.idempotency_key.iter().any(wanted))
+    };
+    let is_key_unread =
+        values.is_key_unreadable || route.is_err() && values.key.is_none() && names_key(Field::is_in_body);
+    if route.is_ok_and(|route| refuses_repeats(call, &route.config)) {
+        // No header may stand in for a named key, because an SDK's own key can be new with each redelivery.
+        if values.is_key_unreadable {
+            return Err(ErrorKind::KeyUnreadable.into());
+        } else if values.key.is_none() && names_key(|_| true) {
+            return Err(ErrorKind::NamedKeyMissing.into());
+        } else if call.record.key.is_none() {
+            return Err(ErrorKind::NoKey.into());
+        }
+    }
+    call.is_key_unread = is_key_unread;
+    Ok((route?, identity))
+}
+
+/// Returns whether a field is in the body. A gRPC request may be a stream with no end, so its body is never searched.
+fn needs_body(call: &Call, route: &Route) -> bool {
+    let mut fields =
+        [&route.config.idempotency_key, &route.config.reference, &route.config.tenant].into_iter().flatten();
+    fields.any(Field::is_in_body) && !RequestBody::may_stream(call, route)
+}
+
+fn refuses_repeats(call: &Call, route: &RouteConfig) -> bool {
+    route.repeats == Repeats::Refuse && call.delivery.is_write()
+}
+
+/// Reads the route's fields. Those that a write lacks are counted, unless its body never arrived.
+fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldValues {
+    let (Some(route), Some(sent)) = (&call.route, &request.message) else { return FieldValues::default() };
+    let target = request.callers_target.as_ref().unwrap_or(sent.uri());
+    let message = Message::new(sent.headers(), Some(target), &sent.body().data);
+    let read = |name, fields: &[Field]| {
+        let value = first_present(&message, fields);
+        let cause = match value {
+            Err(Absent::BodyUnreadable) => Some(Unread::Unreadable),
+            // Most platforms make their own payments with no tenant, so that is not worth counting.
+            Err(Absent::Missing) if !fields.is_empty() && name != NamedField::Tenant => Some(Unread::Missing),
+            _ => None,
+        };
+        if let Some(cause) = cause.filter(|_| has_body && call.delivery.is_write()) {
+            route.live.counters.count_unread_field(&route.config.name, name, cause);
+        }
+        value
+    };
+    let key = read(NamedField::IdempotencyKey, &route.config.idempotency_key);
+    FieldValues {
+        is_key_unreadable: key == Err(Absent::BodyUnreadable),
+        key: key.ok(),
+        reference: read(NamedField::Reference, &route.config.reference).ok(),
+        tenant: read(NamedField::Tenant, &route.config.tenant).ok(),
+    }
+}
+
+/// Returns the first of the fields that is present. If one may be in an unreadable body, no later one takes its place.
+fn first_present(message: &Message<'_>, fields: &[Field]) -> Result<String, Absent> {
+    for field in fields {
+        match message.first_of(std::slice::from_ref(field)) {
+            Err(absent) if absent == Absent::Missing || !field.is_in_body() => {}
+            found => return found,
+        }
+    }
+    Err(Absent::Missing)
+}
+
+/// Fills in the call's record and its description for the journal, and returns what the breaker needs.
+fn describe(call: &mut Call, request: &mut OutgoingRequest, values: &FieldValues) -> CallIdentity {
+    let mut keys = std::mem::take(&mut request.keys.hashes);
+    let header_key = request.keys.first.take();
+    // The named key goes first, since an SDK may add a key of its own that is new with each redelivery.
+    if let Some(hash) = values.key.as_ref().map(|key| KeyHash::of(key.as_bytes())) {
+        keys.retain(|&other| other != hash);
+        keys.insert(0, hash);
+    }
+    call.record.key = keys.first().copied();
+    call.record.reference = values.reference.as_ref().and_then(|text| safe_to_keep(call, NamedField::Reference, text));
+    call.record.tenant = values.tenant.as_ref().and_then(|text| safe_to_keep(call, NamedField::Tenant, text));
+
+    if let Some(sent) = request.message.as_ref().filter(|_| call.delivery.is_write() || !keys.is_empty()) {
+        let route = call.route.as_deref();
+        let key = values.key.as_ref().map(String::as_bytes).or(header_key.as_ref().map(HeaderValue::as_bytes));
+        let unrouted;
+        let (name, replica) = match route {
+            Some(route) => (&route.config.name, &route.replica),
+            None => {
+                unrouted = Arc::default();
+                (&unrouted, &unrouted)
+            }
+        };
+        call.write = Some(call.caller.proxy.journal.describe(RequestFacts {
+            route: name,
+            upstream: route.map_or(KeyHash(0), |route| route.upstream_hash),
+            replica,
+            method: sent.method(),
+            method_name: call.record.method,
+            path: request.callers_target.as_ref().unwrap_or(sent.uri()).path(),
+            headers: sent.headers(),
+            keys,
+            claimed_key: key.filter(|_| route.is_some_and(|route| refuses_repeats(call, &route.config))),
+            reference: call.record.reference.clone(),
+            tenant: call.record.tenant.clone(),
+            whole_tenant: values.tenant.as_deref(),
+            trace_id: call.record.trace_id,
+        }));
+    }
+    let tenant = values.tenant.as_ref().map(|whole| Tenant {
+        id: KeyHash::of(whole.as_bytes()).0,
+        name: call.record.tenant.clone().unwrap_or_else(|| "(dropped)".into()),
+    });
+    CallIdentity { key: call.record.key.map(|key| key.0), tenant, timeout: None }
+}
+
+/// Returns the text as it may be stored and logged, or `None` if it could hold card data.
+fn safe_to_keep(call: &Call, field: NamedField, text: &str) -> Option<Arc<str>> {
+    if let Some(found) = sensitive::find(text) {
+        let cause = if found == Sensitive::Document { Unread::Document } else { Unread::CardNumber };
+        let route = call.route.as_ref()?;
+        route.live.counters.count_unread_field(&route.config.name, field, cause);
+        None
+    } else if text.chars().nth(LONGEST_TEXT).is_some() {
+        Some(text.chars().take(LONGEST_TEXT - 1).chain(['…']).collect::<String>().into())
+    } else {
+        Some(text.into())
+    }
+}

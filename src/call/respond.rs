@@ -1,0 +1,118 @@
+//! Phase 6: make the response that the caller gets, and say in it what became of the payment.
+
+use std::sync::Arc;
+
+use hyper::header::{HeaderName, HeaderValue};
+use hyper::{HeaderMap, Method};
+
+use super::error::{Error, ErrorKind};
+use super::hold::HeldResponse;
+use super::proxy::Proxy;
+use super::request::HeaderScan;
+use super::state::Call;
+use super::write_ahead;
+use crate::journal::{KeyRules, Lookup, RequestFacts};
+use crate::key::KeyHash;
+use crate::policy::code::{Code, Verdict};
+use crate::policy::health::CallOutcome;
+use crate::policy::outcome::{Receipt, WriteOutcome};
+use crate::telemetry::trace::Wait;
+
+/// Prepares the gateway's own response for the caller.
+pub async fn relay(call: &mut Call, mut response: HeldResponse) -> HeldResponse {
+    call.record.status = Some(response.head.status.as_u16());
+    call.note_response(&mut response.head.headers);
+    if response.rest.is_none() {
+        end_entry_in_fleet(call).await;
+    }
+    response
+}
+
+/// Makes the response for one of breakerd's own errors.
+pub async fn refuse(call: &mut Call, mut error: Error) -> HeldResponse {
+    if error.code() == Code::Overloaded {
+        call.caller.proxy.reclaim_permits();
+    }
+    if error.kind == ErrorKind::Cancelled {
+        // Nobody will read this response, and nothing went wrong that should be counted.
+    } else if call.delivery.outcome(Receipt::Received) == WriteOutcome::NotSent {
+        error.warn_if_overloaded(call.route.as_ref().map(|route| &*route.config.name));
+        end_entry_in_fleet(call).await;
+        call.trace.wait(Wait::Journal);
+        if error.verdict == Verdict::NotSent {
+            error = error.counting(earlier_calls(call).await);
+        }
+        // A caller that left before anything was tried hears no error, so none is counted.
+        if error.counts_as != CallOutcome::Ignored || !call.caller_has_left() {
+            call.record.status = Some(error.code().status());
+            call.note_error(error);
+        }
+    } else {
+        // Whatever went wrong last, an attempt was sent, so the error must not say otherwise.
+        if error.verdict == Verdict::NotSent {
+            error = ErrorKind::ConnectionLost.into();
+        }
+        call.record.status = Some(error.code().status());
+        call.note_error(error);
+        end_entry_in_fleet(call).await;
+    }
+    let route = call.route.as_ref().map_or("null", |route| &route.json_name);
+    let (head, held) = if call.grpc.is_some() { error.grpc_response() } else { error.response(route) }.into_parts();
+    HeldResponse { head, summary: Default::default(), held, rest: None }
+}
+
+/// Completes the error for a request whose head never arrived whole, or is not valid HTTP.
+///
+/// `bytes` is what was read of the head. If an idempotency key can be made out in it, earlier calls with that key count.
+pub async fn refuse_unparsed(proxy: &Proxy, kind: ErrorKind, bytes: &[u8]) -> Error {
+    let header = |line: &[u8]| {
+        let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':')?);
+        Some((HeaderName::from_bytes(name).ok()?, HeaderValue::from_bytes(value[1..].trim_ascii()).ok()?))
+    };
+    // hyper accepts 100 headers at most.
+    let headers: HeaderMap = bytes.split(|&byte| byte == b'\n').filter_map(header).take(100).collect();
+    let keys = HeaderScan::of(&headers, None).keys.hashes;
+    let error = Error::from(kind);
+    proxy.unrouted.errors[error.code() as usize].add(1);
+    if keys.is_empty() {
+        return error;
+    }
+    let write = proxy.journal.describe(RequestFacts {
+        route: &Arc::default(),
+        upstream: KeyHash(0),
+        replica: &Arc::default(),
+        method: &Method::POST,
+        method_name: "POST",
+        path: "",
+        headers: &headers,
+        keys,
+        claimed_key: None,
+        reference: None,
+        tenant: None,
+        whole_tenant: None,
+        trace_id: None,
+    });
+    error.counting(proxy.journal.look_up(&write, KeyRules::default()).await)
+}
+
+/// Ends the journal entry if its outcome is decided, and waits until the fleet has that. The caller may take a doubt or
+/// a freed key straight to another replica, which must know of it by then.
+async fn end_entry_in_fleet(call: &mut Call) {
+    if let Some(confirmation) = call.end_entry_if_decided() {
+        call.trace.wait(Wait::Journal);
+        Box::pin(confirmation.wait()).await;
+    }
+}
+
+/// Returns what the journal knows about earlier calls with this call's idempotency keys.
+async fn earlier_calls(call: &Call) -> Lookup {
+    let journal = &call.caller.proxy.journal;
+    match &call.write {
+        Some(read) if !call.delivery.is_write() => journal.look_up_read(read),
+        Some(_) if call.is_key_unread => Lookup::Unchecked,
+        Some(write) if call.record.key.is_some() => {
+            journal.look_up(write, call.route.as_deref().map(write_ahead::key_rules).unwrap_or_default()).await
+        }
+        _ => Lookup::New,
+    }
+}
