@@ -28,12 +28,12 @@ pub const MOST_FILES: usize = 1000;
 pub struct ParsedLog {
     pub routes: BTreeMap<String, RouteCalls>,
     /// The files that were read, one for each replica.
-    pub files: Vec<LogFile>,
+    pub files: Vec<ParsedFile>,
 }
 
 /// A tally of one file's lines.
 #[derive(Default)]
-pub struct LogFile {
+pub struct ParsedFile {
     pub name: String,
     /// How many calls matched a route.
     pub routed: u64,
@@ -67,7 +67,7 @@ struct LogLine<'a> {
 impl ParsedLog {
     /// Reads one replica's log, and adds its calls to their routes.
     pub fn read(&mut self, name: String, mut input: impl BufRead) -> io::Result<()> {
-        let mut file = LogFile { name, ..LogFile::default() };
+        let mut file = ParsedFile { name, ..ParsedFile::default() };
         let mut line = Vec::new();
         for number in 1.. {
             line.clear();
@@ -98,7 +98,7 @@ impl ParsedLog {
     }
 
     /// Adds the call on this line. Returns `None` if the line is not a call.
-    fn add(&mut self, text: &[u8], file: &mut LogFile) -> Option<()> {
+    fn add(&mut self, text: &[u8], file: &mut ParsedFile) -> Option<()> {
         // `docker compose logs` and `kubectl logs --prefix` put a prefix before the JSON.
         let start = text.iter().position(|&byte| byte == b'{')?;
         let line: LogLine<'_> = serde_json::from_slice(&text[start..]).ok()?;
@@ -158,7 +158,7 @@ fn short_hash(text: &str) -> NonZeroU32 {
     NonZeroU32::new(hasher.finish() as u32).unwrap_or(NonZeroU32::MIN)
 }
 
-impl LogFile {
+impl ParsedFile {
     /// Explains why the file had no call to replay.
     pub fn why_empty(&self) -> String {
         let near_miss = self.near_miss.filter(|(cause, _)| cause.hides_calls() || self.unrouted == 0);

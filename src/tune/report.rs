@@ -11,7 +11,7 @@ use super::advice::Conclusion::{
 use super::advice::{Advice, LEAST_CALLS, Trial};
 use super::calls::{Handling, LoggedCall, RouteCalls};
 use super::incidents;
-use super::log::{LogFile, ParsedLog};
+use super::log::{ParsedFile, ParsedLog};
 use super::replay::Replicas;
 use crate::config::{breaker_keys, toml_key};
 use crate::policy::breaker::Settings;
@@ -62,7 +62,7 @@ impl TuneReport<'_> {
 }
 
 /// Returns sentences about the file's lines that are not replayed, each with a space before it.
-fn left_out(file: &LogFile) -> String {
+fn left_out(file: &ParsedFile) -> String {
     let mut text = String::new();
     if file.unrouted > 0 {
         text += &format!(" Left out {} that matched no route.", count(file.unrouted, "call"));

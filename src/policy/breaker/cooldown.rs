@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Auto, Settings, Traffic};
+use super::{Auto, Settings, TrafficStats};
 use crate::policy::Moment;
 
 /// A half-open circuit or a tenant's circuit closes after this long with no call, as its evidence is then too old.
@@ -29,13 +29,13 @@ pub struct OngoingOutage {
 }
 
 impl OngoingOutage {
-    pub fn beginning(began: Moment, traffic: &Traffic) -> Self {
+    pub fn beginning(began: Moment, traffic: &TrafficStats) -> Self {
         Self { began, arrived: traffic.arrived, ..Self::default() }
     }
 
     /// Returns the calls a second: the present rate, or the average over the outage if that is higher. So a chance lull
     /// among the latest few calls doesn't lengthen a cooldown.
-    pub fn rate(&self, traffic: &Traffic, now: Moment) -> f64 {
+    pub fn rate(&self, traffic: &TrafficStats, now: Moment) -> f64 {
         let seconds = now.saturating_sub(self.began).as_secs_f64().max(1.0);
         traffic.rate().max(traffic.arrived.saturating_sub(self.arrived) as f64 / seconds)
     }
@@ -61,13 +61,13 @@ impl OngoingOutage {
     }
 
     /// Returns the cooldown at this replica's present rate of calls, up to `max_cooldown`. Tenants' circuits use it.
-    pub fn cooldown(&self, settings: &Settings, traffic: &Traffic, now: Moment) -> Duration {
+    pub fn cooldown(&self, settings: &Settings, traffic: &TrafficStats, now: Moment) -> Duration {
         self.uncapped(settings, traffic, traffic.rate(), now).min(settings.max_cooldown)
     }
 
     /// Returns the cooldown at `rate` calls a second, before `max_cooldown` applies. A fixed one doubles with each
     /// failed probe.
-    pub fn uncapped(&self, settings: &Settings, traffic: &Traffic, rate: f64, now: Moment) -> Duration {
+    pub fn uncapped(&self, settings: &Settings, traffic: &TrafficStats, rate: f64, now: Moment) -> Duration {
         match settings.cooldown {
             Auto::Exactly(cooldown) => cooldown.saturating_mul(2u32.saturating_pow(self.failed_probes)),
             Auto::Fitted => Duration::from_millis((self.fitted_seconds(traffic, rate, now) * 1000.0) as u64),
@@ -78,7 +78,7 @@ impl OngoingOutage {
     ///
     /// Suppose that the outage lasts as long again as its age (5 s at least). A cooldown of c then wastes age / c
     /// probes, and blocks rate × c / 2 calls after the recovery. The sum is least when c = √(2 × age / rate).
-    fn fitted_seconds(&self, traffic: &Traffic, rate: f64, now: Moment) -> f64 {
+    fn fitted_seconds(&self, traffic: &TrafficStats, rate: f64, now: Moment) -> f64 {
         let age = (now.saturating_sub(self.began) + self.head_start).as_secs_f64();
         let balanced = 2.0 * age.max(5.0) / rate;
         // However busy the route is, this ceiling is at least 0.5 s, rising to 2.6 s after ten minutes.

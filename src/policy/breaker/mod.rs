@@ -48,4 +48,4 @@ use state::Phase;
 pub use state::{Breaker, Hold};
 use tenants::Tenants;
 pub use tenants::{MOST_TENANTS, OpenTenant};
-use traffic::Traffic;
+use traffic::TrafficStats;

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::Traffic;
+use super::TrafficStats;
 use crate::policy::Moment;
 
 /// How many calls must wait too long to make a stall.
@@ -47,7 +47,7 @@ struct WatchedCall {
 
 impl Stall {
     /// Returns how long calls must wait, with no success meanwhile, to make a stall on this route.
-    pub fn limit(traffic: &Traffic) -> Duration {
+    pub fn limit(traffic: &TrafficStats) -> Duration {
         let least = if traffic.knows_latency() { SHORTEST_STALL } else { STALL_OF_UNKNOWN_ROUTE };
         traffic.unusual_latency().max(traffic.false_alarm() * 2).max(least)
     }
@@ -70,7 +70,7 @@ impl Stall {
     }
 
     /// Returns the limit that the calls have outwaited, if the route has stalled. Otherwise schedules the next check.
-    pub fn check(&mut self, traffic: &Traffic, now: Moment) -> Option<Duration> {
+    pub fn check(&mut self, traffic: &TrafficStats, now: Moment) -> Option<Duration> {
         let limit = Self::limit(traffic);
         let due = self.waiting.get(STALLED_CALLS - 1).map(|call| call.since.max(self.latest_response) + limit);
         // A response can lower the limit, so the next check is never more than the shortest stall away.
@@ -90,7 +90,7 @@ impl Stall {
     }
 
     /// Returns whether the watched calls have waited too long for chance to explain it.
-    pub fn is_silent(&self, traffic: &Traffic, now: Moment) -> bool {
+    pub fn is_silent(&self, traffic: &TrafficStats, now: Moment) -> bool {
         if !traffic.knows_latency() {
             return self.waited(Self::limit(traffic), now) >= STALLED_CALLS;
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::fleet::{FleetView, Observations};
 use super::{
     Auto, Blocked, Change, Effects, Evidence, FailedKeys, Mode, OngoingOutage, RecentResults, Settings, SlowCalls,
-    Stall, State, Tenants, Thresholds, Traffic,
+    Stall, State, Tenants, Thresholds, TrafficStats,
 };
 use crate::policy::Moment;
 
@@ -71,7 +71,7 @@ pub struct Breaker {
     /// The present outage. It is out of date while the circuit is closed or held.
     pub(super) outage: OngoingOutage,
     pub(super) results: RecentResults,
-    pub(super) traffic: Traffic,
+    pub(super) traffic: TrafficStats,
     pub(super) stall: Stall,
     pub(super) silence: Option<Silence>,
     pub(super) slow_calls: SlowCalls,
@@ -110,7 +110,7 @@ impl Breaker {
             evidence: Evidence::new(&settings),
             outage: OngoingOutage::default(),
             results: RecentResults::default(),
-            traffic: Traffic::default(),
+            traffic: TrafficStats::default(),
             stall: Stall::default(),
             silence: None,
             slow_calls: SlowCalls::default(),

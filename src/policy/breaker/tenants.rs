@@ -22,12 +22,12 @@ pub struct Tenants {
     /// The circuits of the tenants that are failing, by tenant id.
     pub(super) failing: BTreeMap<u64, TenantCircuit>,
     /// The last four different tenants to call, newest first. They show whether anybody else is doing well.
-    callers: [Option<Caller>; 4],
+    callers: [Option<RecentTenant>; 4],
 }
 
 /// A tenant that called recently, and whether its latest result was a failure.
 #[derive(Clone, Copy, Debug)]
-struct Caller {
+struct RecentTenant {
     id: u64,
     at: Moment,
     has_failed: bool,
@@ -79,7 +79,7 @@ impl Tenants {
         let has_failed = known.map_or_else(|| self.failing.contains_key(&id), |caller| caller.has_failed);
         let last = index.unwrap_or(self.callers.len() - 1);
         self.callers.copy_within(..last, 1);
-        self.callers[0] = Some(Caller { id, at: now, has_failed });
+        self.callers[0] = Some(RecentTenant { id, at: now, has_failed });
     }
 
     /// Returns how much longer the tenant's own circuit blocks this call. A call whose key failed recently also leaves
@@ -157,7 +157,7 @@ impl Tenants {
 
     /// Returns whether an active tenant, other than `these`, did not fail on its latest call.
     pub fn are_others_well(&self, these: &[u64], now: Moment) -> bool {
-        let is_well = |caller: &Caller| !caller.has_failed && now < caller.at + ACTIVE_FOR;
+        let is_well = |caller: &RecentTenant| !caller.has_failed && now < caller.at + ACTIVE_FOR;
         self.callers.iter().flatten().any(|caller| is_well(caller) && !these.contains(&caller.id))
     }
 

@@ -19,7 +19,7 @@ const SUCCESSES_TO_KNOW: u64 = 10;
 const SUCCESSES_AVERAGED: u64 = 32;
 
 #[derive(Debug, Default)]
-pub struct Traffic {
+pub struct TrafficStats {
     /// The times of the latest arrivals, in a ring whose next index is `arrived % ARRIVALS`.
     arrivals: [Moment; ARRIVALS],
     /// How many calls have arrived in all, including blocked ones.
@@ -36,7 +36,7 @@ pub struct Traffic {
     false_alarm: Option<(Duration, Moment)>,
 }
 
-impl Traffic {
+impl TrafficStats {
     pub fn count_arrival(&mut self, now: Moment) {
         self.arrivals[self.arrived % ARRIVALS] = now;
         self.arrived += 1;

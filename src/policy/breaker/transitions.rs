@@ -6,7 +6,7 @@ use super::blame::Blame;
 use super::cooldown::FORGET_AFTER;
 use super::{
     Auto, Breaker, CallIdentity, CallResult, Change, Control, Effects, Evidence, FailedKeys, Hold, OngoingOutage,
-    Phase, Reason, Settings, Stall, State, Traffic,
+    Phase, Reason, Settings, Stall, State, TrafficStats,
 };
 use crate::policy::Moment;
 use crate::policy::health::CallOutcome;
@@ -76,7 +76,7 @@ impl Breaker {
 
     /// Forgets what was learned about the old upstream, and closes the circuit unless it is held.
     pub fn change_upstream(&mut self, now: Moment) {
-        self.traffic = Traffic::default();
+        self.traffic = TrafficStats::default();
         self.own = Default::default();
         self.leave_fleet();
         if self.hold().is_none() {

@@ -91,7 +91,7 @@ pub fn simulate(
     arrivals: impl IntoIterator<Item = Arrival>,
     late: impl FnMut(&Arrival, Moment) -> Fate,
 ) -> Simulated {
-    let replicas = (0..setup.replicas).map(|index| Replica::new(setup, index)).collect();
+    let replicas = (0..setup.replicas).map(|index| Sidecar::new(setup, index)).collect();
     let valkey = setup.network.map(|network| FakeValkey::new(network, setup.replicas, setup.seed));
     let mut world = World { setup, replicas, valkey, actions: BTreeMap::new(), scheduled: 0, late };
     world.stagger_gossip();
@@ -114,7 +114,7 @@ pub fn simulate(
 /// The whole state of a running simulation.
 struct World<'a, F> {
     setup: &'a Setup,
-    replicas: Vec<Replica>,
+    replicas: Vec<Sidecar>,
     valkey: Option<FakeValkey<Report>>,
     /// The future actions, each with its replica's index. They are keyed by time, and then by the order of scheduling.
     actions: BTreeMap<(Moment, u64), (usize, Action)>,
@@ -134,7 +134,7 @@ enum Action {
     Hear(Vec<Heard<Report>>),
 }
 
-struct Replica {
+struct Sidecar {
     breaker: Breaker,
     limiter: Limiter<&'static Awaited>,
     waiting: VecDeque<(Permit, Arrival)>,
@@ -159,7 +159,7 @@ impl Waiter for Awaited {
     fn release_body(&self) {}
 }
 
-impl Replica {
+impl Sidecar {
     fn new(setup: &Setup, index: usize) -> Self {
         Self {
             breaker: Breaker::new(setup.settings.clone(), setup.seed.wrapping_add((index as u64) << 32)),

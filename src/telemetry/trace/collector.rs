@@ -47,10 +47,10 @@ pub struct Endpoint {
 pub struct CollectorClient {
     endpoint: Endpoint,
     /// The HTTP client. It is dropped after a failure, so that the next export reads renewed certificates.
-    transport: Option<Transport>,
+    transport: Option<HttpClient>,
 }
 
-enum Transport {
+enum HttpClient {
     Plain(Client<HttpConnector, Full<Bytes>>),
     Tls(Client<HttpsConnector<HttpConnector>, Full<Bytes>>),
 }
@@ -104,29 +104,29 @@ impl CollectorClient {
         Ok(rejected)
     }
 
-    fn connect(&self) -> Result<Transport, ExportError> {
+    fn connect(&self) -> Result<HttpClient, ExportError> {
         let Endpoint { origin, ca_file, client_cert, client_key, .. } = &self.endpoint;
         let client = Client::builder(TokioExecutor::new());
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
         if !origin.is_https() {
-            return Ok(Transport::Plain(client.build(tcp)));
+            return Ok(HttpClient::Plain(client.build(tcp)));
         }
         tcp.enforce_http(false);
         let tls = Tls::from_files(origin, ca_file.as_deref(), client_cert.as_deref(), client_key.as_deref());
         let tls = crate::tls::connector(&tls.map_err(ExportError::retryable)?).config().clone();
-        Ok(Transport::Tls(client.build(HttpsConnector::from((tcp, tls)))))
+        Ok(HttpClient::Tls(client.build(HttpsConnector::from((tcp, tls)))))
     }
 
-    async fn post(&self, transport: &Transport, body: Bytes) -> Result<u64, ExportError> {
+    async fn post(&self, transport: &HttpClient, body: Bytes) -> Result<u64, ExportError> {
         let mut request = Request::new(Full::new(body));
         *request.method_mut() = Method::POST;
         *request.uri_mut() = self.endpoint.uri.clone();
         *request.headers_mut() = self.endpoint.headers.clone();
         let describe = |error| causes(&error).map(ToString::to_string).collect::<Vec<_>>().join(": ");
         let response = match transport {
-            Transport::Plain(client) => client.request(request),
-            Transport::Tls(client) => client.request(request),
+            HttpClient::Plain(client) => client.request(request),
+            HttpClient::Tls(client) => client.request(request),
         };
         let (head, body) = response.await.map_err(describe).map_err(ExportError::retryable)?.into_parts();
         if !head.status.is_success() {

@@ -15,7 +15,7 @@ use crate::telemetry::Count;
 const CAPACITY: usize = 1 << 20;
 
 pub struct SpanQueue {
-    contents: Mutex<Contents>,
+    contents: Mutex<QueuedCalls>,
     most_spans: usize,
     wake: Notify,
     pub exported: Count,
@@ -23,7 +23,7 @@ pub struct SpanQueue {
 }
 
 #[derive(Default)]
-struct Contents {
+struct QueuedCalls {
     calls: VecDeque<FinishedCall>,
     spans: usize,
     bytes: usize,
@@ -35,7 +35,7 @@ struct Contents {
     is_closed: bool,
 }
 
-impl Contents {
+impl QueuedCalls {
     fn has_batch(&self) -> bool {
         self.spans >= if self.is_stopping { 1 } else { self.batch_spans }
     }
@@ -45,7 +45,7 @@ impl SpanQueue {
     pub fn new(most_spans: usize, batch_spans: usize) -> Self {
         // A batch is at most half of the queue, so that a short queue is emptied before it fills up.
         let batch_spans = batch_spans.min(most_spans.div_ceil(2));
-        let contents = Mutex::new(Contents { batch_spans, ..Contents::default() });
+        let contents = Mutex::new(QueuedCalls { batch_spans, ..QueuedCalls::default() });
         Self { contents, most_spans, wake: Notify::new(), exported: Count::new(), dropped: Count::new() }
     }
 
@@ -79,7 +79,7 @@ impl SpanQueue {
     /// Waits for a full batch, but no longer than `delay`, so the batch may be empty. Returns `None` once the queue is
     /// closed and empty.
     pub async fn next_batch(&self, delay: Duration) -> Option<Vec<FinishedCall>> {
-        let is_due = |contents: &Contents| contents.has_batch() || contents.is_closed;
+        let is_due = |contents: &QueuedCalls| contents.has_batch() || contents.is_closed;
         let due = async {
             while !is_due(&self.contents.lock()) {
                 self.wake.notified().await;
