@@ -113,6 +113,9 @@ fn starts_with_card_number(text: &[u8]) -> bool {
 
 /// Returns whether these ASCII digits have an issuer's prefix and length, and a valid Luhn digit (ISO/IEC 7812).
 fn is_card_number(digits: &[u8]) -> bool {
+    if digits.len() < 13 {
+        return false;
+    }
     let prefix = digits.iter().take(4).fold(0, |prefix, digit| prefix * 10 + u32::from(digit - b'0'));
     let is_issued = match (prefix, digits.len()) {
         (4000..=4999, 13 | 16 | 19) => true,                                      // Visa

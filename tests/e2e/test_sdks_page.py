@@ -155,6 +155,24 @@ def test_a_refusal_that_an_earlier_charge_can_cause_is_unknown(snippet, mock, st
     assert len(mock.requests) == len(refusals)
 
 
+def test_the_list_of_doubts_has_exactly_the_payments_that_are_unknown(snippet, mock, start):
+    gateway, sidecar = snippet.gateway, start()
+    answers = [answer for _, *answer in gateway.answers] + list(gateway.may_be_paid.values())
+    if gateway is ADYEN:
+        answers.append((500, {"status": 500, "errorCode": "905_3", "errorType": "configuration"}))
+    # The last one is in doubt, so once it is listed, all the others have been recorded.
+    answers += [(status, {"error": {"message": "No"}}) for status in (404, 405, 408, 409, 413, 423, 424, 501, 505, 500)]
+    ids = [f"payment-{number}" for number in range(len(answers))]
+    mock.script = [(*answer, ("Request-Id", name)) for answer, name in zip(answers, ids, strict=True)]
+
+    def listed():
+        return {doubt["upstream_request_id"] for doubt in sidecar.doubts()}
+
+    results = snippet.charge(sidecar.address, *ids)
+    wait_for(lambda: ids[-1] in listed(), "the last doubt")
+    assert listed() == {name for name, result in zip(ids, results, strict=True) if result == "unknown"}
+
+
 def test_a_rate_limit_is_tried_later_and_a_408_409_or_424_is_reconciled(snippet, mock, start):
     expected = {429: "try_later", 408: "unknown", 409: "unknown", 424: "unknown"}
     mock.script = [(status, {"error": {"message": "No"}}) for status in expected]

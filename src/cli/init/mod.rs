@@ -1,4 +1,7 @@
-//! Starting files for well-known gateways. Each gateway's part stands alone, so that any of them can share a file.
+//! Prints a starting configuration for well-known gateways.
+//!
+//! Several gateways can share one file, so none of them may use `[defaults]`. A template instead ends with the settings
+//! that its routes have in common, and [`expand`] copies those into each route.
 
 use clap::ValueEnum;
 
@@ -8,14 +11,14 @@ use crate::config::{DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Url};
 #[derive(clap::Args)]
 #[command(after_help = "It writes no file: breakerd init stripe > proxy.toml")]
 pub struct Args {
-    /// Each gets a port of its own
+    /// The gateways to write routes for. Each one gets a port of its own
     #[arg(required = true, value_name = "GATEWAY", ignore_case = true)]
     gateways: Vec<Gateway>,
     /// Start in shadow mode: circuits open and close, but block nothing
     #[arg(long)]
     shadow: bool,
-    /// Another address for the gateway: its live one, or the simulator's http://127.0.0.1:8490
-    // Text, because clap would repeat a refused value with any credentials in it.
+    /// Use another address for the gateway, such as its live one or the simulator's http://127.0.0.1:8490
+    // This is parsed later, because clap would repeat a refused value with any credentials in it.
     #[arg(long, value_name = "URL")]
     url: Option<String>,
 }
@@ -48,35 +51,35 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     say([head(args.shadow)].into_iter().chain(parts).collect::<Vec<_>>().join("\n\n"))
 }
 
+/// Returns the top of the file, which is the same for every gateway.
 fn head(is_shadow: bool) -> String {
-    let mode = if is_shadow {
-        "breaker.mode = \"shadow\"    # reports what it would block, and blocks nothing: delete this line to enforce"
-    } else {
-        "# breaker.mode = \"shadow\"    # reports what it would block, and blocks nothing"
-    };
+    let comment = if is_shadow { "" } else { "# " };
     format!(
         r#"# `breakerd check` shows every setting in effect, and `breakerd run` starts the sidecar.
 # Each route has its own circuit. A `reference` is kept and logged in clear, and leads from a doubt to your order.
 
-listen = "{DEFAULT_LISTEN}"    # the first gateway's address in your service
+listen = "{DEFAULT_LISTEN}"    # Your service calls the first gateway at this address.
 
 [defaults]
-timeout = "25s"    # give the SDK a longer one, and switch its own retries off
-{mode}"#
+timeout = "25s"    # Give the SDK a longer timeout, and switch its own retries off.
+{comment}breaker.mode = "shadow"    # While this is set, breakerd reports what it would block, and blocks nothing."#
     )
 }
 
 impl Gateway {
-    /// The first takes the file's `listen`, and the others the ports after the admin port.
+    /// Returns this gateway's part of the file.
+    ///
+    /// The first gateway uses the file's `listen`, and each later one gets the next port after the admin port.
     fn part(self, index: u16, url: Option<&Url>) -> String {
         let mut listen = DEFAULT_ADMIN_LISTEN.address;
         listen.set_port(listen.port() + index);
-        let lines = self.template().lines().map(|line| match url {
+        let tables = expand(self.template());
+        let lines = tables.lines().map(|line| match url {
             Some(url) if !url.is_https() && line.starts_with("client_cert = ") => format!("# {line}"),
             _ if !line.starts_with("url = ") => line.to_owned(),
             Some(url) => format!("url = {}", toml::Value::from(url.to_string().replace("${", "$${"))),
             None if index == 0 => line.to_owned(),
-            None => format!("{line}\nlisten = \"{listen}\"    # its address in your service"),
+            None => format!("{line}\nlisten = \"{listen}\"    # Your service calls this gateway at this address."),
         });
         lines.collect::<Vec<_>>().join("\n")
     }
@@ -92,4 +95,19 @@ impl Gateway {
             Self::Soap => include_str!("soap.toml"),
         }
     }
+}
+
+/// Returns a template's tables, with the settings under `[every_route]` added to each route, and those under
+/// `[every_write]` added to each route that isn't `read_only`. Blank lines separate a template's tables.
+fn expand(template: &str) -> String {
+    let tables = template.trim_end().split("\n\n");
+    let settings = |header| tables.clone().find_map(|table| table.strip_prefix(header)).unwrap_or_default();
+    let expanded = tables.clone().filter(|table| !table.starts_with("[every_")).map(|table| {
+        if table.contains("[upstreams.") {
+            return table.to_owned();
+        }
+        let for_writes = if table.contains("\nread_only = true") { "" } else { settings("[every_write]") };
+        [table, settings("[every_route]"), for_writes].concat()
+    });
+    expanded.collect::<Vec<_>>().join("\n\n")
 }
