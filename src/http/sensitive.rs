@@ -58,7 +58,7 @@ fn is_document(text: &str) -> bool {
     let text = text.trim_start_matches(|letter: char| !letter.is_ascii_alphanumeric() && !"<{[".contains(letter));
     let Some((opening, rest)) = text.split_at_checked(1) else { return false };
     match opening {
-        "<" => rest.contains('<') || rest.contains("/>"),
+        "<" => ["<", "/>", "=\"", "='"].iter().any(|markup| rest.contains(markup)),
         "{" => rest.trim_start().starts_with(['"', '\'', '}']),
         "[" if rest.trim_start().starts_with(['"', '{', '[']) => true,
         "[" => rest.contains(',') && serde_json::from_str::<IgnoredAny>(text).is_ok(),
