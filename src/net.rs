@@ -1,4 +1,4 @@
-//! Sockets, as every part of breakerd wants them.
+//! Listening sockets and TCP streams, with the options that every part of breakerd uses.
 
 use std::fmt;
 use std::io::{self, IoSlice};
@@ -11,16 +11,16 @@ use rustix::io::Errno;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-/// Room for a service that opens its whole pool at once.
+/// The backlog has room for a service that opens its whole pool at once.
 pub const BACKLOG: u32 = 4096;
-/// Accepting fails again at once for as long as descriptors are short.
+/// An accept loop pauses for this long after an error, since it would fail again at once while descriptors are short.
 pub const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
 
-/// Where to listen.
+/// An address to listen on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Listen {
     pub address: SocketAddr,
-    /// It was written as `localhost`, which clients resolve to ::1 as well as to `address`.
+    /// The address was written as `localhost`, which clients resolve to ::1 as well as to `address`.
     pub is_localhost: bool,
 }
 
@@ -29,11 +29,21 @@ impl Listen {
         Self { address, is_localhost: false }
     }
 
+    /// Returns whether the two could not both be bound, because they share a port on some interface.
+    pub fn overlaps(self, other: Self) -> bool {
+        let share_interface = |one: SocketAddr, other: SocketAddr| {
+            let is_everywhere = one.ip().is_unspecified() || other.ip().is_unspecified();
+            one.ip() == other.ip() || is_everywhere && one.is_ipv4() == other.is_ipv4()
+        };
+        let share_port = self.address.port() != 0 && self.address.port() == other.address.port();
+        share_port && self.addresses().any(|one| other.addresses().any(|other| share_interface(one, other)))
+    }
+
     pub fn addresses(self) -> impl Iterator<Item = SocketAddr> {
         [self.address].into_iter().chain(self.is_localhost.then(|| (Ipv6Addr::LOCALHOST, self.address.port()).into()))
     }
 
-    /// The first listener is that of `address`, and all have one port.
+    /// Binds `address`, and for `localhost` also ::1 on the same port. The listener for `address` comes first.
     pub fn bind(self) -> io::Result<Vec<TcpListener>> {
         // A port that the system chose for IPv4 may be taken on IPv6.
         let mut other_ports = if self.address.port() == 0 { 10 } else { 0 };
@@ -78,10 +88,12 @@ fn cannot_listen(address: SocketAddr, cause: &io::Error) -> io::Error {
     io::Error::new(cause.kind(), message)
 }
 
-/// Up to this size, joining the pieces of a write costs less than `writev`'s way through the file system's layers.
+/// Up to this size, copying the pieces of a write into one `send` costs less than `writev`, which passes through the
+/// kernel's file layer.
 const JOIN_UP_TO: usize = 2048;
 
-/// hyper enlarges a buffer that a read fills, and keeps it for as long as the connection lives.
+/// A read stops one byte short of hyper's 8 KiB buffer. hyper enlarges a buffer that a read fills, and keeps it for as
+/// long as the connection lives.
 pub const READ_AT_ONCE: u64 = (8 << 10) - 1;
 
 /// A stream that sends a small head and body in one plain `send`.

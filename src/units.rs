@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use jiff::{Span, SpanRelativeTo};
 
-/// Keeps sums of durations far from overflow.
+/// No duration may be longer than this, which keeps sums of durations far from overflow.
 const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
 
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
@@ -26,11 +26,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     }
 }
 
+/// Parses a duration of a millisecond or more.
 pub fn parse_period(text: &str) -> Result<Duration, String> {
-    at_least_a_millisecond(parse_duration(text)?)
-}
-
-pub fn at_least_a_millisecond(period: Duration) -> Result<Duration, String> {
+    let period = parse_duration(text)?;
     if period < Duration::from_millis(1) { Err("too short: the least is \"1ms\"".to_owned()) } else { Ok(period) }
 }
 
@@ -41,7 +39,7 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     size.map(|size| size.as_u64()).map_err(|_| "not a size, such as \"64KiB\" or \"10MB\"".to_owned())
 }
 
-/// "1,500" is fifteen hundred to some and one and a half to others.
+/// Refuses a number such as "1,500", which is fifteen hundred to some people and one and a half to others.
 fn refuse_thousands_comma(text: &str) -> Result<(), String> {
     if text.split(',').skip(1).any(|rest| rest.bytes().take_while(u8::is_ascii_digit).count() == 3) {
         return Err("the comma is ambiguous: remove it, or write a point for a fraction".to_owned());
@@ -49,7 +47,7 @@ fn refuse_thousands_comma(text: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// A duration to the millisecond, in a form that [`parse_duration`] reads back.
+/// Writes a duration to the millisecond, in a form that [`parse_duration`] reads back.
 pub fn duration(duration: Duration) -> String {
     match duration.as_millis() {
         0 => "0s".to_owned(),
@@ -63,7 +61,7 @@ pub fn duration(duration: Duration) -> String {
     }
 }
 
-/// Rounded up to the second, or from an hour on to the minute.
+/// Writes a remaining time. It is rounded up to the second, or to the minute if it is an hour or more.
 pub fn time_left(millis: u64) -> String {
     match millis.div_ceil(1000) {
         seconds @ 61..3600 if seconds % 60 != 0 => format!("{}m{}s", seconds / 60, seconds % 60),
@@ -72,7 +70,7 @@ pub fn time_left(millis: u64) -> String {
     }
 }
 
-/// A measured time, to about two figures.
+/// Writes a measured time to about two figures.
 pub fn roughly(duration: Duration) -> String {
     match duration.as_secs_f64() {
         seconds if seconds < 0.00995 => format!("{:.1}ms", seconds * 1000.0),
@@ -84,11 +82,12 @@ pub fn roughly(duration: Duration) -> String {
     }
 }
 
+/// Writes a number with its noun, as in "1 call" and "2 calls".
 pub fn count(number: u64, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// A size in the largest unit that holds it exactly.
+/// Writes a size in the largest unit that holds it exactly.
 pub fn size(bytes: u64) -> String {
     let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1_000_000, "MB"), (1 << 10, "KiB"), (1000, "kB")];
     let (unit, name) = units.into_iter().find(|&(unit, _)| bytes > 0 && bytes.is_multiple_of(unit)).unwrap_or((1, "B"));

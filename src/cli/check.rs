@@ -1,8 +1,10 @@
+//! `breakerd check`, which validates a configuration and prints the settings in effect.
+
 use std::time::Duration;
 
 use super::run::Input;
 use super::{Failure, say};
-use crate::config::{Config, Origin, Source};
+use crate::config::{Config, Origin, Source, settings};
 use crate::journal::Capacity;
 
 #[derive(clap::Args)]
@@ -19,33 +21,33 @@ pub fn run(args: &Args) -> Result<(), Failure> {
     if args.no_secrets {
         return without_secrets(&source);
     }
-    let config = source.load()?;
-    if let Origin::File(path) = &source.origin {
-        config.check_certificate_dates(path, jiff::Timestamp::now())?;
-    }
-    let subject =
-        if let Origin::File(path) = &source.origin { path.display().to_string() } else { "--upstream".into() };
-    let (memory, grace) = (memory_report(&config), grace_report(config.stop_grace()));
+    let (file, config) = source.check()?;
+    let settings = settings(file, &config);
+    let subject = source.path().display();
+    let memory = memory_report(&config);
+    let grace = grace_report(config.stop_grace());
     say(format_args!(
-        "# {subject} is valid. These settings are in effect:\n\n{config}\n\
+        "# {subject} is valid. These settings are in effect:\n\n{settings}\n\
          {memory}\n\
          # {grace}{}",
         crate::telemetry::trace::Settings::summary()
     ))
 }
 
-/// Prints no settings, since some of those in effect would be made up.
+/// Runs `check --no-secrets`. It prints no settings, since some of their values would be placeholders.
 fn without_secrets(source: &Source) -> Result<(), Failure> {
     let Origin::File(path) = &source.origin else {
         return Err(Failure::usage("--no-secrets is for a file, and --upstream uses none: name one with --config"));
     };
-    let check = source.check_without_secrets(path)?;
+    let check = source.check_without_secrets()?;
     if check.unchecked.is_empty() {
         say(format_args!("{} is valid.", path.display()))?;
     } else {
         say(format_args!("{} has no mistake that shows without its secrets. Not checked:", path.display()))?;
     }
-    check.unchecked.iter().try_for_each(|line| say(format_args!("  {line}")))?;
+    for line in &check.unchecked {
+        say(format_args!("  {line}"))?;
+    }
     check.stop_grace.map_or(Ok(()), |grace| say(grace_report(grace)))
 }
 

@@ -1,143 +1,186 @@
-//! The file as a tree of TOML values: within its limits, with its variables expanded, and with each value's position.
+//! Parses the file's text, and finds the line and the key of each mistake in it.
 
+use std::path::Path;
+
+use serde_path_to_error::Segment;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::limits;
-use super::problem::Problem;
+use super::file::File;
+use super::problem::{ConfigError, Problem, dotted, line_at, parts};
+use super::values::normalized_name;
 use super::variables::{self, Variables};
+use super::{limits, schema};
 
-pub type Document<'a> = Spanned<DeTable<'a>>;
+/// This is called with a setting's key and each of its strings that has a variable. It may return a string to read instead.
+type Substitute<'a> = &'a mut dyn FnMut(&[&str], &str) -> Option<&'static str>;
 
-/// The value of a setting that isn't kept. Its key stays, so that a misspelt one is still refused.
-pub const LEFT_OUT: &str = "\0left out";
-
-/// Says whether to keep a setting that has variables, given its key and its strings as typed.
-type Keep<'a> = &'a mut dyn FnMut(&[String], &[&str]) -> bool;
-
-/// Notes in `variables` what they gave, whether or not it succeeds.
-pub fn read<'a>(text: &'a str, keep: Keep<'_>, variables: &mut Variables) -> Result<Document<'a>, Problem> {
-    limits::check_before_parsing(text)?;
-    let mut document = DeTable::parse(text).map_err(|error| Problem::of_syntax(&error))?;
-    for (table, most) in [("routes", limits::ROUTES), ("upstreams", limits::UPSTREAMS)] {
-        if table_at(document.get_ref(), table).is_some_and(|entries| entries.len() > most) {
-            return Err(Problem::at(&[table], format!("there are too many: a file has at most {most} {table}")));
-        }
-    }
-    Walk { key: Vec::new(), keep, variables, expanded_bytes: 0 }.table(document.get_mut(), 0)?;
-    note_inherited(document.get_ref(), variables);
-    Ok(document)
+/// The text of a configuration file, with what is needed to report a mistake in it.
+pub struct Document<'a> {
+    path: &'a Path,
+    text: &'a str,
+    pub variables: Variables,
 }
 
-/// One string under `[admin]`, whatever else is wrong with the file.
-pub fn admin_key(text: &str, key: &str) -> Result<Option<String>, Problem> {
-    limits::check_before_parsing(text)?;
-    let (document, _mistakes) = DeTable::parse_recoverable(text);
-    let typed = table_at(document.get_ref(), "admin").and_then(|admin| admin.get(key)?.get_ref().as_str());
-    let expanded = typed.map(|typed| variables::expand(typed, limits::VALUE_BYTES)).transpose();
-    Ok(expanded.map_err(|message| Problem::at(&["admin", key], message))?.map(|expanded| expanded.text))
+impl<'a> Document<'a> {
+    pub fn new(path: &'a Path, text: &'a str) -> Self {
+        Self { path, text, variables: Variables::default() }
+    }
+
+    pub fn parse(&mut self, substitute: Substitute<'_>) -> Result<File, ConfigError> {
+        limits::check_before_parsing(self.path, self.text)?;
+        let mut root = DeTable::parse(self.text).map_err(|error| self.syntax_error(&error))?;
+        for (table, most) in [("routes", limits::ROUTES), ("upstreams", limits::UPSTREAMS)] {
+            if table_at(root.get_ref(), table).is_some_and(|entries| entries.len() > most) {
+                let message = format!("there are too many: a file has at most {most} {table}");
+                return Err(self.locate(Problem::at(&[table], message)));
+            }
+        }
+        let mut walk = Walk { key: Vec::new(), substitute, variables: &mut self.variables, expanded_bytes: 0 };
+        if let Err((offset, message)) = walk.table(root.get_mut(), 0) {
+            let key = walk.key;
+            return Err(self.error(Some(offset), &key, message));
+        }
+        serde_path_to_error::deserialize(toml::de::Deserializer::from(root)).map_err(|error| {
+            let part = |segment: &Segment| match segment {
+                Segment::Seq { index } => index.to_string(),
+                other => normalized_name(&other.to_string()),
+            };
+            let mut key: Vec<_> = error.path().iter().map(part).collect();
+            // An item that is not a table is reported at its list.
+            key.pop_if(|_| matches!(error.path().iter().last(), Some(Segment::Seq { .. })));
+            let message = schema::explain(&key).unwrap_or_else(|| error.inner().message().trim().to_owned());
+            self.error(error.inner().span().map(|span| span.start), &key, message)
+        })
+    }
+
+    /// Reads one string under `[admin]`, whatever else is wrong with the file.
+    pub fn admin_setting(&self, key: &str) -> Result<Option<String>, ConfigError> {
+        limits::check_before_parsing(self.path, self.text)?;
+        let root = self.root();
+        let typed = table_at(&root, "admin").and_then(|admin| admin.get(key)?.get_ref().as_str());
+        let expanded = typed.map(|typed| variables::expand(typed).map(|expanded| expanded.text)).transpose();
+        expanded.map_err(|message| self.locate(Problem::at(&["admin", key], message)))
+    }
+
+    /// Adds the file's name and the line to a problem, and takes the values of variables out of its message.
+    pub fn locate(&self, problem: Problem) -> ConfigError {
+        self.error(offset_of(&self.root(), &problem.key), &problem.key, problem.message)
+    }
+
+    fn error(&self, offset: Option<usize>, key: &[String], message: String) -> ConfigError {
+        let message = self.variables.redact(key, message);
+        let set_by = self.variables.set_by(key).map(|set_by| format!(" {set_by}")).unwrap_or_default();
+        let message = if key.is_empty() { message } else { format!("{}{set_by}: {message}", dotted(key)) };
+        ConfigError::new(self.path.display(), offset.map(|offset| line_at(self.text, offset)), message)
+    }
+
+    /// Reports text that is not TOML, with the fix for the slips that people make most.
+    fn syntax_error(&self, error: &toml::de::Error) -> ConfigError {
+        let offset = error.span().map_or(0, |span| span.start);
+        let line = self.text.lines().nth(line_at(self.text, offset) - 1).unwrap_or_default();
+        let (key, value) = line.split_once('=').map_or(("", ""), |(key, value)| (key.trim(), value.trim()));
+        let is_key = key.chars().all(|letter| letter.is_alphanumeric() || "_-.".contains(letter));
+        let key: Vec<_> = key.split('.').filter(|part| is_key && !part.is_empty()).map(str::to_owned).collect();
+        let advice = if line.contains(['“', '”', '‘', '’']) {
+            " (replace the curly quotes with straight ones)"
+        } else if line.contains('\u{a0}') {
+            " (replace the no-break space with a plain one)"
+        } else if line.trim_start().starts_with('[') && !line.is_ascii() {
+            " (a name with accents goes in quotes, as in [routes.\"cobrança\"])"
+        } else if value.starts_with(|first: char| first.is_ascii_digit()) && value.contains(char::is_alphabetic) {
+            " (a value with a unit goes in quotes, as in \"5s\")"
+        } else {
+            ""
+        };
+        // The parser's errors have no variants. If it rewords this one, its own message is shown instead.
+        const DUPLICATE: &str = "duplicate key or table: it is set further up too, so merge the two";
+        let cause = if error.message().starts_with("duplicate key") { DUPLICATE } else { error.message().trim() };
+        self.error(Some(offset), &key, format!("{cause}{advice}"))
+    }
+
+    /// Parses as much of the text as it can.
+    fn root(&self) -> DeTable<'a> {
+        DeTable::parse_recoverable(self.text).0.into_inner()
+    }
 }
 
 fn table_at<'a, 'text>(table: &'a DeTable<'text>, key: &str) -> Option<&'a DeTable<'text>> {
     table.get(key)?.get_ref().as_table()
 }
 
-/// Returns whether the key names a field, a list of fields or a condition. Each is one setting, although it has tables.
-fn is_compound(key: &[String]) -> bool {
-    const COMPOUND: [&str; 5] = ["idempotency_key", "reference", "tenant", "field", "when"];
-    key.last().is_some_and(|name| COMPOUND.contains(&&**name)) && (key.len() > 2 || key[0] == "defaults")
+/// Returns where a key stands in the text. A key that is missing is placed at its table.
+fn offset_of(table: &DeTable<'_>, key: &[String]) -> Option<usize> {
+    let (first, rest) = key.split_first()?;
+    let normalized = || table.iter().find(|(name, _)| normalized_name(name.get_ref()) == *first);
+    let (name, value) = table.get_key_value(first.as_str()).or_else(normalized)?;
+    let in_list = || {
+        let (index, rest) = rest.split_first()?;
+        let item = value.get_ref().as_array()?.get(index.parse::<usize>().ok()?)?;
+        offset_of(item.get_ref().as_table()?, rest).or(Some(item.span().start))
+    };
+    value.get_ref().as_table().and_then(|inner| offset_of(inner, rest)).or_else(in_list).or(Some(name.span().start))
 }
 
-/// Returns a setting's strings that have a variable.
-fn with_variables<'a>(value: &'a DeValue<'_>, is_compound: bool) -> Vec<&'a str> {
-    let inner = |value: &'a Spanned<DeValue<'_>>| with_variables(value.get_ref(), is_compound);
-    match value {
-        DeValue::Array(items) => items.iter().flat_map(inner).collect(),
-        DeValue::Table(table) if is_compound => table.values().flat_map(inner).collect(),
-        _ => value.as_str().into_iter().filter(|text| text.contains("${")).collect(),
-    }
-}
-
+/// A pass over the parsed text that enforces the limits on values, and notes which settings have variables.
 struct Walk<'a> {
     key: Vec<String>,
-    keep: Keep<'a>,
+    substitute: Substitute<'a>,
     variables: &'a mut Variables,
     expanded_bytes: u64,
 }
 
+/// An error has its offset in the text and its message. The walk stops with `key` at the mistake.
+type WalkResult = Result<(), (usize, String)>;
+
 impl Walk<'_> {
-    fn table(&mut self, table: &mut DeTable<'_>, depth: usize) -> Result<(), Problem> {
-        for (name, value) in table.iter_mut() {
-            self.key.push(name.get_ref().to_string());
-            let typed = with_variables(value.get_ref(), is_compound(&self.key));
-            if typed.is_empty() || (self.keep)(&self.key, &typed) {
-                self.value(value, depth + 1)?;
-            } else {
-                *value.get_mut() = DeValue::String(LEFT_OUT.into());
-            }
-            self.key.pop();
-        }
+    fn table(&mut self, table: &mut DeTable<'_>, depth: usize) -> WalkResult {
+        table.iter_mut().try_for_each(|(name, value)| self.child(Some(normalized_name(name.get_ref())), value, depth))
+    }
+
+    /// Visits a member of a table or a list. The members of a compound setting are noted under that setting's key.
+    fn child(&mut self, name: Option<String>, value: &mut Spanned<DeValue<'_>>, depth: usize) -> WalkResult {
+        let Some(name) = name.filter(|_| !self.is_in_compound()) else { return self.value(value, depth + 1) };
+        self.key.push(name);
+        self.value(value, depth + 1)?;
+        self.key.pop();
         Ok(())
     }
 
-    fn value(&mut self, value: &mut Spanned<DeValue<'_>>, depth: usize) -> Result<(), Problem> {
+    fn value(&mut self, value: &mut Spanned<DeValue<'_>>, depth: usize) -> WalkResult {
         let offset = value.span().start;
-        let problem = |message| Problem::at_offset(offset, message);
         match value.get_mut() {
-            _ if depth > limits::DEPTH => Err(problem("is nested deeper than any setting".to_owned())),
+            _ if depth > limits::DEPTH => Err((offset, "is nested deeper than any setting".to_owned())),
             DeValue::Table(table) => self.table(table, depth),
             DeValue::Array(items) if items.len() > limits::LIST_ITEMS => {
-                Err(problem(format!("too long: a list has at most {} items", limits::LIST_ITEMS)))
+                Err((offset, format!("too long: a list has at most {} items", limits::LIST_ITEMS)))
             }
-            DeValue::Array(items) => items.iter_mut().enumerate().try_for_each(|(index, item)| {
-                // Each table in a list has keys of its own.
-                let length = self.key.len();
-                self.key.extend((item.get_ref().is_table() && !is_compound(&self.key)).then(|| index.to_string()));
-                self.value(item, depth + 1).inspect(|()| self.key.truncate(length))
+            DeValue::Array(items) => (items.iter_mut().enumerate()).try_for_each(|(index, item)| {
+                self.child(item.get_ref().is_table().then(|| index.to_string()), item, depth)
             }),
             DeValue::String(text) => {
-                let expanded = variables::expand(text, limits::VALUE_BYTES).map_err(problem)?;
+                if text.contains("${")
+                    && let Some(other) = (self.substitute)(&parts(&self.key), text)
+                {
+                    *text = other.into();
+                }
+                let expanded = variables::expand(text).map_err(|message| (offset, message))?;
                 self.expanded_bytes += expanded.text.len() as u64;
                 if self.expanded_bytes > limits::FILE_BYTES {
                     let most = crate::units::size(limits::FILE_BYTES);
-                    return Err(problem(format!("with its variables, the file is larger than {most} by this line")));
+                    return Err((offset, format!("with its variables, the file is larger than {most} by this line")));
                 }
-                *text = expanded.text.clone().into();
                 self.variables.add(&self.key, expanded);
                 Ok(())
             }
             _ => Ok(()),
         }
     }
-}
 
-/// A value stays hidden in each route that takes it from `[defaults]`, and in a setting that follows another.
-fn note_inherited(document: &DeTable<'_>, variables: &mut Variables) {
-    const FOLLOWERS: [[&str; 3]; 2] = [["breaker", "max_cooldown", "cooldown"], ["retry", "max_backoff", "backoff"]];
-    let (routes, defaults) = (table_at(document, "routes"), document.get("defaults"));
-    let has = |table: Option<&Spanned<DeValue<'_>>>, key: &[String]| {
-        table.and_then(|table| key.iter().try_fold(table, |value, part| value.get_ref().get(part))).is_some()
-    };
-    let from_defaults = variables.keys_in("defaults");
-    // A route's rules take the place of all of the defaults'.
-    fn own_part(key: &[String]) -> &[String] {
-        if key.first().is_some_and(|first| first != "breaker" && first != "retry") { &key[..1] } else { key }
-    }
-    let under = |table: &[&str], key: &[String]| -> Vec<String> {
-        table.iter().map(|&part| part.to_owned()).chain(key.iter().cloned()).collect()
-    };
-    // An implied route has its upstream's name.
-    let names = routes.into_iter().chain(table_at(document, "upstreams")).flat_map(DeTable::keys);
-    for name in names.map(|name| &**name.get_ref()).collect::<std::collections::BTreeSet<_>>() {
-        let route = routes.and_then(|routes| routes.get(name));
-        for key in from_defaults.iter().take(limits::SETTINGS).filter(|key| !has(route, own_part(key))) {
-            variables.inherit(&under(&["routes", name], key), &under(&["defaults"], key));
-        }
-        for [table, follower, leader] in FOLLOWERS {
-            let [follower, leader] = [follower, leader].map(|key| [table.to_owned(), key.to_owned()]);
-            if !has(route, &follower) && !has(defaults, &follower) {
-                variables.inherit(&under(&["routes", name], &follower), &under(&["routes", name], &leader));
-            }
-        }
+    /// Returns whether the current key is one setting although it has tables, as a field or a condition is.
+    fn is_in_compound(&self) -> bool {
+        const COMPOUND: [&str; 5] = ["idempotency_key", "reference", "tenant", "field", "when"];
+        self.key.last().is_some_and(|name| COMPOUND.contains(&&**name))
+            && (self.key.len() > 2 || self.key[0] == "defaults")
     }
 }

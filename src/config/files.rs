@@ -8,21 +8,21 @@ use std::path::{Path, PathBuf};
 use super::limits::FILE_BYTES;
 use super::problem::{ConfigError, line_at};
 
-/// A hash of each file as it was read, or `None` if it couldn't be.
+/// The files that were read, each with a hash of its contents, or `None` if it couldn't be read.
 ///
 /// Contents are compared because file events miss a Kubernetes ConfigMap's swap of a symbolic link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Files(BTreeMap<PathBuf, Option<u64>>);
 
 impl Files {
-    /// The same files as they are now.
+    /// Returns the same files with the hashes that they have now.
     pub fn read_again(&self) -> Self {
         Self(self.0.keys().map(|path| (path.clone(), fingerprint(&read(path)))).collect())
     }
 
-    pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+    fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         let contents = read(path);
-        // A pipe can be read only once.
+        // A pipe can be read only once, so it is not watched.
         if path.is_file() || !path.exists() {
             self.0.entry(path.to_owned()).or_insert(fingerprint(&contents));
         }
@@ -40,15 +40,9 @@ impl Files {
         Ok(text.into_owned())
     }
 
-    /// What isn't text is left for its reader to refuse.
+    /// Reads a file as text. Bytes that aren't UTF-8 become U+FFFD, so the caller can say what kind of file it expected.
     pub(super) fn read_lossy(&mut self, path: &Path) -> io::Result<String> {
         Ok(encoding_rs::UTF_8.decode(&self.read(path)?).0.into_owned())
-    }
-
-    /// Reads a file that the setting at `key` names.
-    pub(super) fn read_named(&mut self, path: &Path, key: &[&str]) -> Result<String, super::Problem> {
-        self.read_lossy(path)
-            .map_err(|cause| super::Problem::at(key, format!("{} cannot be read: {cause}", path.display())))
     }
 }
 

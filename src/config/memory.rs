@@ -1,40 +1,23 @@
-//! `max_memory`, and the container's limit that is its default.
+//! Finds the default of `max_memory`, which is the container's limit.
 
 use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
-use serde_json::Value as Json;
-use toml::Value;
 
-use super::kinds::{Kind, Size};
-
-const LEAST: usize = 48 << 20;
+pub const LEAST_MEMORY: usize = 48 << 20;
 const WITH_NO_LIMIT: usize = 256 << 20;
 /// cgroup v1 writes "no limit" as a huge number.
 const NO_LIMIT: usize = 1 << 60;
-
-pub struct MaxMemory;
-
-impl Kind for MaxMemory {
-    type Value = usize;
-
-    fn read(value: &Value) -> Result<usize, String> {
-        Some(Size::read(value)?).filter(|&bytes| bytes >= LEAST).ok_or("too small: the least is \"48MiB\"".to_owned())
-    }
-
-    fn schema() -> Json {
-        Size::schema()
-    }
-}
 
 pub fn default_max_memory() -> usize {
     let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let of_process = getrlimit(Resource::Data).current.and_then(|bytes| bytes.try_into().ok());
     let limit = cgroup_limit(&memberships, Path::new("/sys/fs/cgroup")).into_iter().chain(of_process).min();
-    limit.map_or(WITH_NO_LIMIT, |limit| limit.max(LEAST) >> 20 << 20)
+    limit.map_or(WITH_NO_LIMIT, |limit| limit.max(LEAST_MEMORY) >> 20 << 20)
 }
 
-/// The lowest on the way up, since a container sees its own group either under its full name or as the root.
+/// Returns the lowest limit of the process's cgroup and its ancestors. All are tried, because a container sees
+/// its own group either under its full name or as the root.
 fn cgroup_limit(memberships: &str, root: &Path) -> Option<usize> {
     let groups = memberships.lines().filter_map(|line| match line.split_once(':')?.1.split_once(":/")? {
         ("", group) => Some((root.to_owned(), group, "memory.max")),

@@ -1,14 +1,8 @@
-//! A mistake in the configuration, and where in the file it stands.
+//! Mistakes in the configuration, and the words in which they are reported.
 
 use std::fmt;
-use std::path::Path;
 
-use toml::de::{DeTable, DeValue};
-
-use super::limits;
-use super::variables::Variables;
-
-/// A mistake as it is shown: `proxy.toml:12: routes.charge.timeout: ...`.
+/// A mistake as it is shown, such as `proxy.toml: line 12: routes.charge.timeout: the number has no unit`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError(String);
 
@@ -30,132 +24,55 @@ impl fmt::Display for ConfigError {
 
 impl std::error::Error for ConfigError {}
 
-/// A mistake that has yet to be found in the text: the parser knows its offset, and the checks know its key.
+/// A mistake whose line has not been looked up yet.
 #[derive(Debug)]
 pub struct Problem {
-    place: Place,
+    /// This is the path to the setting, such as `["routes", "charge", "timeout"]`. An index names a table in a list.
+    pub key: Vec<String>,
     pub message: String,
-}
-
-#[derive(Debug)]
-enum Place {
-    Key(Vec<String>),
-    /// Of a key or a value.
-    Offset(usize),
-    /// In a file that doesn't parse.
-    Syntax(usize),
-    /// In a file that is too large to parse.
-    Line(usize),
 }
 
 impl Problem {
     pub fn at(key: &[&str], message: impl Into<String>) -> Self {
-        Self { place: Place::Key(key.iter().map(|&part| part.to_owned()).collect()), message: message.into() }
+        Self { key: key.iter().map(|&part| part.to_owned()).collect(), message: message.into() }
     }
 
-    pub fn at_offset(offset: usize, message: String) -> Self {
-        Self { place: Place::Offset(offset), message }
-    }
-
-    pub fn at_line_of(offset: usize, message: String) -> Self {
-        Self { place: Place::Line(offset), message }
-    }
-
-    pub fn of_syntax(error: &toml::de::Error) -> Self {
-        let message = match error.message().trim() {
-            twice if twice.starts_with("duplicate key") => {
-                "duplicate key or table: it is set further up too, so merge the two"
-            }
-            other => other,
-        };
-        Self { place: Place::Syntax(error.span().map_or(0, |span| span.start)), message: message.to_owned() }
-    }
-
-    /// Empty if only its offset is known.
-    pub fn key(&self) -> &[String] {
-        if let Place::Key(key) = &self.place { key } else { &[] }
-    }
-
-    pub fn locate(self, path: &Path, text: &str, variables: &Variables) -> ConfigError {
-        let document = || DeTable::parse_recoverable(text).0.into_inner();
-        let mut message = self.message;
-        let (offset, key) = match self.place {
-            Place::Key(key) => (offset_of(&document(), &key), key),
-            Place::Offset(offset) => (Some(offset), key_at(&document(), offset, limits::DEPTH).unwrap_or_default()),
-            Place::Syntax(offset) => {
-                let (key, advice) = syntax_advice(text.lines().nth(line_at(text, offset) - 1).unwrap_or_default());
-                message += advice;
-                (Some(offset), key.split('.').filter(|part| !part.is_empty()).map(str::to_owned).collect())
-            }
-            Place::Line(offset) => (Some(offset), Vec::new()),
-        };
-        let message = variables.redact(&key, message);
-        let message = match variables.stand_in(&key) {
-            Some(stand_in) => format!("{} {stand_in}: {message}", dotted(&key)),
-            None if key.is_empty() => message,
-            None => format!("{}: {message}", dotted(&key)),
-        };
-        ConfigError::new(path.display(), offset.map(|offset| line_at(text, offset)), message)
+    /// Puts the path of a table in front of the key, so that the table's checks needn't know where it stands.
+    pub fn under(mut self, table: &[&str]) -> Self {
+        self.key.splice(..0, table.iter().map(|&part| part.to_owned()));
+        self
     }
 }
 
-/// The key on a line that doesn't parse, and the fix for the slips that people make most.
-fn syntax_advice(line: &str) -> (&str, &'static str) {
-    let (key, value) = line.split_once('=').map_or(("", ""), |(key, value)| (key.trim(), value.trim()));
-    let key = if key.chars().all(|letter| letter.is_alphanumeric() || "_-.".contains(letter)) { key } else { "" };
-    let advice = if line.contains(['“', '”', '‘', '’']) {
-        " (replace the curly quotes with straight ones)"
-    } else if line.contains('\u{a0}') {
-        " (replace the no-break space with a plain one)"
-    } else if line.trim_start().starts_with('[') && !line.is_ascii() {
-        " (a name with accents goes in quotes, as in [routes.\"cobrança\"])"
-    } else if value.starts_with(|first: char| first.is_ascii_digit()) && value.contains(char::is_alphabetic) {
-        " (a value with a unit goes in quotes, as in \"5s\")"
-    } else {
-        ""
-    };
-    (key, advice)
+/// Returns the error for a setting, so that a check can end with `return refuse(...)`.
+pub fn refuse<T>(key: &[&str], message: impl Into<String>) -> Result<T, Problem> {
+    Err(Problem::at(key, message))
 }
 
-/// A key that is missing is shown at its table.
-fn offset_of(table: &DeTable<'_>, key: &[String]) -> Option<usize> {
-    let (first, rest) = key.split_first()?;
-    let (name, value) = table.get_key_value(first.as_str())?;
-    let in_list = || {
-        let (index, rest) = rest.split_first()?;
-        let item = value.get_ref().as_array()?.get(index.parse::<usize>().ok()?)?;
-        offset_of(item.get_ref().as_table()?, rest).or(Some(item.span().start))
-    };
-    value.get_ref().as_table().and_then(|inner| offset_of(inner, rest)).or_else(in_list).or(Some(name.span().start))
+/// Borrows a key's parts, so that they can be matched with a slice pattern.
+pub fn parts(key: &[String]) -> Vec<&str> {
+    key.iter().map(String::as_str).collect()
 }
 
-/// The innermost key whose name or value is at `offset`.
-fn key_at(table: &DeTable<'_>, offset: usize, depth: usize) -> Option<Vec<String>> {
-    table.iter().find_map(|(name, value)| {
-        let inner = match value.get_ref() {
-            DeValue::Table(inner) if depth > 0 && !name.span().contains(&offset) => key_at(inner, offset, depth - 1),
-            DeValue::Array(items) if depth > 0 => items.iter().enumerate().find_map(|(index, item)| {
-                Some([vec![index.to_string()], key_at(item.get_ref().as_table()?, offset, depth - 1)?].concat())
-            }),
-            _ => None,
-        };
-        let is_here = name.span().contains(&offset) || value.span().contains(&offset);
-        let rest = inner.or(is_here.then(Vec::new))?;
-        Some([vec![name.get_ref().to_string()], rest].concat())
-    })
+/// Returns a key as messages write it, such as `routes."cobrança".timeout`.
+pub fn dotted(key: &[impl AsRef<str>]) -> String {
+    // A hold's index is left out, because the line tells which hold it is.
+    let parts = key.iter().enumerate().filter(|&(index, _)| index != 1 || key[0].as_ref() != "holds");
+    parts.map(|(_, part)| toml_key(part.as_ref())).collect::<Vec<_>>().join(".")
 }
 
-pub(super) fn dotted(key: &[String]) -> String {
-    // The line tells which hold it is.
-    let parts = key.iter().enumerate().filter(|&(index, _)| index != 1 || key[0] != "holds");
-    parts.map(|(_, part)| super::toml_key(part)).collect::<Vec<_>>().join(".")
+/// Returns a name as a TOML header writes it, with quotes only where they are needed.
+pub fn toml_key(name: &str) -> String {
+    let is_bare = !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte));
+    if is_bare { name.to_owned() } else { serde_json::Value::from(name).to_string() }
 }
 
+/// Returns the number of the line that holds the byte at `offset`, counting from 1.
 pub fn line_at(text: &str, offset: usize) -> usize {
     text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
 }
 
-/// The known word that was probably meant.
+/// Returns the known word that was probably meant, if one is close enough.
 pub fn closest<'a>(typed: &str, known: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let typed: String = typed.to_lowercase().chars().take(100).collect();
     let scored = known.map(|word| (strsim::jaro_winkler(&typed, &word.to_lowercase()), word));

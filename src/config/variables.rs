@@ -5,86 +5,75 @@ use std::env::VarError;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
-/// RFC 3986 3.2.1. A colon stays, so that one variable can hold `user:password`.
+use super::limits::VALUE_BYTES;
+
+/// These characters are escaped in a URL's credentials (RFC 3986, 3.2.1). A colon is not,
+/// so that one variable can hold `user:password`.
 const CREDENTIALS: &AsciiSet = &NON_ALPHANUMERIC.remove(b':').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// A string with its variables replaced.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Expanded {
     pub text: String,
-    /// The variables that gave a value. One that fell back on its default isn't among them.
+    /// These variables gave a value. One that fell back on its default isn't among them.
     pub names: Vec<String>,
+    /// These variables are unset and have no default, so `text` is incomplete.
+    pub unset: Vec<String>,
 }
 
-enum Piece<'a> {
-    Literal(&'a str),
-    Variable { name: &'a str, default: Option<&'a str> },
-}
-
-/// Refuses a result that is longer than `longest`. What a variable holds is not expanded again.
-pub fn expand(typed: &str, longest: usize) -> Result<Expanded, String> {
-    let pieces = pieces(typed)?;
-    let last_at_sign = pieces.iter().rposition(|piece| matches!(piece, Piece::Literal(text) if text.contains('@')));
-    let mut expanded = Expanded::default();
-    for (index, piece) in pieces.iter().enumerate() {
-        match *piece {
-            Piece::Literal(text) => expanded.text += text,
-            Piece::Variable { name, default } => match (value_of(name)?, default) {
-                (Some(value), _) => {
-                    if expanded.text.contains("://") && last_at_sign.is_some_and(|at_sign| index < at_sign) {
-                        expanded.text.extend(utf8_percent_encode(&value, CREDENTIALS));
-                    } else {
-                        expanded.text += &value;
-                    }
-                    expanded.names.push(name.to_owned());
-                }
-                (None, Some(default)) => expanded.text += default,
-                (None, None) => {
-                    return Err(format!(
-                        "the variable {name} is unset or empty: set it, or write ${{{name}:-default}}"
-                    ));
-                }
-            },
-        }
-        if expanded.text.len() > longest {
-            return Err(format!("too long: a value has at most {}", crate::units::size(longest as u64)));
-        }
+/// Replaces the variables in a string, and refuses it if one is unset.
+pub fn expand(typed: &str) -> Result<Expanded, String> {
+    let expanded = expand_what_is_set(typed)?;
+    match expanded.unset.first() {
+        Some(name) => Err(format!("the variable {name} is unset or empty: set it, or write ${{{name}:-default}}")),
+        None => Ok(expanded),
     }
-    Ok(expanded)
 }
 
-/// The variables that `typed` can't do without. A mistake in it is left for [`expand`] to name.
-pub fn unset(typed: &str) -> impl Iterator<Item = &str> {
-    pieces(typed).unwrap_or_default().into_iter().filter_map(|piece| match piece {
-        Piece::Variable { name, default: None } if value_of(name) == Ok(None) => Some(name),
-        _ => None,
-    })
-}
-
-fn pieces(mut rest: &str) -> Result<Vec<Piece<'_>>, &'static str> {
+/// Replaces the variables in a string, and lists those that are unset. What a variable holds is not expanded again.
+pub fn expand_what_is_set(mut rest: &str) -> Result<Expanded, String> {
     const MALFORMED: &str = "expected ${NAME} or ${NAME:-default}, with no other inside it: write $${ for a plain ${";
-    let mut pieces = Vec::new();
-    while let Some((before, after)) = rest.split_once("${") {
-        if let Some(before) = before.strip_suffix('$') {
-            pieces.extend([Piece::Literal(before), Piece::Literal("${")]);
-            rest = after;
+    let mut expanded = Expanded::default();
+    while let Some((before, after)) = rest.split_once("${").filter(|_| expanded.text.len() <= VALUE_BYTES) {
+        expanded.text += before;
+        rest = after;
+        if before.ends_with('$') {
+            expanded.text += "{";
             continue;
         }
         let (inside, after) = after.split_once('}').ok_or(MALFORMED)?;
+        rest = after;
         let (name, default) = inside.split_once(":-").map_or((inside, None), |(name, default)| (name, Some(default)));
         let is_name = name.starts_with(|first: char| !first.is_ascii_digit())
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         if !is_name || inside.contains("${") {
-            return Err(MALFORMED);
+            return Err(MALFORMED.to_owned());
         }
-        pieces.extend([Piece::Literal(before), Piece::Variable { name, default }]);
-        rest = after;
+        match (value_of(name)?, default) {
+            (Some(value), _) => {
+                let is_credential = expanded.text.contains("://") && has_at_sign(rest);
+                expanded.text +=
+                    &if is_credential { utf8_percent_encode(&value, CREDENTIALS).collect() } else { value };
+                expanded.names.push(name.to_owned());
+            }
+            (None, Some(default)) => expanded.text += default,
+            (None, None) => expanded.unset.push(name.to_owned()),
+        }
     }
-    pieces.push(Piece::Literal(rest));
-    Ok(pieces)
+    expanded.text += rest;
+    if expanded.text.len() > VALUE_BYTES {
+        return Err(format!("too long: a value has at most {}", crate::units::size(VALUE_BYTES as u64)));
+    }
+    Ok(expanded)
 }
 
-/// Compose makes an empty variable of an unset one, and a secret made with `echo` ends in a newline.
+/// Returns whether the text has an `@` outside any `${...}`, which in a URL ends the credentials.
+fn has_at_sign(text: &str) -> bool {
+    text.split('}').any(|part| part.split("${").next().is_some_and(|literal| literal.contains('@')))
+}
+
+/// Reads a variable. An empty one counts as unset, because Compose passes an unset variable as empty. A final newline
+/// is dropped, because a secret that was made with `echo` has one.
 fn value_of(name: &str) -> Result<Option<String>, String> {
     match std::env::var(name) {
         Ok(value) => Ok(Some(value.trim_end_matches(['\r', '\n']).to_owned()).filter(|value| !value.is_empty())),
@@ -93,53 +82,43 @@ fn value_of(name: &str) -> Result<Option<String>, String> {
     }
 }
 
-/// The settings that variables gave, by key. A list has an entry for each such item.
-#[derive(Clone, Default)]
+/// Returns the text that is shown in place of a value that these variables gave, or `None` if there are none.
+///
+/// The string as typed can't be shown instead, since it may have a password of its own.
+pub fn set_by(names: &[String]) -> Option<String> {
+    (!names.is_empty()).then(|| format!("(set by ${{{}}})", names.join("}, ${")))
+}
+
+/// The strings that variables gave, by the key of their setting. Messages are checked against them.
+#[derive(Default)]
 pub struct Variables(BTreeMap<Vec<String>, Vec<Expanded>>);
 
 impl Variables {
-    pub(super) fn add(&mut self, key: &[String], expanded: Expanded) {
+    pub fn add(&mut self, key: &[String], expanded: Expanded) {
         if !expanded.names.is_empty() {
-            self.0.entry(normalized(key)).or_default().push(expanded);
+            self.0.entry(key.to_vec()).or_default().push(expanded);
         }
     }
 
-    /// For a setting that takes its value from another.
-    pub(super) fn inherit(&mut self, key: &[String], from: &[String]) {
-        if let Some(given) = self.0.get(&normalized(from)) {
-            let names = given.iter().flat_map(|expanded| expanded.names.clone()).collect();
-            self.add(key, Expanded { text: String::new(), names });
-        }
+    /// Forgets a top-level setting that a flag has replaced.
+    pub fn forget(&mut self, key: &str) {
+        self.0.remove(&[key.to_owned()][..]);
     }
 
-    /// For a setting that a flag has replaced.
-    pub(super) fn forget(&mut self, key: &[&str]) {
-        self.0.remove(&normalized(key));
-    }
-
-    /// The keys below `table`, without its name.
-    pub(super) fn keys_in(&self, table: &str) -> Vec<Vec<String>> {
-        self.0.keys().filter(|key| key[0] == table).map(|key| key[1..].to_vec()).collect()
-    }
-
-    /// What to show in place of the value at `key`. The string as typed won't do: it may have a password of its own.
-    pub(super) fn stand_in(&self, key: &[String]) -> Option<String> {
-        if self.0.is_empty() {
-            return None;
-        }
-        let names = self.0.get(&normalized(key))?.iter().flat_map(|expanded| &expanded.names);
-        Some(format!("(set by {})", names.map(|name| format!("${{{name}}}")).collect::<Vec<_>>().join(", ")))
+    /// Returns the text to show in place of the value at `key`, if variables gave it.
+    pub fn set_by(&self, key: &[impl ToString]) -> Option<String> {
+        let given = self.0.get(&key.iter().map(ToString::to_string).collect::<Vec<_>>())?;
+        set_by(&given.iter().flat_map(|expanded| expanded.names.clone()).collect::<Vec<_>>())
     }
 
     /// Takes the variables' values out of a message about `key`.
     ///
-    /// A message is `cause: advice`. The cause repeats no value but a file's path, and the advice puts any that it
-    /// repeats in quotes or braces.
-    pub(super) fn redact(&self, key: &[String], mut message: String) -> String {
-        let key = &normalized(key);
+    /// A message is `cause: advice`. The cause repeats no value except a file's path, and the advice puts any value
+    /// that it repeats in quotes or braces.
+    pub fn redact(&self, key: &[String], mut message: String) -> String {
         let table = &key[..key.len().saturating_sub(1)];
         let nearby = self.0.iter().filter(|(other, _)| other.starts_with(table)).flat_map(|(_, given)| given);
-        // A shorter one is no secret, and would match parts of the message's own words.
+        // A value of three bytes or fewer is no secret, and would match parts of the message's own words.
         for text in nearby.map(|expanded| expanded.text.trim()).filter(|text| text.len() > 3) {
             message = message.replace(text, "(hidden)");
         }
@@ -147,16 +126,5 @@ impl Variables {
             Some((cause, advice)) if self.0.contains_key(key) && advice.contains(['"', '{']) => cause.to_owned(),
             _ => message,
         }
-    }
-}
-
-/// Names are shown in this form, however they were typed.
-fn normalized(key: &[impl AsRef<str>]) -> Vec<String> {
-    key.iter().map(|part| super::normalized_name(part.as_ref())).collect()
-}
-
-impl std::fmt::Debug for Variables {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_set().entries(self.0.keys()).finish()
     }
 }

@@ -1,4 +1,4 @@
-//! The facts about a certificate that rustls doesn't give out. Unlike rustls, this reads X.509 version 1 too.
+//! Reads the facts about a certificate that rustls doesn't expose. Unlike rustls, this reads X.509 version 1 too.
 
 use jiff::Timestamp;
 use rustls::pki_types::CertificateDer;
@@ -32,7 +32,7 @@ impl Certificate {
         })
     }
 
-    /// The error ends a sentence about the certificate.
+    /// Checks that the certificate is valid at `now`. The error is meant to follow the words "the certificate".
     pub(super) fn check_dates(&self, now: Timestamp) -> Result<(), String> {
         if now < self.not_before {
             Err(format!("is not valid until {}", self.not_before))

@@ -12,13 +12,13 @@ use super::Certificate;
 #[derive(Clone, Debug)]
 pub struct Identity {
     pub certified_key: Arc<CertifiedKey>,
-    /// The key's own certificate.
+    /// This is the certificate of the private key.
     pub leaf: Certificate,
     issuers: Vec<Certificate>,
 }
 
 impl Identity {
-    /// The error ends a sentence about the key's file.
+    /// Finds the key's certificate and its issuers. The error is meant to follow the path of the key's file.
     pub(super) fn new(mut certificates: Vec<Certificate>, key: PrivateKeyDer<'static>) -> Result<Self, &'static str> {
         const UNUSABLE: &str =
             "holds no usable key: it must be RSA of 2048 to 8192 bits, ECDSA on P-256, P-384 or P-521, or Ed25519";
@@ -37,7 +37,7 @@ impl Identity {
             let Some(issuer) = take_best(&mut certificates, is_issuer) else { break };
             issuers.push(issuer);
         }
-        // The rest go last: the gateway may need one, such as a cross-signed issuer, for a path of its own.
+        // The other certificates go last: the gateway may need one, such as a cross-signed issuer, for a path of its own.
         let sent = [&leaf].into_iter().chain(&issuers).chain(&certificates).map(|each| each.der.clone()).collect();
         Ok(Self { certified_key: Arc::new(CertifiedKey::new(sent, signer)), leaf, issuers })
     }
@@ -46,11 +46,13 @@ impl Identity {
         [&self.leaf].into_iter().chain(&self.issuers)
     }
 
-    /// Whether it is worth presenting. Its issuers' dates don't decide that: the gateway may have newer copies.
+    /// Checks the dates of the leaf alone. The gateway may have newer copies of the issuers, so the leaf is worth
+    /// presenting even if they have expired.
     pub fn check_dates(&self, now: Timestamp) -> Result<(), String> {
         self.leaf.check_dates(now).map_err(|what| format!("the client certificate {what}"))
     }
 
+    /// Checks the dates of the leaf and of its issuers.
     pub fn check_chain_dates(&self, now: Timestamp) -> Result<(), String> {
         self.check_dates(now)?;
         self.issuers.iter().try_for_each(|issuer| {
@@ -66,11 +68,12 @@ impl PartialEq for Identity {
     }
 }
 
-/// A file may hold a certificate and its renewal: takes the one that is valid now and lasts longest.
+/// Removes and returns the wanted certificate that is valid now and lasts longest. A file may hold both a certificate
+/// and its renewal.
 fn take_best(certificates: &mut Vec<Certificate>, wanted: impl Fn(&Certificate) -> bool) -> Option<Certificate> {
     let now = Timestamp::now();
     let candidates = certificates.iter().enumerate().filter(|(_, each)| wanted(each));
-    // Reversed, so that the first of equals wins.
+    // The order is reversed so that the first of equals wins.
     let (index, _) = candidates.rev().max_by_key(|(_, each)| (each.check_dates(now).is_ok(), each.not_after))?;
     Some(certificates.remove(index))
 }

@@ -1,4 +1,6 @@
-//! Reads PEM as people save it, and names the command for what isn't PEM. An error ends a sentence about the file.
+//! Reads PEM as people save it, and names the command that converts a file in another format.
+//!
+//! Each error is meant to follow the file's path.
 
 use std::path::Path;
 

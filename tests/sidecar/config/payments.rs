@@ -71,7 +71,7 @@ fn a_condition_shows_neither_a_credential_nor_a_variables_value() {
     for condition in conditions {
         let config = upstream(URL, &format!("[routes.a]\nread_only = true\nwhen = {{ {condition} }}"));
         let check = run(&config, &["check"], &[("T_SECRET", "hunter2")]);
-        assert!(check.stdout.contains("when = {") && !check.stdout.contains("hunter2"), "{check:?}");
+        assert!(check.stdout.contains("when = ") && !check.stdout.contains("hunter2"), "{check:?}");
         assert_eq!(run(&config, &["check", "--no-secrets"], &[]).code, Some(0), "{condition}");
     }
 }

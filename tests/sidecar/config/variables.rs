@@ -143,6 +143,22 @@ fn the_most_rules_hide_every_variable_and_a_routes_own_rules_are_shown() {
 }
 
 #[test]
+fn a_setting_that_follows_a_hidden_one_is_hidden_too() {
+    let rest = "[defaults]\nbreaker.cooldown = '${T_TIME}'\nretry.backoff = '${T_TIME}'\n[routes.a]\npath = '/a'";
+    let check = run(&upstream(URL, rest), &["check"], &[("T_TIME", "7391s")]);
+    assert_mentions(&check.stdout, &["max_cooldown = \"(set by ${T_TIME})\"", "max_backoff = \"(set by ${T_TIME})\""]);
+    assert!(!check.stdout.contains("7391"), "{check:?}");
+}
+
+#[test]
+fn the_advice_about_a_field_does_not_respell_what_a_variable_gave() {
+    let config = upstream(URL, "[defaults]\nreference = { json = '${T_SECRET}' }");
+    let check = run(&config, &["check"], &[("T_SECRET", "hunter2.id")]);
+    assert_mentions(&check.stderr, &["line 4", "(set by ${T_SECRET})"]);
+    assert!(!check.stderr.contains("hunter2"), "{check:?}");
+}
+
+#[test]
 fn a_refused_reload_or_start_logs_no_value() {
     let folder = Folder::with_config(upstream(URL, ""));
     let sidecar = Sidecar::spawn(folder.command(&ANY_PORTS).env("T_SECRET", "hunter2"), folder);

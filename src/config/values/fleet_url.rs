@@ -1,4 +1,4 @@
-//! Where the fleet's Valkey is. No message here repeats what was typed, since it may hold a password.
+//! The URL of the fleet's Valkey. No message here repeats what was typed, since it may hold a password.
 
 use std::fmt;
 use std::net::Ipv6Addr;
@@ -7,7 +7,10 @@ use std::str::FromStr;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use toml::Value;
 
-use super::kinds::{Kind, text};
+use super::kind::{Kind, text};
+
+/// This variable overrides `fleet.url`.
+pub const FLEET_URL_VARIABLE: &str = "BREAKERD_FLEET_URL";
 
 const PORT: u16 = 6379;
 const SENTINEL_PORT: u16 = 26379;
@@ -16,7 +19,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b
 #[derive(Clone, PartialEq, Eq)]
 pub struct FleetUrl {
     pub tls: bool,
-    /// One server, a Cluster's seeds, or the Sentinels. An IPv6 address has no brackets.
+    /// These are one server, a Cluster's seeds, or the Sentinels. An IPv6 address has no brackets.
     pub hosts: Vec<(String, u16)>,
     pub username: Option<String>,
     pub password: Option<String>,
@@ -82,7 +85,7 @@ fn decoded(typed: &str) -> Result<Option<String>, &'static str> {
     Ok(Some(text.into_owned()).filter(|text| !text.is_empty()))
 }
 
-/// An empty one is no fleet.
+/// An empty URL means that there is no fleet.
 impl Kind for FleetUrl {
     type Value = Option<Self>;
 
@@ -90,9 +93,13 @@ impl Kind for FleetUrl {
         let typed = Some(text(value, "redis://valkey:6379")?).filter(|typed| !typed.is_empty());
         Ok(typed.map(str::parse).transpose()?)
     }
+
+    fn show(url: &Option<Self>) -> Value {
+        url.as_ref().map(Self::to_string).unwrap_or_default().into()
+    }
 }
 
-/// Without its credentials.
+/// This leaves out the credentials.
 impl fmt::Display for FleetUrl {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scheme = if self.tls { "rediss" } else { "redis" };
@@ -105,12 +112,6 @@ impl fmt::Display for FleetUrl {
             write!(formatter, "/{}", utf8_percent_encode(name, RESERVED))?;
         }
         if self.database != 0 { write!(formatter, "/{}", self.database) } else { Ok(()) }
-    }
-}
-
-impl fmt::Debug for FleetUrl {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, formatter)
     }
 }
 
@@ -132,7 +133,7 @@ mod tests {
             let url: FleetUrl = format!("redis://{typed}[::1]/2").parse().unwrap();
             assert_eq!((url.username.as_deref(), url.password.as_deref()), (username, password));
             assert_eq!((&url.hosts[..], url.database), (&[("::1".to_owned(), 6379)][..], 2));
-            assert_eq!(format!("{url} {url:?}"), "redis://[::1]:6379/2 redis://[::1]:6379/2");
+            assert_eq!(url.to_string(), "redis://[::1]:6379/2");
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use hyper::{HeaderMap, Uri};
 use serde_json::{Value as Json, json};
-use toml::Value;
+use toml::{Table, Value};
 
-use super::answers::{Literal, Literals, Test};
-use super::kinds::{Kind, text};
-use super::schema::or_variable;
+use super::field::{Literal, Test};
+use super::header_names::is_credential;
+use super::kind::{Kind, List, normalized_name, or_variable, text};
 use crate::http::fields::{Field, Message};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -79,11 +79,11 @@ impl Kind for When {
         let field = match (table.get("header"), table.get("query")) {
             _ if table.len() != 2 => return Err(EXPECTED.into()),
             (Some(header), None) => Field::Header(name(header)?.parse().map_err(|_| "expected a header's name alone")?),
-            (None, Some(query)) => Field::Query(super::normalized_name(name(query)?)),
+            (None, Some(query)) => Field::Query(normalized_name(name(query)?)),
             _ => return Err(EXPECTED.into()),
         };
         let test = match (table.get("equals"), table.get("contains")) {
-            (Some(values), _) => Test::Equals(Literals::read(values)?),
+            (Some(values), _) => Test::Equals(List::<Literal>::read(values)?),
             (_, part) => Test::Contains(Literal::read(part.ok_or(EXPECTED)?)?),
         };
         if test == Test::Contains(String::new()) {
@@ -92,9 +92,19 @@ impl Kind for When {
         Ok(Self { field, test })
     }
 
+    fn show(when: &Self) -> Value {
+        let (kind, name) = when.field.parts();
+        let (test, wanted) = match &when.test {
+            Test::Equals(values) => ("equals", List::<Literal>::show(values)),
+            Test::Contains(part) => ("contains", Literal::show(part)),
+        };
+        let wanted = if is_credential(&name.to_lowercase()) { "(hidden)".into() } else { wanted };
+        Table::from_iter([(kind.to_owned(), name.into()), (test.to_owned(), wanted)]).into()
+    }
+
     fn schema() -> Json {
         let one_of = |keys: [&str; 2]| json!({ "oneOf": keys.map(|key| json!({ "required": [key] })) });
-        let (name, equals) = (json!({ "type": "string" }), or_variable(Literals::schema()));
+        let (name, equals) = (json!({ "type": "string" }), or_variable(List::<Literal>::schema()));
         json!({
             "type": "object",
             "properties": { "header": name, "query": name, "equals": equals, "contains": Literal::schema() },

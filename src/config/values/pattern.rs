@@ -4,10 +4,9 @@ use std::fmt;
 
 use percent_encoding::percent_decode_str;
 use toml::Value;
-use unicode_normalization::UnicodeNormalization;
 
-use super::kinds::{Kind, text};
-use super::limits::PATH_SEGMENTS;
+use super::kind::{Kind, normalized_name, text};
+use crate::config::limits::PATH_SEGMENTS;
 
 #[derive(Clone, Debug, Default)]
 pub struct Pattern {
@@ -17,16 +16,17 @@ pub struct Pattern {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Segment {
-    /// Percent-decoded, as a request's segments are before they are compared.
+    /// The bytes are percent-decoded, as a request's segments are before they are compared.
     Literal(Box<[u8]>),
+    /// This is a `{name}`, which matches any one segment.
     Any,
 }
 
 impl Pattern {
-    /// Each `{name}`, with its index among the segments.
-    pub fn placeholders(&self) -> impl Iterator<Item = (usize, &str)> {
+    /// Returns the indexes of the segments that are `{name}`.
+    pub fn indexes_of(&self, name: &str) -> Vec<usize> {
         let parts = self.typed.split('/').filter(|part| !part.is_empty()).enumerate();
-        parts.filter_map(|(index, part)| Some((index, part.strip_prefix('{')?.strip_suffix('}')?)))
+        parts.filter(|(_, part)| *part == format!("{{{name}}}")).map(|(index, _)| index).collect()
     }
 }
 
@@ -34,7 +34,7 @@ impl Kind for Pattern {
     type Value = Self;
 
     fn read(value: &Value) -> Result<Self, String> {
-        let typed: String = text(value, "/v1/charges")?.nfc().collect();
+        let typed = normalized_name(text(value, "/v1/charges")?);
         if typed.contains("://") {
             return Err("expected only a path, such as \"/v1/charges\": the host goes in the upstream's url".to_owned());
         }
@@ -42,9 +42,8 @@ impl Kind for Pattern {
             return Err("routes match on the path alone: remove the part from the ? or # on".to_owned());
         }
         if let Some((method, path)) = typed.split_once(" /").filter(|_| !typed.starts_with('/')) {
-            return Err(format!(
-                "the method has a key of its own: write path = \"/{path}\" and methods = [{method:?}]"
-            ));
+            let fix = format!("write path = \"/{path}\" and methods = [{method:?}]");
+            return Err(format!("the method has a key of its own: {fix}"));
         }
         if !typed.starts_with('/') {
             return Err(format!("a path starts with a slash: write {:?}", format!("/{typed}")));
@@ -55,6 +54,10 @@ impl Kind for Pattern {
         }
         let segments = parts.map(segment).collect::<Result<_, _>>()?;
         Ok(Self { typed, segments })
+    }
+
+    fn show(pattern: &Self) -> Value {
+        pattern.to_string().into()
     }
 }
 

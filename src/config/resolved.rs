@@ -1,0 +1,172 @@
+//! The configuration that the rest of the program uses: checked, and with every default filled in.
+//!
+//! A field that has the name of a setting means what docs/configuration.md says of that setting.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper::Method;
+use hyper::header::HeaderName;
+use jiff::Timestamp;
+
+use super::tls::Tls;
+use super::token::Token;
+use super::values::{AccessLog, EgressProxy, FleetUrl, Pattern, Protocol, Repeats, StateDir, Test, Url, When};
+use super::variables::Variables;
+use crate::http::fields::{Field, Message};
+use crate::net::Listen;
+use crate::policy::memory::Plan;
+use crate::policy::rate::Rate;
+use crate::policy::response::Rule;
+use crate::policy::{breaker, retry};
+
+/// A stop takes this much longer than its last call, to send the last responses and write the logs.
+const STOP_MARGIN: Duration = Duration::from_secs(2);
+
+/// The whole configuration. It has no `Debug`, nor has any part that holds a password, so none can be logged.
+pub struct Config {
+    /// This is the text that was loaded. `--upstream` has none.
+    pub text: Option<String>,
+    /// Calls arrive at these addresses. The first is `listen`, and the others are upstreams' own.
+    pub addresses: Vec<Listen>,
+    pub admin_listen: Listen,
+    pub admin_token: Option<Token>,
+    pub workers: usize,
+    pub access_log: AccessLog,
+    pub shutdown_delay: Duration,
+    pub max_connections: usize,
+    pub max_memory: usize,
+    pub max_buffered: usize,
+    pub preserve_header_case: bool,
+    pub state_dir: StateDir,
+    pub keep_keys: Duration,
+    pub fleet: Option<FleetConfig>,
+    pub upstreams: Vec<UpstreamConfig>,
+    pub routes: Vec<RouteConfig>,
+    pub(super) variables: Variables,
+}
+
+impl Config {
+    /// Returns the text that a message must show in place of a top-level setting, if a variable gave its value.
+    pub fn stand_in(&self, key: &str) -> Option<String> {
+        self.variables.set_by(&[key])
+    }
+
+    /// Returns whether the file has a variable at exactly this key. What a route inherits is under `defaults`.
+    pub fn is_from_variable(&self, key: &[&str]) -> bool {
+        self.variables.set_by(key).is_some()
+    }
+
+    pub fn memory_plan(&self) -> Plan {
+        Plan { max_memory: self.max_memory, workers: self.workers, routes: self.routes.len() }
+    }
+
+    pub fn longest_timeout(&self) -> Duration {
+        self.routes.iter().map(|route| route.timeout).max().unwrap_or_default()
+    }
+
+    /// Returns the longest time from SIGTERM to the exit.
+    pub fn stop_grace(&self) -> Duration {
+        self.shutdown_delay + self.longest_timeout() + STOP_MARGIN
+    }
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct FleetConfig {
+    pub url: FleetUrl,
+    pub name: String,
+    pub replica: Option<String>,
+    pub timeout: Duration,
+    /// These are the PEM certificates in `ca_file`.
+    pub ca: Option<Vec<u8>>,
+    pub sentinel_password: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct UpstreamConfig {
+    pub name: Arc<str>,
+    /// This is an index into [`Config::addresses`].
+    pub address: usize,
+    pub url: Url,
+    pub protocol: Protocol,
+    pub connect_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub max_connection_age: Duration,
+    pub preserve_header_case: bool,
+    pub egress_proxy: Option<EgressProxy>,
+    /// The gateway honours an idempotency key for this long.
+    pub key_lifetime: Option<Duration>,
+    pub rate_limit: Option<Rate>,
+    /// This is present if the URL is `https`.
+    pub tls: Option<Tls>,
+}
+
+#[derive(Clone, Debug)]
+pub struct RouteConfig {
+    pub name: Arc<str>,
+    /// This is an index into [`Config::upstreams`].
+    pub upstream: usize,
+    /// The route is not in the file. It was added to catch the requests that no other route matches.
+    pub implied: bool,
+    pub path: Pattern,
+    /// `path` matches only itself, and nothing below it.
+    pub exact: bool,
+    /// `None` matches every method.
+    pub methods: Option<Vec<Method>>,
+    pub when: Option<When>,
+    pub strip_prefix: bool,
+    /// A POST on this route is a read. Every other method keeps its meaning.
+    pub read_only: bool,
+    /// A GET on this route moves money, so it is treated as a write.
+    pub get_is_write: bool,
+    pub timeout: Duration,
+    pub max_request_body: usize,
+    pub max_in_flight: u32,
+    pub rate_limit: Option<Rate>,
+    pub breaker: breaker::Settings,
+    pub retry: retry::Settings,
+    pub resend_writes_with_header: Option<HeaderName>,
+    /// The first of these fields that a request has holds its key. `reference` and `tenant` are read in the same way.
+    pub idempotency_key: Vec<Field>,
+    pub reference: Vec<Field>,
+    pub tenant: Vec<Field>,
+    pub repeats: Repeats,
+    /// The holds are sorted by `from`. Holds that overlap have the same state.
+    pub holds: Vec<PlannedHold>,
+    pub answers: Arc<[AnswerRule]>,
+}
+
+/// A period in which a route's circuit is held open or closed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PlannedHold {
+    pub open: bool,
+    pub from: Timestamp,
+    pub until: Timestamp,
+    pub reason: Option<Arc<str>>,
+}
+
+/// A rule in `answers`, which says what a response means where its status doesn't.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AnswerRule {
+    /// An empty list covers every status.
+    pub statuses: Vec<RangeInclusive<u16>>,
+    pub field: Option<(Field, Test)>,
+    pub says: Rule,
+}
+
+impl AnswerRule {
+    pub fn matches(&self, status: u16, response: &Message<'_>) -> bool {
+        let passes = |(field, test): &(Field, Test)| response.all(field).any(|value| test.passes(&value));
+        self.covers(status) && self.field.as_ref().is_none_or(passes)
+    }
+
+    /// Returns whether the rule has to see the body of a response with this status.
+    pub fn needs_body(&self, status: u16) -> bool {
+        self.covers(status) && self.field.as_ref().is_some_and(|(field, _)| field.is_in_body())
+    }
+
+    fn covers(&self, status: u16) -> bool {
+        self.statuses.is_empty() || self.statuses.iter().any(|range| range.contains(&status))
+    }
+}

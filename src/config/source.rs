@@ -1,0 +1,157 @@
+//! Loads a configuration, or the part of one that a command needs.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::document::Document;
+use super::file::{File, Upstream};
+use super::files::Files;
+use super::problem::{ConfigError, Problem};
+use super::resolve;
+use super::resolved::Config;
+use super::setting::{LEFT_OUT, Setting};
+use super::token::Token;
+use super::values::{FLEET_URL_VARIABLE, StateDir, Url, parse_address};
+use crate::net::Listen;
+use crate::policy::breaker;
+
+const DEFAULT_FILE: &str = "proxy.toml";
+
+/// Where a configuration comes from, and the flags that override its settings.
+#[derive(Clone, Debug)]
+pub struct Source {
+    pub origin: Origin,
+    pub listen: Option<Listen>,
+    pub admin_listen: Option<Listen>,
+    pub state_dir: Option<StateDir>,
+    /// The sidecar joins no fleet and exports no traces, whatever the file and the environment say.
+    pub alone: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Origin {
+    File(PathBuf),
+    /// There is no file, only one upstream and one route, both named `default`.
+    Upstream(Url),
+    Text(String),
+}
+
+impl Source {
+    pub fn new(origin: Origin) -> Self {
+        Self { origin, listen: None, admin_listen: None, state_dir: None, alone: false }
+    }
+
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        self.load_with(&mut Files::default())
+    }
+
+    /// Loads the configuration, and notes in `files` what it has read, whether or not it succeeds.
+    pub fn load_with(&self, files: &mut Files) -> Result<Config, ConfigError> {
+        self.load_text(&self.text(files)?, files)
+    }
+
+    /// Loads the configuration as if the file held `text`.
+    pub fn load_text(&self, text: &str, files: &mut Files) -> Result<Config, ConfigError> {
+        let mut document = Document::new(self.path(), text);
+        let (_, config) = self.resolve(&mut document, files)?;
+        let text = (!matches!(self.origin, Origin::Upstream(_))).then(|| text.to_owned());
+        Ok(Config { text, variables: document.variables, ..config })
+    }
+
+    /// Loads the configuration for `check`, and returns it with the resolved file, which holds the settings in effect.
+    ///
+    /// Unlike loading, this refuses an expired client certificate. A sidecar must still start with one, to serve its
+    /// other upstreams.
+    pub fn check(&self) -> Result<(File, Config), ConfigError> {
+        let text = self.text(&mut Files::default())?;
+        let mut document = Document::new(self.path(), &text);
+        let (file, config) = self.resolve(&mut document, &mut Files::default())?;
+        for upstream in &config.upstreams {
+            let identity = upstream.tls.as_ref().and_then(|tls| tls.identity.as_ref());
+            if let Some(Err(message)) = identity.map(|identity| identity.check_chain_dates(jiff::Timestamp::now())) {
+                return Err(document.locate(Problem::at(&["upstreams", &upstream.name, "client_cert"], message)));
+            }
+        }
+        Ok((file, config))
+    }
+
+    /// Returns the name that messages give the configuration.
+    pub fn path(&self) -> &Path {
+        match &self.origin {
+            Origin::File(path) => path,
+            Origin::Upstream(_) => Path::new("--upstream"),
+            Origin::Text(_) => Path::new(DEFAULT_FILE),
+        }
+    }
+
+    fn text(&self, files: &mut Files) -> Result<String, ConfigError> {
+        match &self.origin {
+            Origin::File(path) => files.read_text(path),
+            Origin::Upstream(_) => Ok(String::new()),
+            Origin::Text(text) => Ok(text.clone()),
+        }
+    }
+
+    fn resolve(&self, document: &mut Document<'_>, files: &mut Files) -> Result<(File, Config), ConfigError> {
+        let mut file = document.parse(&mut |_, _| None)?;
+        file.put_paths_under(self.path().parent().unwrap_or(Path::new("")));
+        self.apply_flags(&mut file);
+        if self.state_dir.is_some() {
+            document.variables.forget("state_dir");
+        }
+        let fleet_url = std::env::var_os(FLEET_URL_VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
+        if !self.alone && !fleet_url.trim().is_empty() {
+            let refused = |cause| document.locate(Problem::at(&[], format!("{FLEET_URL_VARIABLE}: {cause}")));
+            file.fleet.get_or_insert_default().url = Setting::new(Some(fleet_url.parse().map_err(refused)?));
+        }
+        let config = resolve::config(&mut file, Some(files)).map_err(|problem| document.locate(problem))?;
+        Ok((file, config))
+    }
+
+    /// Puts what the command line says in place of what the file says.
+    pub(super) fn apply_flags(&self, file: &mut File) {
+        file.listen.override_with(self.listen);
+        file.admin.listen.override_with(self.admin_listen);
+        file.state_dir.override_with(self.state_dir.clone());
+        file.fleet.take_if(|_| self.alone);
+        if let Origin::Upstream(url) = &self.origin {
+            let upstream = Upstream { url: Setting::new(url.clone()), ..Upstream::default() };
+            file.upstreams.insert("default".to_owned(), upstream);
+        }
+    }
+}
+
+/// Returns the file that was named, or else the default file if it exists.
+pub fn file_if_any(named: Option<&Path>) -> Option<&Path> {
+    named.or(Some(Path::new(DEFAULT_FILE)).filter(|file| file.exists()))
+}
+
+/// Returns the breakers in a file, by route. It needs no other variable or file, which may be on another machine.
+pub fn breakers_in(path: &Path) -> Result<BTreeMap<Arc<str>, breaker::Settings>, ConfigError> {
+    let is_needed = |key: &[&str]| matches!(key, ["defaults", "breaker", ..] | ["routes", _, "breaker", ..]);
+    let text = Files::default().read_text(path)?;
+    let mut document = Document::new(path, &text);
+    let file = document.parse(&mut |key, _| (!is_needed(key)).then_some(LEFT_OUT))?;
+    resolve::breakers(file).map_err(|problem| document.locate(problem))
+}
+
+/// Returns the admin address in a file.
+pub fn admin_listen_in(path: &Path) -> Result<Option<Listen>, ConfigError> {
+    Ok(admin_setting(path, "listen")?.and_then(|address| parse_address(&address).ok()))
+}
+
+/// Returns the admin token that a sidecar would have if it were started with this file, or with none.
+pub fn admin_token_for(path: Option<&Path>) -> Result<Option<Token>, ConfigError> {
+    let path = path.filter(|_| Token::in_environment().is_none());
+    let named = path.map(|path| admin_setting(path, "token_file")).transpose()?.flatten();
+    let file = path.and_then(Path::parent).zip(named).map(|(folder, name)| folder.join(name.trim()));
+    Token::find(file.as_deref(), &mut Files::default())
+        .map_err(|problem| ConfigError::new("the admin token", None, problem.message))
+}
+
+/// Reads a setting under `[admin]` even from a bad file, because a sidecar that refused a reload is still running.
+fn admin_setting(path: &Path, key: &str) -> Result<Option<String>, ConfigError> {
+    let unreadable = |cause| ConfigError::new(path.display(), None, format!("cannot be read: {cause}"));
+    Document::new(path, &Files::default().read_lossy(path).map_err(unreadable)?).admin_setting(key)
+}
