@@ -23,7 +23,7 @@ LAYERS = [
     {"config"},
     {"http"},
     {"clock", "key", "memory", "net", "units"},
-    {"policy", "quota"},
+    {"policy", "quota", "threads"},
 ]
 LAYER_OF = {module: depth for depth, row in enumerate(LAYERS) for module in row}
 USE = re.compile(r"\buse\s+([^;]+);")

@@ -72,7 +72,7 @@ pub fn start_heartbeat() -> std::io::Result<()> {
             std::thread::sleep(HEARTBEAT);
         }
     };
-    std::thread::Builder::new().name("heartbeat".into()).stack_size(64 << 10).spawn(beat).map(drop)
+    crate::threads::spawn_vital("heartbeat", beat).map(drop)
 }
 
 /// Returns the real instant at which this clock will reach `moment`, if there is no further pause.

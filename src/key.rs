@@ -1,4 +1,4 @@
-//! Idempotency keys and other ids, in the only form in which they are kept or told: a number, written in hex.
+//! Hashes of idempotency keys, and other ids. Each is a number, which is written in hex wherever people may read it.
 
 use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
 
@@ -26,40 +26,38 @@ macro_rules! hex_number {
 
         impl serde::Serialize for $name {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                match serializer.is_human_readable() {
-                    true => serializer.collect_str(self),
-                    // As bytes, since they are copied at once, and a varint of a random number saves nothing.
-                    false => serializer.serialize_bytes(&self.0.to_le_bytes()[..$digits / 2]),
+                if serializer.is_human_readable() {
+                    return serializer.collect_str(self);
                 }
+                // Bytes are copied in one step, and a varint would save nothing on a random number.
+                serializer.serialize_bytes(&self.0.to_le_bytes()[..$digits / 2])
             }
         }
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                match deserializer.is_human_readable() {
-                    true => String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom),
-                    false => {
-                        let bytes = <&[u8]>::deserialize(deserializer)?.iter().rev();
-                        Ok(Self(bytes.fold(0, |number, &byte| number << 8 | <$number>::from(byte))))
-                    }
+                if deserializer.is_human_readable() {
+                    return String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom);
                 }
+                let bytes = <&[u8]>::deserialize(deserializer)?.iter().take($digits / 2).rev();
+                Ok(Self(bytes.fold(0, |number, &byte| number << 8 | <$number>::from(byte))))
             }
         }
     };
 }
 
 hex_number! {
-    /// The start of a SHA-256, and so the same in every process.
+    /// The first 8 bytes of a SHA-256. It has no salt, so every replica computes the same one.
     KeyHash(u64), 16
 }
 
 hex_number! {
-    /// What makes one write the repeat of another under `repeats = "refuse"`.
+    /// A hash of a key and its request. Under `repeats = "refuse"`, only one write with each claim is sent.
     Claim(u128), 32
 }
 
 hex_number! {
-    /// Unix time in milliseconds and then a serial number, 48 bits each, so that ids sort by time.
+    /// An id has 48 bits of Unix time in milliseconds and then 48 bits of serial number, so ids sort by time.
     Id(u128), 24
 }
 
@@ -78,11 +76,11 @@ impl KeyHash {
 }
 
 impl Claim {
-    pub fn of<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Self {
+    pub fn of(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> Self {
         let mut hash = Context::new(&SHA256);
         for part in parts {
-            hash.update(&(part.len() as u64).to_be_bytes());
-            hash.update(part);
+            hash.update(&(part.as_ref().len() as u64).to_be_bytes());
+            hash.update(part.as_ref());
         }
         Self(u128::from_be_bytes(start(hash.finish())))
     }
@@ -91,8 +89,8 @@ impl Claim {
 impl Id {
     const SERIAL_BITS: u32 = 48;
 
-    /// The microseconds lead the serial, or two replicas' writes in one millisecond would sort by chance, and an
-    /// answer could settle a doubt that came after it.
+    /// Makes an id whose serial number starts with the microseconds, so that two replicas' ids sort by time even
+    /// within one millisecond.
     pub fn at(unix_time: std::time::Duration, count: u64) -> Self {
         const COUNT_BITS: u32 = 38;
         let serial = u64::from(unix_time.subsec_micros() % 1000) << COUNT_BITS | count & ((1 << COUNT_BITS) - 1);
@@ -103,13 +101,17 @@ impl Id {
         Self(u128::from(millis) << Self::SERIAL_BITS | u128::from(serial) & ((1 << Self::SERIAL_BITS) - 1))
     }
 
+    pub fn random() -> Self {
+        Self::new(std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64, fastrand::u64(..))
+    }
+
     pub fn millis(self) -> u64 {
         (self.0 >> Self::SERIAL_BITS) as u64
     }
 }
 
 impl TraceId {
-    /// W3C Trace Context: `00-<trace id>-<parent id>-<flags>`.
+    /// Returns the trace id in a W3C `traceparent` header, which reads `00-<trace id>-<parent id>-<flags>`.
     pub fn in_traceparent(traceparent: &[u8]) -> Option<Self> {
         let mut fields = str::from_utf8(traceparent).ok()?.split('-');
         let mut hex = |digits| {

@@ -20,11 +20,15 @@ mod quota;
 mod route;
 mod simulate;
 mod telemetry;
+mod threads;
 mod tls;
 mod tune;
 mod units;
 mod upstream;
 
 pub use call::fuzz_grpc;
+#[doc(hidden)]
+pub use journal::fuzz_records as fuzz_journal_records;
+
 #[doc(hidden)]
 pub use http::fields::fuzz_fields;

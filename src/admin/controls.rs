@@ -74,14 +74,14 @@ pub async fn accept_gap(
     State(admin): State<Arc<Admin>>,
     Extension(ends): Extension<Ends>,
     headers: HeaderMap,
-) -> Result<Json<state::JournalState>, Response> {
+) -> Result<Json<super::JournalState>, Response> {
     permit(&admin, ends, &headers, "accept-gap", None)?;
     tracing::warn!(action = "accept-gap", peer = %ends.peer, "a control was used");
     match admin.proxy.journal.accept_gap().await {
         Reach::FleetIsAway => {
             Err(refusal(StatusCode::SERVICE_UNAVAILABLE, "the fleet could not be reached, so its gap stands"))
         }
-        Reach::Replica | Reach::Fleet => Ok(Json(state::JournalState::of(&admin.proxy.journal))),
+        Reach::Replica | Reach::Fleet => Ok(Json(admin.proxy.journal.state())),
     }
 }
 
@@ -121,7 +121,7 @@ async fn apply(
     let (journal, action, period) = (&admin.proxy.journal, control.name(), duration.map(units::duration));
     journal.refresh().await;
     let order = |route: &&Arc<Route>| {
-        let (name, id) = (route.config.name.clone(), journal.store.next_id());
+        let (name, id) = (route.config.name.clone(), journal.next_id());
         tracing::warn!(route = &*name, action, peer = %ends.peer, r#for = period, reason = reason.as_deref(), "a control was used");
         Override {
             id,
@@ -133,8 +133,8 @@ async fn apply(
             is_local,
         }
     };
-    let reach = journal.give_orders(routes.iter().map(order).collect());
-    admin.proxy.routing.load().obey(&journal.store);
+    let reach = journal.add_overrides(routes.iter().map(order).collect());
+    admin.proxy.routing.load().obey(journal);
     if reach.await == Reach::FleetIsAway { Err(only_here()) } else { Ok(()) }
 }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
@@ -14,8 +15,7 @@ use super::guard::Ends;
 use super::state::no_such_route;
 use super::{Admin, refusal};
 use crate::config::normalized_name;
-use crate::journal::Reach;
-use crate::journal::{Doubt, Grounds};
+use crate::journal::{Doubt, Grounds, Outcome, Reach, Resolution, ResolveError, Row};
 use crate::key::{Id, KeyHash, TraceId};
 use crate::policy::outcome::Cause;
 use crate::{clock, units};
@@ -51,14 +51,23 @@ pub struct Listed {
     pub upstream_request_id: Option<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
+    /// The other fields describe the first of these attempts. A sidecar of the first release doesn't send the count.
+    pub attempts: Option<u64>,
+    /// Only a row with several attempts has this field and the next.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_ended: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub got_2xx: Option<bool>,
 }
 
-impl From<&Doubt> for Listed {
-    fn from(Doubt { write, grounds }: &Doubt) -> Self {
-        let Grounds { cause, status, upstream_request_id } = grounds.clone();
+impl From<Row> for Listed {
+    fn from(Row { first, attempts, got_2xx, last_ended }: Row) -> Self {
+        let time = |millis| clock::rfc3339(clock::from_unix_millis(millis));
+        let first_sent = first.first_attempt().millis();
+        let Doubt { write, grounds: Grounds { cause, status, upstream_request_id }, .. } = first;
         Self {
             id: write.id,
-            time: clock::rfc3339(clock::from_unix_millis(write.id.millis())),
+            time: time(first_sent),
             route: write.route.clone(),
             replica: write.replica.clone(),
             method: write.method.to_string(),
@@ -69,6 +78,9 @@ impl From<&Doubt> for Listed {
             trace_id: write.trace_id,
             upstream_request_id,
             status,
+            attempts: Some(attempts),
+            last_ended: (attempts > 1).then(|| time(last_ended)),
+            got_2xx: (attempts > 1).then_some(got_2xx),
         }
     }
 }
@@ -112,15 +124,15 @@ pub async fn list(
     let Choice { after, route, limit } =
         choice(&query).map_err(|problem| refusal(StatusCode::BAD_REQUEST, &problem))?;
     let is_current = admin.proxy.journal.refresh().await != Reach::FleetIsAway;
-    let (routing, state) = (admin.proxy.routing.load(), admin.proxy.journal.store.state());
+    let (routing, journal) = (admin.proxy.routing.load(), &admin.proxy.journal);
     // A misspelt name must not pass for a route with no doubts.
     if let Some(name) =
-        route.as_deref().filter(|&name| routing.named(name).is_none() && !state.doubts_by_route().contains_key(name))
+        route.as_deref().filter(|&name| routing.named(name).is_none() && journal.doubts_on_route(name) == 0)
     {
         return Err(no_such_route(name, &routing));
     }
-    let mut later = state.contents.doubts.after(after, route.as_deref());
-    let doubts: Vec<_> = later.by_ref().take(limit).map(|doubt| Listed::from(&doubt)).collect();
+    let mut later = journal.doubts(after, route.as_deref(), limit + 1).into_iter();
+    let doubts: Vec<_> = later.by_ref().take(limit).map(Listed::from).collect();
     let next = later.next().and(doubts.last()).map(|last| last.id);
     Ok(Json(Page { doubts, next, is_current }))
 }
@@ -132,28 +144,39 @@ pub struct Resolved {
     pub verdict: String,
 }
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResolveQuery {
+    r#as: String,
+    /// The row is resolved only if it still has this many attempts.
+    attempts: Option<u64>,
+}
+
 pub async fn resolve(
     State(admin): State<Arc<Admin>>,
     Extension(ends): Extension<Ends>,
     Path(id): Path<String>,
-    Query(query): Query<Vec<(String, String)>>,
+    query: Result<Query<ResolveQuery>, QueryRejection>,
     headers: HeaderMap,
 ) -> Result<Json<Resolved>, Response> {
     permit(&admin, ends, &headers, "resolve", None)?;
-    let verdict = match &query[..] {
-        [(name, verdict)] if name == "as" && ["made", "not_made"].contains(&&**verdict) => verdict.clone(),
-        _ => {
-            return Err(refusal(
-                StatusCode::BAD_REQUEST,
-                "say what became of the payment, with ?as=made or ?as=not_made",
-            ));
-        }
-    };
+    let query = query.ok().filter(|query| ["made", "not_made"].contains(&&*query.r#as));
+    let usage = || refusal(StatusCode::BAD_REQUEST, "say what became of the payment, with ?as=made or ?as=not_made");
+    let Query(ResolveQuery { r#as: verdict, attempts }) = query.ok_or_else(usage)?;
     let unknown =
         || refusal(StatusCode::NOT_FOUND, "no write with that id is in doubt: it may have been resolved already");
     let (id, journal) = (id.trim().parse().map_err(|_| unknown())?, &admin.proxy.journal);
     journal.refresh().await;
-    let reach = journal.resolve(id, verdict == "made").await.ok_or_else(unknown)?;
+    let outcome = if verdict == "made" { Outcome::Made } else { Outcome::NotMade };
+    let by = if admin.token.load().is_some() { "admin" } else { "local" };
+    let resolution = Resolution { by: Some(by.into()), ..Resolution::new(outcome, clock::unix_millis()) };
+    let reach = journal.resolve(id, resolution, attempts).await.map_err(|error| match error {
+        ResolveError::NotInDoubt => unknown(),
+        ResolveError::OtherAttempts(count) => refusal(
+            StatusCode::CONFLICT,
+            &format!("the write now has {count} attempts: ask the gateway about it again"),
+        ),
+    })?;
     tracing::warn!(%id, action = "resolve", r#as = verdict, peer = %ends.peer, "a control was used");
     if reach == Reach::FleetIsAway { Err(only_here()) } else { Ok(Json(Resolved { id, verdict })) }
 }

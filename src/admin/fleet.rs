@@ -21,11 +21,8 @@ pub struct FleetState {
 }
 
 pub async fn list(State(admin): State<Arc<Admin>>) -> Json<FleetState> {
-    let (routing, fleet) = (admin.proxy.routing.load_full(), admin.proxy.journal.fleet.load_full());
-    let listed = match &fleet {
-        Some(fleet) => fleet.replicas().await,
-        None => None,
-    };
+    let listed = admin.proxy.journal.replicas().await;
+    let routing = admin.proxy.routing.load();
     let connected = listed.is_some();
     let own = || Replica {
         name: routing.replica.to_string(),
@@ -36,6 +33,6 @@ pub async fn list(State(admin): State<Arc<Admin>>) -> Json<FleetState> {
     };
     let mut replicas = listed.unwrap_or_else(|| vec![own()]);
     replicas.sort_by(|one, other| one.name.cmp(&other.name));
-    let (name, error) = fleet.map(|fleet| (fleet.config.name.clone(), fleet.health.borrow().error.clone())).unzip();
+    let (name, error) = admin.proxy.journal.fleet_health().map(|health| (health.fleet_name, health.error)).unzip();
     Json(FleetState { name, connected, error: error.flatten().filter(|_| !connected), replicas })
 }

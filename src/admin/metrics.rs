@@ -11,7 +11,7 @@ use metrics::{Key, Label};
 use metrics_exporter_prometheus::LabelSet;
 use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
 
-use super::{Admin, JournalState};
+use super::Admin;
 use crate::journal::Journal;
 use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
@@ -174,15 +174,17 @@ fn certificates(page: &mut Page, upstreams: &[Arc<Upstream>]) {
 
 fn journal(page: &mut Page, journal: &Journal, routing: &crate::route::Routing) {
     // With the routes that only other replicas have, or that a reload has removed: their doubts remain.
-    let mut doubts = journal.store.state().doubts_by_route().clone();
+    let mut doubts = journal.doubts_by_route();
     for route in &routing.routes {
         doubts.entry(route.config.name.clone()).or_default();
     }
     page.gauge("breakerd_writes_in_doubt", "Writes to be reconciled. Each replica counts those of its whole fleet.");
     doubts.iter().for_each(|(route, count)| page.sample(&label("route", route), None, count));
+    let (dropped, expired) = journal.forgotten_doubts();
+    page.counter("breakerd_doubts_expired_total", "Writes in doubt that were forgotten after 30 days.").only(expired);
     page.counter("breakerd_doubts_dropped_total", "Writes in doubt that were forgotten because there were too many.")
-        .only(journal.store.dropped_doubts.get());
-    let state = JournalState::of(journal);
+        .only(dropped);
+    let state = journal.state();
     let gauges = [
         ("breakerd_journal_on_disk", "1 if the journal outlasts a restart.", state.on_disk),
         (

@@ -16,6 +16,7 @@ mod state;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+pub use crate::journal::JournalState;
 use arc_swap::ArcSwapOption;
 use axum::Json;
 use axum::extract::State;
@@ -28,7 +29,7 @@ pub use history::ListedOutage;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use serve::Server;
-pub use state::{JournalState, Overview, RouteState, RunEnd};
+pub use state::{Overview, RouteState, RunEnd};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 

@@ -15,8 +15,7 @@ use super::present::{self, Present};
 use super::{Admin, ListedOutage, refusal};
 use crate::clock::{self, rfc3339};
 use crate::config::{closest, normalized_name};
-use crate::journal::Disk;
-use crate::journal::Journal;
+use crate::journal::JournalState;
 use crate::policy::breaker::{Mode, OpenTenant, State};
 use crate::policy::code::Code;
 use crate::policy::health::CallOutcome;
@@ -68,34 +67,6 @@ impl SidecarState {
             reload_failed: admin.reloads.failed_at.lock().map(rfc3339),
             needs_token: admin.token.load().is_some(),
             latest_event: common.events.latest_id(),
-        }
-    }
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct JournalState {
-    pub on_disk: bool,
-    /// Why not, if nobody asked for that.
-    pub fallback: Option<String>,
-    pub disk_failing: bool,
-    /// It can't vouch that a key is new.
-    pub gap: bool,
-    /// `None` with no fleet.
-    pub fleet_connected: Option<bool>,
-    pub in_doubt: usize,
-}
-
-impl JournalState {
-    pub fn of(journal: &Journal) -> Self {
-        let fleet = journal.fleet.load().as_ref().map(|fleet| fleet.health.borrow().clone());
-        let (store, disk) = (journal.store.lock(), journal.store.disk.as_ref());
-        Self {
-            on_disk: disk.is_some(),
-            fallback: journal.fallback.clone(),
-            disk_failing: disk.is_some_and(Disk::is_failing),
-            gap: fleet.as_ref().map_or_else(|| store.has_gap(), |fleet| !fleet.can_vouch),
-            fleet_connected: fleet.map(|fleet| fleet.is_connected),
-            in_doubt: store.contents.doubts.len(),
         }
     }
 }
@@ -224,7 +195,7 @@ impl RouteState {
                 .as_ref()
                 .map_or_else(|| view.reason.to_string(), |note| format!("{}: {note}", view.reason)),
             hold_reason: view.hold_note,
-            in_doubt: admin.proxy.journal.store.state().doubts_by_route().get(&route.config.name).copied().unwrap_or(0),
+            in_doubt: admin.proxy.journal.doubts_on_route(&route.config.name),
             retry_in_ms: view.next_probe_in.map(millis),
             in_flight: route.live.in_flight() as u32,
             counts: Counts { success, failure, ignored, blocked },
@@ -263,7 +234,7 @@ pub async fn all(Shared(admin): Shared<Arc<Admin>>) -> Response {
 
 pub fn overview(routes: Vec<&Arc<Route>>, admin: &Admin) -> Response {
     let worst = Cell::new(State::Closed);
-    let (journal, sidecar) = (JournalState::of(&admin.proxy.journal), SidecarState::of(admin));
+    let (journal, sidecar) = (admin.proxy.journal.state(), SidecarState::of(admin));
     let (time, routes) = (rfc3339(jiff::Timestamp::now()), RouteStates { routes, admin, worst: &worst });
     Json(Overview { time, routes, state: &worst, journal, sidecar }).into_response()
 }

@@ -27,8 +27,8 @@ use crate::gossip::Gossip;
 use crate::journal::Journal;
 use crate::telemetry::trace::Tracer;
 
-/// Lets a call that times out at the very end of the drain still be told so.
-const LAST_ANSWERS: Duration = Duration::from_millis(750);
+/// The drain lasts this much longer than any timeout, so that a call that times out at its very end still gets its error.
+const LAST_RESPONSES: Duration = Duration::from_millis(750);
 
 pub enum StartError {
     Config(ConfigError),
@@ -59,7 +59,7 @@ pub struct StopSignals {
 }
 
 impl StopSignals {
-    /// Listens from now on, and not only once [`Self::next`] is awaited.
+    /// Starts catching the signals at once, so that none is missed before [`Self::next`] is awaited.
     pub fn listen() -> io::Result<Self> {
         Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
@@ -73,7 +73,7 @@ impl StopSignals {
 }
 
 impl Sidecar {
-    /// Serves from now on. Call it inside a runtime, which gets the admin port.
+    /// Starts the sidecar, and returns once it is serving. The admin port runs on the caller's runtime.
     pub async fn start(source: Source) -> Result<Self, StartError> {
         process::forbid_core_dumps()?;
         process::survive_file_size_limit()?;
@@ -97,21 +97,17 @@ impl Sidecar {
         }
         let (listen, admin_listen) = (listeners[0][0].local_addr()?, admin_listeners[0].local_addr()?);
 
-        // After binding, so that a second process on the same address hears of that, and not of the folder.
-        let journal = Arc::new(Journal::open(&config, config.addresses[0].address)?);
-        journal.serve_workers(workers.iter().map(|worker| worker.driver.clone()).collect());
+        // The journal opens after binding, so that a second process on the same address reports the address and not the folder.
+        let journal = Arc::new(Journal::open(&config, &runtimes)?);
         let tracer = if source.alone { None } else { Tracer::from_environment()? };
         let proxy = Arc::new(Proxy::new(journal, tracer));
         let reloader = Reloader::start(config, files, source, proxy.clone(), listen.port()).await?;
-        // Callers wait in the backlog meanwhile, so that none gets past a hold or an outage of the fleet's.
-        let mut gossip = Gossip::new(proxy.clone());
-        if let Some(fleet) = proxy.journal.fleet.load_full() {
-            fleet.until_joined().await;
-            gossip.exchange(&fleet).await;
-            proxy.routing.load().obey(&proxy.journal.store);
-        }
-        tokio::spawn(gossip.run());
-        tokio::spawn(upkeep::run(proxy.clone()));
+        // Callers wait in the backlog meanwhile, so that none gets past a hold or an outage that the fleet knows of.
+        proxy.journal.until_joined().await;
+        let mut gossip = Gossip::default();
+        gossip.round(&proxy.journal, proxy.routing.load_full()).await;
+        proxy.routing.load().obey(&proxy.journal);
+        tokio::spawn(upkeep::run(proxy.clone(), gossip));
 
         let admin = Arc::new(Admin::new(proxy.clone(), reloader.limits().admin));
         admin.set_token(reloader.config.admin_token.clone());
@@ -133,11 +129,13 @@ impl Sidecar {
                 () = sleep(LOOK_EVERY) => self.reloader.look(&self.admin).await,
             }
         };
-        // The service beside it got the same SIGTERM, and may still have calls to make.
+        // The service beside the sidecar got the same SIGTERM, and may still have calls to make.
         let delay =
             if signal == SignalKind::terminate() { self.reloader.config.shutdown_delay } else { Duration::ZERO };
         self.admin.stopping.store(true, Relaxed);
-        self.proxy.tracer.iter().for_each(Tracer::begin_stop);
+        if let Some(tracer) = &self.proxy.tracer {
+            tracer.begin_stop();
+        }
         tracing::info!(serving_for = crate::units::duration(delay), "stopping");
         let finished = tokio::select! {
             finished = drain(&self.proxy, self.accepting, delay, self.reloader.longest_timeout) => finished,
@@ -148,9 +146,13 @@ impl Sidecar {
         }
         // Calls that are cut off here still report themselves.
         self.proxy.exit();
-        drop(self.workers);
+        for worker in self.workers {
+            worker.stop();
+        }
         tokio::join!(self.proxy.journal.close(), recording::close(&self.proxy));
-        self.proxy.access_log.load().as_ref().inspect(|log| log.flush());
+        if let Some(log) = &*self.proxy.access_log.load() {
+            log.flush();
+        }
         if let Some(tracer) = &self.proxy.tracer {
             tracer.flush().await;
         }
@@ -158,7 +160,7 @@ impl Sidecar {
     }
 }
 
-/// Says whether every call has ended.
+/// Serves for `delay`, then stops accepting and waits for the calls in flight. Returns whether they all ended.
 async fn drain(proxy: &Proxy, accepting: Vec<JoinHandle<()>>, delay: Duration, longest_timeout: Duration) -> bool {
     sleep(delay).await;
     proxy.drain_until(crate::clock::now() + longest_timeout);
@@ -170,5 +172,5 @@ async fn drain(proxy: &Proxy, accepting: Vec<JoinHandle<()>>, delay: Duration, l
             sleep(Duration::from_millis(10)).await;
         }
     };
-    timeout(longest_timeout + LAST_ANSWERS, all_gone).await.is_ok()
+    timeout(longest_timeout + LAST_RESPONSES, all_gone).await.is_ok()
 }

@@ -7,13 +7,14 @@ use crate::clock::unix_millis;
 use crate::config::{self, Config, StateDir};
 use crate::telemetry::history::{Bucket, SAMPLE_EVERY};
 
+/// Old figures are removed once in this many seconds.
 const TIDY_EVERY: u64 = 60;
 
-/// Before the first routes are in force, so that a hold which outlasted the restart goes on with its outage.
+/// Opens the history. Call it before the first routes are in force, so that a hold from the last run continues its outage.
 pub fn open(proxy: &Proxy, config: &Config) {
     proxy.common.history.set_limit(config.max_memory, config.routes.len());
     // Only a folder that the journal has locked is this process's to write in.
-    if let Some(folder) = folder(config).filter(|_| proxy.journal.store.disk.is_some()) {
+    if let Some(folder) = folder(config).filter(|_| proxy.journal.state().on_disk) {
         proxy.common.history.open(folder);
     }
 }
@@ -26,7 +27,7 @@ fn folder(config: &Config) -> Option<PathBuf> {
     }
 }
 
-/// A circuit starts closed, so the last run's outages ended when it was last heard of, unless a hold keeps them going.
+/// Ends the last run's outages at the time of its last save. Every circuit starts closed, unless a hold keeps it open.
 pub fn end_interrupted(proxy: &Proxy) {
     if let Some(run) = proxy.common.history.previous_run() {
         end_abandoned(proxy, run.saved, if run.stopped { "breakerd was stopped" } else { "breakerd died" });
@@ -37,7 +38,7 @@ pub fn end_removed(proxy: &Proxy) {
     end_abandoned(proxy, unix_millis(), "the route was removed");
 }
 
-/// Ends the outages that no circuit will.
+/// Ends the unfinished outages that no open circuit accounts for, because nothing else would end them.
 fn end_abandoned(proxy: &Proxy, ended: u64, reason: &str) {
     let (routing, history) = (proxy.routing.load(), &proxy.common.history);
     let unfinished = history.outages.lock().unfinished();
@@ -49,7 +50,7 @@ fn end_abandoned(proxy: &Proxy, ended: u64, reason: &str) {
     }
 }
 
-/// Call it every second.
+/// Updates the outages, and samples and tidies the figures when that is due. Call it every second.
 pub fn tick(proxy: &Proxy) {
     let (history, now) = (&proxy.common.history, unix_millis() / 1000);
     let latest = history.latest_sample();
@@ -71,7 +72,9 @@ pub async fn close(proxy: &Proxy) {
 }
 
 fn update_outages(proxy: &Proxy) {
-    proxy.routing.load().routes.iter().for_each(|route| route.live.update_outage());
+    for route in &proxy.routing.load().routes {
+        route.live.update_outage();
+    }
 }
 
 fn sample(proxy: &Proxy) {

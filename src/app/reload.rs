@@ -15,15 +15,16 @@ pub const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Reloader {
     pub config: Config,
-    /// Of any configuration so far, since a call may have begun under an earlier one.
+    /// This is the longest timeout of any configuration so far, because a call may have begun under an earlier one.
     pub longest_timeout: Duration,
     source: Source,
     proxy: Arc<Proxy>,
     descriptors: usize,
-    /// The port for calls, as it was bound.
+    /// This is the port that was really bound for calls. It is part of the replica's default name.
     port: u16,
-    /// The files as they were last loaded, with or without success, and as they were last looked at.
+    /// The files had these contents when they were last loaded, whether or not that succeeded.
     loaded: Files,
+    /// The files had these contents when they were last checked for changes.
     seen: Files,
 }
 
@@ -55,18 +56,18 @@ impl Reloader {
         )
     }
 
-    /// Reloads once a change reads the same twice, so that a half-written file is passed over.
+    /// Reloads if the files have changed and have read the same twice, so that a half-written file isn't loaded.
     pub async fn look(&mut self, admin: &Admin) {
         let now = self.loaded.read_again();
-        let is_settled = std::mem::replace(&mut self.seen, now) == self.seen;
-        if is_settled && self.seen != self.loaded {
+        let is_stable = std::mem::replace(&mut self.seen, now) == self.seen;
+        if is_stable && self.seen != self.loaded {
             self.reload(admin).await;
         }
     }
 
     pub async fn hang_up(&mut self, admin: &Admin) {
         self.reload(admin).await;
-        // After the log's file was moved away, even if the configuration is bad just now.
+        // The access log may have been rotated, so it is opened again even if the reload failed.
         if matches!(self.config.access_log, config::AccessLog::File(_)) {
             match AccessLog::open(&self.config.access_log) {
                 Ok(log) => self.proxy.access_log.store(log.map(Arc::new)),
@@ -142,14 +143,13 @@ impl Reloader {
             config.fleet.as_ref().and_then(|fleet| fleet.replica.clone()).unwrap_or_else(by_host).into();
         let (journal, routing) = (&proxy.journal, proxy.routing.load().next(config, replica.clone(), &proxy.common));
         let routes = routing.routes.iter().map(|route| (route.config.name.clone(), route.upstream_hash)).collect();
-        journal.set_limits(config);
-        routing.end_holds_of_missing_routes(&journal.store);
-        routing.obey(&journal.store);
-        proxy.tracer.iter().for_each(|tracer| tracer.set_routes(config));
+        routing.obey(journal);
+        if let Some(tracer) = &proxy.tracer {
+            tracer.set_routes(config);
+        }
         proxy.routing.store(Arc::new(routing));
-        journal.set_fleet(config.fleet.as_ref(), &replica).await?;
-        journal.fleet.load().as_ref().inspect(|fleet| fleet.set_routes(routes));
-        super::upkeep::publish(proxy);
+        journal.configure(config, &replica, routes).await?;
+        journal.publish(|| proxy.routing.load().status());
         proxy.common.has_news.notify_one();
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Logs the opening and closing of tenants' circuits, from a look at them every second.
+//! Logs the opening and closing of tenants' circuits, by comparing them with the second before.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,20 +6,20 @@ use std::sync::Arc;
 use crate::route::Routing;
 use crate::telemetry::{REPEAT_WARNING_AFTER, Throttle};
 
-/// In each [`REPEAT_WARNING_AFTER`]. Callers choose the tenants, and mustn't be able to flood the log.
+/// At most this many lines are logged in each [`REPEAT_WARNING_AFTER`]. Callers choose the tenants, and mustn't be able to flood the log.
 const MOST_LINES: usize = 20;
 
 #[derive(Default)]
 pub struct TenantLog {
-    /// By route, as they were at the last look.
+    /// This has each route's tenants whose circuits were open a second ago.
     open: BTreeMap<Arc<str>, BTreeSet<Arc<str>>>,
     period: Throttle,
-    /// In this period, whether or not they were logged.
+    /// This counts the changes in the present period, including those that were not logged.
     changes: usize,
 }
 
 impl TenantLog {
-    pub fn look(&mut self, routing: &Routing) {
+    pub fn log_changes(&mut self, routing: &Routing) {
         if self.period.allows(REPEAT_WARNING_AFTER) {
             let changes = std::mem::take(&mut self.changes).saturating_sub(MOST_LINES);
             if changes > 0 {
@@ -32,11 +32,10 @@ impl TenantLog {
             let (name, before) = (&route.config.name, earlier.remove(&route.config.name).unwrap_or_default());
             for tenant in now.symmetric_difference(&before) {
                 self.changes += 1;
-                let (route, is_open, tenant) = (&**name, now.contains(tenant), &**tenant);
-                match is_open {
-                    _ if self.changes > MOST_LINES => {}
-                    true => tracing::warn!(route, tenant, "a tenant's circuit opened"),
-                    false => tracing::info!(route, tenant, "a tenant's circuit closed"),
+                if self.changes <= MOST_LINES && now.contains(tenant) {
+                    tracing::warn!(route = &**name, tenant = &**tenant, "a tenant's circuit opened");
+                } else if self.changes <= MOST_LINES {
+                    tracing::info!(route = &**name, tenant = &**tenant, "a tenant's circuit closed");
                 }
             }
             if !now.is_empty() {

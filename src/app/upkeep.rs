@@ -1,5 +1,4 @@
-//! Keeps the routes and the journal in step: holds go one way, and the circuits' states the other.
-//! Its one tick a second also drives the history and the log of tenants.
+//! The background work: gossip, passing holds to the routes and their states to the fleet, and a tick each second.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,35 +6,36 @@ use std::time::Duration;
 use super::recording;
 use super::tenant_log::TenantLog;
 use crate::call::Proxy;
+use crate::gossip::Gossip;
+use crate::threads::ExitOnPanic;
 
-/// However often circuits change, the fleet hears of it no more often than this.
+/// However often circuits change, the fleet is told of their states at most once in this time.
 const SHORTEST_ROUND: Duration = Duration::from_millis(50);
 
-pub async fn run(proxy: Arc<Proxy>) {
-    let (store, mut events) = (&proxy.journal.store, proxy.common.events.subscribe());
+pub async fn run(proxy: Arc<Proxy>, gossip: Gossip) {
+    let _guard = ExitOnPanic("upkeep".to_owned());
+    tokio::join!(gossip.run(&proxy.journal, &proxy.routing, &proxy.common.has_news), follow_changes(&proxy));
+}
+
+async fn follow_changes(proxy: &Proxy) {
+    let mut events = proxy.common.events.subscribe();
     let mut seconds = tokio::time::interval(Duration::from_secs(1));
     seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let mut tenants = TenantLog::default();
-    recording::end_interrupted(&proxy);
+    recording::end_interrupted(proxy);
     loop {
         tokio::select! {
-            () = store.has_new_orders.notified() => proxy.routing.load().obey(store),
+            () = proxy.journal.until_overridden() => proxy.routing.load().obey(&proxy.journal),
             _ = seconds.tick() => {
-                store.expire();
+                proxy.journal.expire();
                 proxy.share_out_memory();
-                recording::tick(&proxy);
-                tenants.look(&proxy.routing.load());
+                recording::tick(proxy);
+                tenants.log_changes(&proxy.routing.load());
             }
             _ = events.changed() => {
-                publish(&proxy);
+                proxy.journal.publish(|| proxy.routing.load().status());
                 tokio::time::sleep(SHORTEST_ROUND).await;
             }
         }
-    }
-}
-
-pub fn publish(proxy: &Proxy) {
-    if let Some(fleet) = proxy.journal.fleet.load_full() {
-        fleet.publish(&proxy.routing.load().status());
     }
 }

@@ -8,7 +8,7 @@ use crate::admin::{Page, Resolved};
 use crate::units;
 
 /// The members of a doubt's JSON, in the order of the CSV's columns.
-const COLUMNS: [&str; 12] = [
+const COLUMNS: [&str; 15] = [
     "id",
     "time",
     "route",
@@ -21,8 +21,11 @@ const COLUMNS: [&str; 12] = [
     "trace_id",
     "upstream_request_id",
     "status",
+    "attempts",
+    "last_ended",
+    "got_2xx",
 ];
-const TABLE: [&str; 8] = ["id", "time", "route", "cause", "status", "reference", "tenant", "key_hash"];
+const TABLE: [&str; 9] = ["id", "time", "route", "cause", "status", "attempts", "reference", "tenant", "key_hash"];
 
 #[derive(clap::Args)]
 #[command(after_help = client::TOKEN_HELP)]
@@ -134,6 +137,9 @@ pub struct ResolveArgs {
     /// What the gateway says became of them
     #[arg(long = "as", value_name = "VERDICT")]
     verdict: Verdict,
+    /// Refuse if a write doesn't have this many attempts, as when it was sent again after you listed it
+    #[arg(long, value_name = "COUNT")]
+    attempts: Option<u64>,
     #[command(flatten)]
     admin: AdminUrl,
 }
@@ -145,7 +151,8 @@ pub async fn resolve(args: ResolveArgs) -> Result<(), Failure> {
     let mut failures = Vec::new();
     for id in &args.ids {
         let path = format!("/internal/doubts/{}/resolve", client::segment(id.trim_start_matches('\'')));
-        match sidecar.post::<Resolved>(&path, &[("as", Some(verdict.to_owned()))]).await {
+        let query = [("as", Some(verdict.to_owned())), ("attempts", args.attempts.map(|count| count.to_string()))];
+        match sidecar.post::<Resolved>(&path, &query).await {
             Ok(resolved) => say(format_args!("{} is resolved as {}", resolved.id, resolved.verdict.replace('_', " ")))?,
             Err(Failure { message, .. }) => failures.push(format!("{}: {message}", id.escape_debug())),
         }

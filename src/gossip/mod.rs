@@ -1,69 +1,65 @@
-//! Pools the routes' judgement and their rate limits with the fleet's. No call waits for any of it.
+//! Shares what the routes' breakers and rate limits have seen with the fleet's other replicas. No call waits for this.
 
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
+use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
 
-use crate::call::Proxy;
 use crate::clock;
-use crate::journal::{Fleet, Values};
+use crate::journal::{Journal, Values};
 use crate::policy::gossip::{self, SOONEST};
 use crate::route::Routing;
 
+#[derive(Default)]
 pub struct Gossip {
-    proxy: Arc<Proxy>,
-    /// The routes that have heard all that was current. After a reload, some may not have.
+    /// These routes have been given every value that was current. The new routes of a reload have not.
     joined: Option<Arc<Routing>>,
     cursor: u64,
     replicas: usize,
 }
 
 impl Gossip {
-    pub fn new(proxy: Arc<Proxy>) -> Self {
-        Self { proxy, joined: None, cursor: 0, replicas: 1 }
-    }
-
-    pub async fn run(mut self) {
-        let proxy = self.proxy.clone();
+    /// Runs a round at intervals, and sooner when a route signals `has_news`.
+    pub async fn run(mut self, journal: &Journal, routing: &ArcSwap<Routing>, has_news: &Notify) {
         loop {
             let began = Instant::now();
-            let Some(fleet) = proxy.journal.fleet.load_full() else {
-                self.leave();
-                proxy.common.has_news.notified().await;
-                sleep_until(began + SOONEST).await;
-                continue;
-            };
-            let is_urgent = self.exchange(&fleet).await;
+            let pause = self.round(journal, routing.load_full()).await;
             tokio::select! {
-                () = sleep_until(began + gossip::interval(is_urgent, self.replicas)) => {}
-                () = proxy.common.has_news.notified() => sleep_until(began + SOONEST).await,
+                () = sleep_until(began + pause.unwrap_or_default()), if pause.is_some() => {}
+                () = has_news.notified() => sleep_until(began + SOONEST).await,
             }
         }
     }
 
-    /// Says whether the next should come soon.
-    pub async fn exchange(&mut self, fleet: &Arc<Fleet>) -> bool {
-        let (routing, mut values, now) = (self.proxy.routing.load_full(), Values::default(), clock::now());
-        let is_joining = self.joined.as_ref().is_none_or(|joined| !Arc::ptr_eq(joined, &routing));
-        // Also while Valkey is away, since that is when a breaker forgets what has expired.
-        routing.routes.iter().for_each(|route| values.add(route.topic, route.live.report(self.replicas, now)));
-        routing.rate_limits.iter().for_each(|(&topic, limit)| values.add(topic, limit.lock().report(now)));
-
-        let Some(news) = fleet.pool(values, if is_joining { 0 } else { self.cursor }).await else { return false };
-        let (mut is_urgent, now) = (false, clock::now());
+    /// Publishes the routes' reports and gives them the others'. Returns the time to the next round, if there is a fleet.
+    pub async fn round(&mut self, journal: &Journal, routing: Arc<Routing>) -> Option<std::time::Duration> {
+        if journal.fleet_health().is_none() {
+            // A reload may have taken the fleet away.
+            self.joined.take()?;
+            routing.leave_fleet();
+            return None;
+        }
+        let (mut values, replicas, now) = (Values::default(), self.replicas.max(1), clock::now());
+        // A breaker forgets expired values as it reports, so it is asked even while Valkey is away.
         for route in &routing.routes {
-            is_urgent |= route.live.hear(&news.on(route.topic), is_joining.then_some(news.replicas), now);
+            values.add(route.topic, route.live.report(replicas, now));
         }
-        routing.rate_limits.iter().for_each(|(&topic, limit)| limit.lock().hear(&news.on(topic), news.replicas, now));
-        (self.joined, self.cursor, self.replicas) = (Some(routing), news.cursor, news.replicas);
-        is_urgent
-    }
-
-    /// For when a reload has taken the fleet away.
-    fn leave(&mut self) {
-        if self.joined.take().is_some() {
-            self.proxy.routing.load().rate_limits.values().for_each(|limit| limit.lock().leave_fleet());
-            self.proxy.routing.load().routes.iter().for_each(|route| route.live.leave_fleet());
+        for (&topic, limit) in &routing.rate_limits {
+            values.add(topic, limit.lock().report(now));
         }
+        let is_joining = self.joined.as_ref().is_none_or(|joined| !Arc::ptr_eq(joined, &routing));
+        let mut is_urgent = false;
+        if let Some(news) = journal.gossip(values, if is_joining { 0 } else { self.cursor }).await {
+            let now = clock::now();
+            for route in &routing.routes {
+                is_urgent |= route.live.hear(&news.on(route.topic), is_joining.then_some(news.replicas), now);
+            }
+            for (&topic, limit) in &routing.rate_limits {
+                limit.lock().hear(&news.on(topic), news.replicas, now);
+            }
+            *self = Self { joined: Some(routing), cursor: news.cursor, replicas: news.replicas };
+        }
+        Some(gossip::interval(is_urgent, self.replicas.max(1)))
     }
 }

@@ -1,19 +1,40 @@
-//! What an operator does to the journal. Each acts here at once, and on the fleet as soon as it can be reached.
+//! What an operator sees of the journal and does to it. A change acts here at once, and in the fleet as soon as it can.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::Journal;
+use serde::{Deserialize, Serialize};
+
+use super::disk::Disk;
+use super::open::Journal;
+use super::record::{Event, Override, Resolution};
+use super::state::Row;
+use super::valkey::{Confirmation, Health, Replica, Status};
 use crate::clock::unix_millis;
-use crate::journal::store::{Event, Override};
-use crate::journal::valkey::Confirmation;
 use crate::key::Id;
 
 const WRITE_WITHIN: Duration = Duration::from_secs(1);
+const JOIN_WITHIN: Duration = Duration::from_secs(3);
 
-/// How far a control has got.
+/// The journal's part of the admin port's overview.
+#[derive(Serialize, Deserialize)]
+pub struct JournalState {
+    pub on_disk: bool,
+    /// This says why the journal is only in memory, if the configuration didn't ask for that.
+    pub fallback: Option<String>,
+    pub disk_failing: bool,
+    /// A key that the journal doesn't find may still have been sent.
+    pub gap: bool,
+    /// This is `None` if there is no fleet.
+    pub fleet_connected: Option<bool>,
+    pub in_doubt: usize,
+}
+
+/// How far an operator's change has spread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// There is no fleet, or it wasn't meant to be told.
+    /// There is no fleet, or the change is meant only for this replica.
     Replica,
     Fleet,
     FleetIsAway,
@@ -25,54 +46,132 @@ impl Reach {
     }
 }
 
+pub enum ResolveError {
+    NotInDoubt,
+    /// The row has this many attempts, which is not the number that the operator saw.
+    OtherAttempts(u64),
+}
+
 impl Journal {
-    /// Takes in what the other replicas have done.
-    pub async fn refresh(&self) -> Reach {
-        match self.fleet.load_full() {
-            Some(fleet) => Reach::of_fleet(fleet.refresh().await),
-            None => Reach::Replica,
+    pub fn state(&self) -> JournalState {
+        let (fleet, store) = (self.fleet_health(), self.store.lock());
+        let has_own_gap = store.key_gap_until().max(store.claim_gap_until()) > unix_millis();
+        JournalState {
+            on_disk: self.store.disk.is_some(),
+            fallback: self.fallback.clone(),
+            disk_failing: self.store.disk.as_deref().is_some_and(Disk::is_failing),
+            gap: fleet.as_ref().map_or(has_own_gap, |fleet| !fleet.has_every_key),
+            fleet_connected: fleet.map(|fleet| fleet.is_connected),
+            in_doubt: store.doubts.rows_by_route().values().sum(),
         }
     }
 
-    /// `None` if no such write is in doubt.
-    pub async fn resolve(&self, id: Id, was_made: bool) -> Option<Reach> {
-        {
-            let mut store = self.store.lock();
-            store.contents.doubts.get(id)?;
-            store.record(Event::Resolved { id, at: unix_millis(), was_made });
-        }
-        Some(self.spread(self.fleet.load_full().map(|fleet| fleet.resolve(id, was_made)).into_iter().collect()).await)
+    /// Returns up to `limit` rows of the list whose ids are greater than `after`, oldest first.
+    pub fn doubts(&self, after: Id, route: Option<&str>, limit: usize) -> Vec<Row> {
+        let doubts = &self.store.lock().doubts;
+        doubts.after(after, route).filter_map(|doubt| doubts.row_of(doubt)).take(limit).collect()
     }
 
-    /// They are in the store when this returns.
-    pub fn give_orders(&self, orders: Vec<Override>) -> impl Future<Output = Reach> {
-        let (fleet, mut asked) = (self.fleet.load_full(), Vec::new());
-        for mut order in orders {
+    /// Returns the number of rows for each route that has any.
+    pub fn doubts_by_route(&self) -> BTreeMap<Arc<str>, usize> {
+        self.store.lock().doubts.rows_by_route().clone()
+    }
+
+    pub fn doubts_on_route(&self, route: &str) -> usize {
+        self.store.lock().doubts.rows_by_route().get(route).copied().unwrap_or(0)
+    }
+
+    /// Returns how many doubts this run has dropped for want of room, and how many have expired.
+    pub fn forgotten_doubts(&self) -> (u64, u64) {
+        (self.store.dropped_doubts.get(), self.store.expired_doubts.get())
+    }
+
+    /// Resolves the attempts that are now in the row of this doubt. `attempts` is the number that the operator saw.
+    pub async fn resolve(&self, id: Id, resolution: Resolution, attempts: Option<u64>) -> Result<Reach, ResolveError> {
+        let resolved: Vec<_> = {
             let mut store = self.store.lock();
-            // It must stand even if the last one came from a replica whose clock is ahead.
-            order.id = store.contents.orders.get(&order.route).map_or(order.id, |last| order.id.max(Id(last.id.0 + 1)));
-            store.record(Event::Overridden(order.clone()));
+            let (_, doubt) = store.doubts.get(id).ok_or(ResolveError::NotInDoubt)?;
+            let ids: Vec<_> = store.doubts.ids_in_row(&doubt.write).filter(|&other| other != id).chain([id]).collect();
+            let listed = ids.iter().filter_map(|&id| store.doubts.get(id)).map(|(_, doubt)| doubt.attempts()).sum();
+            if attempts.is_some_and(|seen| seen != listed) {
+                return Err(ResolveError::OtherAttempts(listed));
+            }
+            ids.into_iter().filter_map(|id| store.resolve(id, &resolution)).collect()
+        };
+        let mut confirmation = None;
+        for doubt in &resolved {
+            confirmation = self.fleet.load().as_ref().map(|fleet| fleet.resolve(doubt));
+        }
+        Ok(self.until_spread(confirmation).await)
+    }
+
+    /// Returns the latest override of each route.
+    pub fn overrides(&self) -> Vec<Override> {
+        self.store.lock().overrides.values().cloned().collect()
+    }
+
+    /// Waits until an override has been added, here or by another replica.
+    pub async fn until_overridden(&self) {
+        self.store.has_new_overrides.notified().await;
+    }
+
+    /// Records the overrides at once. The result says how far they have spread.
+    pub fn add_overrides(&self, overrides: Vec<Override>) -> impl Future<Output = Reach> {
+        let mut confirmation = None;
+        for mut given in overrides {
+            let mut store = self.store.lock();
+            // It must stand even if the previous one came from a replica whose clock is ahead.
+            given.id = store.overrides.get(&given.route).map_or(given.id, |last| given.id.max(Id(last.id.0 + 1)));
+            store.record(Event::Overridden(given.clone()));
             drop(store);
-            asked.extend(fleet.as_ref().filter(|_| !order.is_local).map(|fleet| fleet.order(&order)));
+            confirmation =
+                self.fleet.load().as_ref().filter(|_| !given.is_local).map(|fleet| fleet.add_override(&given));
         }
-        self.spread(asked)
+        self.until_spread(confirmation)
     }
 
     pub async fn accept_gap(&self) -> Reach {
         self.store.accept_gap();
-        self.spread(Vec::new()).await;
-        match self.fleet.load_full() {
-            Some(fleet) => Reach::of_fleet(fleet.accept_gap().await && fleet.refresh().await),
-            None => Reach::Replica,
+        self.until_spread(None).await;
+        let Some(fleet) = self.fleet.load_full() else { return Reach::Replica };
+        Reach::of_fleet(fleet.accept_gap().await && fleet.refresh().await)
+    }
+
+    /// Takes in what the other replicas have done.
+    pub async fn refresh(&self) -> Reach {
+        let Some(fleet) = self.fleet.load_full() else { return Reach::Replica };
+        Reach::of_fleet(fleet.refresh().await)
+    }
+
+    /// Waits until this replica has the fleet's holds and doubts, or has found that it must start without them.
+    pub async fn until_joined(&self) {
+        if let Some(mut health) = self.fleet.load_full().map(|fleet| fleet.health.subscribe()) {
+            let has_tried = health.wait_for(|health| health.is_connected || health.error.is_some());
+            let _ = tokio::time::timeout(JOIN_WITHIN, has_tried).await;
         }
     }
 
-    async fn spread(&self, mut asked: Vec<Confirmation>) -> Reach {
-        let _ = tokio::time::timeout(WRITE_WITHIN, self.store.until_written()).await;
-        // They are done in order.
-        match asked.pop() {
-            Some(last) => Reach::of_fleet(last.wait().await),
-            None => Reach::Replica,
+    /// Returns the state of the connection to Valkey, or `None` if there is no fleet.
+    pub fn fleet_health(&self) -> Option<Health> {
+        self.fleet.load().as_ref().map(|fleet| fleet.health.borrow().clone())
+    }
+
+    /// Returns the fleet's replicas, or `None` if Valkey can't be asked.
+    pub async fn replicas(&self) -> Option<Vec<Replica>> {
+        self.fleet.load_full()?.replicas().await
+    }
+
+    /// Tells the fleet the states of this replica's routes. Without a fleet, `status` is not called.
+    pub fn publish(&self, status: impl FnOnce() -> Status) {
+        if let Some(fleet) = &*self.fleet.load() {
+            fleet.publish(&status());
         }
+    }
+
+    /// Waits for the disk, and then for Valkey. Valkey takes operations in order, so the last confirms them all.
+    async fn until_spread(&self, last: Option<Confirmation>) -> Reach {
+        let _ = tokio::time::timeout(WRITE_WITHIN, self.store.until_written()).await;
+        let Some(last) = last else { return Reach::Replica };
+        Reach::of_fleet(last.wait().await)
     }
 }

@@ -1,26 +1,26 @@
-//! A memory of what happened lately, which grows with the rate up to a bound, and forgets a slice of time at once.
+//! A memory of recent items. It grows with their rate up to a bound, and forgets a whole generation of them at once.
 
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-/// So a thing is remembered for `keep`, and up to an eighth longer.
+/// A generation spans at most an eighth of `keep`, so an item is remembered for up to an eighth longer than that.
 const SLICES: u64 = 8;
-/// A generation is closed once it has this part of the memory, so that little is forgotten at a time.
+/// A generation is also closed once it takes a sixteenth of the memory, so that a full memory forgets little at a time.
 const PARTS: usize = 16;
 const BUCKETS: usize = 256;
-/// In items. Blocks of one small size fit the holes that others have left in the heap.
+/// A closed generation is stored in blocks of this many items, which fit the holes that earlier blocks left in the heap.
 const BLOCK: usize = 1024;
 
-/// Times are Unix milliseconds.
+/// Items in 256 buckets, grouped into generations by when they were added. Times are Unix milliseconds.
 pub struct Generations<T> {
-    /// Oldest first.
+    /// The oldest generation comes first.
     closed: VecDeque<Closed<T>>,
-    /// The newest generation. Its buckets are used again, since growing new ones leaves the heap full of holes.
+    /// This is the newest generation. Its buckets are used again, because growing new ones leaves holes in the heap.
     open: Vec<Vec<T>>,
     open_count: usize,
     open_latest: u64,
-    /// The number of the oldest, among all that there ever were.
+    /// This many generations have been forgotten, so it is also the number of the oldest one that is left.
     first_number: u64,
     bytes: usize,
     most_bytes: usize,
@@ -29,7 +29,7 @@ pub struct Generations<T> {
 
 struct Closed<T> {
     blocks: Vec<Vec<T>>,
-    /// Where each bucket starts, and the last one ends.
+    /// Bucket `n` has the items from `bounds[n]` up to `bounds[n + 1]`.
     bounds: [usize; BUCKETS + 1],
     latest: u64,
 }
@@ -52,18 +52,18 @@ impl<T> Closed<T> {
     }
 }
 
-/// What was forgotten early for want of room. Both times only grow, so an operator who accepted one loss has not
+/// A record that items were forgotten early for want of room. Both times only grow, so an operator who accepted one loss has not
 /// accepted a greater one that a restart with less memory brings.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Loss {
-    /// When it would have been forgotten anyway.
+    /// The lost items would have expired by this time anyway.
     pub until: u64,
-    /// The greatest `until` that an operator has accepted.
+    /// This is the greatest `until` that an operator has accepted.
     pub accepted: u64,
 }
 
 impl Loss {
-    /// Until when a thing that is missing may have happened.
+    /// Returns the time until which an item that isn't found may have been lost, or zero.
     pub fn gap_until(self) -> u64 {
         if self.until > self.accepted { self.until } else { 0 }
     }
@@ -77,7 +77,7 @@ impl Loss {
     }
 }
 
-/// How far a memory has been read. It holds none of it, so a slow reader keeps nothing from being forgotten.
+/// How far a memory has been read. It borrows nothing, so a slow reader keeps no item from being forgotten.
 #[derive(Default)]
 pub struct Cursor {
     generation: u64,
@@ -100,13 +100,13 @@ impl<T: Copy> Generations<T> {
         }
     }
 
-    /// How many items surely fit.
+    /// Returns how many items are sure to fit in this many bytes.
     pub fn capacity(most_bytes: usize) -> usize {
         let open = 2 * most_bytes / PARTS;
         most_bytes.saturating_sub(open + 2 * PARTS * Closed::<T>::bytes(0)) / size_of::<T>()
     }
 
-    /// Gives the bucket, with room for one more item.
+    /// Counts a new item, and returns the bucket into which the caller must put it.
     pub fn add(&mut self, bucket: u8, at: u64, keep: u64) -> &mut Vec<T> {
         // Slices are fixed in time, or each restart, which adds a generation again at its `latest`, would stretch it.
         let slice = |time: u64| time / (keep / SLICES).max(1);
@@ -127,7 +127,7 @@ impl<T: Copy> Generations<T> {
         &mut self.open[bucket]
     }
 
-    /// That bucket of each generation, newest first and in pieces.
+    /// Returns the items of one bucket in slices, from the newest generation to the oldest.
     pub fn buckets(&self, bucket: u8) -> impl Iterator<Item = &[T]> {
         let closed = self.closed.iter().rev().flat_map(move |closed| closed.bucket(bucket.into()));
         std::iter::once(&*self.open[usize::from(bucket)]).chain(closed)
@@ -135,10 +135,10 @@ impl<T: Copy> Generations<T> {
 
     /// Forgets what is older than `keep`.
     pub fn expire(&mut self, now: u64, keep: u64) {
-        if self.open_latest + keep < now {
+        if self.open_latest.saturating_add(keep) < now {
             self.close(keep);
         }
-        while self.closed.front().is_some_and(|oldest| oldest.latest + keep < now) {
+        while self.closed.front().is_some_and(|oldest| oldest.latest.saturating_add(keep) < now) {
             self.forget_oldest();
         }
     }
@@ -165,7 +165,8 @@ impl<T: Copy> Generations<T> {
         self.open_count == 0 && self.closed.is_empty()
     }
 
-    /// The next whole buckets of one generation that is later than `since`, until they have `enough` items, and its time.
+    /// Copies the next buckets of one generation until they have `enough` items, and returns those with the generation's
+    /// time. Generations that ended by `since` are skipped.
     pub fn read<U>(
         &self,
         cursor: &mut Cursor,
@@ -225,7 +226,7 @@ impl<T: Copy> Generations<T> {
         self.trim_open();
     }
 
-    /// A snapshot fills the buckets one after another, and so can leave some far larger than their share.
+    /// Shrinks the open buckets. A snapshot fills them one after another, which can leave some far above their share.
     fn trim_open(&mut self) {
         let share = self.most_open() / BUCKETS * 3 / 2;
         for bucket in &mut self.open {
@@ -238,7 +239,7 @@ impl<T: Copy> Generations<T> {
         while self.bytes > self.most_bytes
             && let Some(oldest) = self.closed.front()
         {
-            self.loss.until = self.loss.until.max(oldest.latest + keep);
+            self.loss.until = self.loss.until.max(oldest.latest.saturating_add(keep));
             self.forget_oldest();
         }
     }

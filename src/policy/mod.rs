@@ -17,6 +17,7 @@ pub mod limits;
 pub mod memory;
 pub mod outcome;
 pub mod rate;
+pub mod repeat;
 pub mod replay;
 pub mod response;
 pub mod retry;

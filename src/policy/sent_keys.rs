@@ -1,9 +1,9 @@
-//! The idempotency keys that were sent lately, in four bytes each. It may know a key that it never saw, and never
-//! forgets one early without saying so.
+//! The idempotency keys that were sent lately, in four bytes each. This memory may report a key that it never
+//! saw, but it never forgets one early without recording that loss.
 
 use super::generations::Generations;
 
-/// The first 40 bits of keys' hashes: 8 choose the bucket, and 32 are kept in it.
+/// The memory uses the first 40 bits of a key's hash: 8 choose the bucket, and 32 are kept in it.
 pub type SentKeys = Generations<u32>;
 
 impl SentKeys {
@@ -17,7 +17,7 @@ impl SentKeys {
         self.buckets(bucket).any(|rests| rests.contains(&rest))
     }
 
-    /// Of a key as it is kept. The other bits are zero.
+    /// Rebuilds the first 40 bits of a kept key's hash. The other bits are zero.
     pub fn hash(bucket: u8, rest: &u32) -> u64 {
         u64::from(bucket) << 56 | u64::from(*rest) << 24
     }
@@ -48,7 +48,7 @@ mod tests {
     }
 
     #[test]
-    fn it_holds_its_stated_number_and_past_its_bound_says_until_when_it_cannot_vouch() {
+    fn it_holds_its_stated_number_and_past_its_bound_says_until_when_it_may_lack_keys() {
         let (mut keys, mut rng) = (SentKeys::new(MIB), fastrand::Rng::with_seed(1));
         let hashes: Vec<u64> = (0..MIB / 4).map(|_| rng.u64(..)).collect();
         for (number, &hash) in hashes.iter().enumerate() {

@@ -19,9 +19,8 @@ use tokio::sync::Notify;
 
 use crate::clock;
 use crate::config::{Config, RouteConfig, UpstreamConfig};
-use crate::journal::{Event, Override, Store};
-use crate::journal::{RouteStatus, Status};
-use crate::key::{Id, KeyHash};
+use crate::journal::{Journal, RouteStatus, Status};
+use crate::key::KeyHash;
 use crate::policy::rate::{Rate, RateLimit};
 use crate::quota::Quota;
 use crate::telemetry::Events;
@@ -104,20 +103,22 @@ impl Routing {
         next
     }
 
-    /// Or a route that took the name months later would find itself held.
-    pub fn end_holds_of_missing_routes(&self, store: &Store) {
-        let orders = store.state().contents.orders.clone();
-        for order in orders.into_values().filter(|order| order.open.is_some() && self.named(&order.route).is_none()) {
-            // The least id, so that it overrides no planned hold, and none that the fleet still has.
-            store.record(Event::Overridden(Override { id: Id(0), open: None, is_local: true, ..order }));
+    /// Puts the journal's overrides in force.
+    pub fn obey(&self, journal: &Journal) {
+        for given in journal.overrides() {
+            if let Some(route) = self.named(&given.route) {
+                route.live.obey(&given);
+            }
         }
     }
 
-    /// Puts the journal's orders in force.
-    pub fn obey(&self, store: &Store) {
-        let orders = store.state().contents.orders.clone();
-        for order in orders.values() {
-            self.named(&order.route).inspect(|route| route.live.obey(order));
+    /// Makes the breakers and the rate limits forget what the other replicas have reported.
+    pub fn leave_fleet(&self) {
+        for limit in self.rate_limits.values() {
+            limit.lock().leave_fleet();
+        }
+        for route in &self.routes {
+            route.live.leave_fleet();
         }
     }
 

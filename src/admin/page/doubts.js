@@ -48,7 +48,7 @@ function draw(doubts, text, hasMore) {
     stamp(doubt.time),
     doubt.route,
     payment(doubt),
-    doubt.cause.replaceAll("_", " ") + (doubt.status ? `, status ${doubt.status}` : ""),
+    doubt.cause.replaceAll("_", " ") + (doubt.status ? `, status ${doubt.status}` : "") + repeats(doubt),
     doubt.replica,
   ]);
   rows.forEach((row, index) => {
@@ -58,6 +58,10 @@ function draw(doubts, text, hasMore) {
   more.hidden = !hasMore;
   // Not to the next row's button, where a second Enter would be about another payment.
   if (hadFocus && !section.contains(document.activeElement)) section.focus({ preventScroll: true });
+}
+
+function repeats({ attempts, got_2xx: got2xx }) {
+  return attempts > 1 ? `\n${number(attempts)} attempts${got2xx ? ", and one got a 2xx" : ""}` : "";
 }
 
 /** What it can be found by. */
@@ -72,7 +76,7 @@ function confirmVerdict(doubt, verdict) {
     subject: `Resolve “${doubt.reference ?? doubt.id}” as ${verdict.replace("_", " ")}`,
     effect: `${doubt.method} on “${doubt.route}” at ${stamp(doubt.time)}. ${effect} This can't be undone.`,
     label,
-    send: (form, token) => guarded("POST", `doubts/${doubt.id}/resolve`, { as: verdict }, token).finally(() => (asked = {})),
+    send: (form, token) => guarded("POST", `doubts/${doubt.id}/resolve`, { as: verdict, attempts: doubt.attempts }, token).finally(() => (asked = {})),
   });
 }
 

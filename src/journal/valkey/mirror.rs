@@ -1,60 +1,66 @@
-//! What every replica keeps its own copy of, so that it outlasts both Valkey and the replica that it came from.
+//! Copies the fleet's doubts, overrides and members into this replica's store, so that they outlast both Valkey and the
+//! replica that they came from.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-
-use super::Fleet;
+use super::fleet::Fleet;
 use crate::clock::unix_millis;
-use crate::journal::store::{Doubt, Event, Override, Roster};
-use crate::key::KeyHash;
-
-/// The fleet's orders, and the routes that this replica has: a name, and the hash of its upstream's URL.
-#[derive(Default)]
-pub struct Orders {
-    all: Vec<Override>,
-    pub routes: HashMap<Arc<str>, KeyHash>,
-}
+use crate::journal::record::{Doubt, Event, Outcome, Resolution, Roster};
+use crate::journal::store::LockedStore;
+use crate::policy::outcome::Cause;
 
 impl Fleet {
-    /// Each change is an id, with the doubt or how it was resolved.
+    /// Applies changes to the doubts. Each is an id, with the doubt's JSON or only the name of its outcome.
     pub(super) fn mirror_doubts(&self, changes: Vec<(String, String)>) {
         for (id, row) in changes {
-            let Ok(id) = id.parse() else { continue };
-            let doubt = serde_json::from_str::<Doubt>(&row).ok();
-            let mut store = self.store.lock();
-            let known = store.contents.doubts.get(id);
-            match doubt {
-                // Taken for lost by the others, it is still under way here.
-                _ if store.contents.in_flight.contains_key(&id) => {}
-                Some(doubt) if known.as_ref() != Some(&doubt) => store.record(Event::Doubted(doubt)),
-                None if known.is_some() && ["made", "not_made"].contains(&&*row) => {
-                    store.record(Event::Resolved { id, at: unix_millis(), was_made: row == "made" });
+            if let Ok(doubt) = serde_json::from_str(&row) {
+                mirror_doubt(&mut self.store.lock(), doubt);
+            } else if let Ok(id) = id.parse()
+                && row.starts_with(char::is_alphabetic)
+                && let Ok(outcome) = serde_json::from_value(row.into())
+            {
+                let mut store = self.store.lock();
+                // If this write is in flight here and was not made, its own end must still be recorded.
+                if outcome != Outcome::NotMade || !store.in_flight.contains_key(&id) {
+                    store.resolve(id, &Resolution::new(outcome, unix_millis()));
                 }
-                _ => {}
             }
         }
     }
 
-    pub(super) fn mirror_orders(&self, rows: &[String]) {
-        self.orders.lock().all = rows.iter().filter_map(|row| serde_json::from_str(row).ok()).collect();
-        self.adopt_orders();
-    }
-
-    pub(super) fn adopt_orders(&self) {
-        let (orders, mut store) = (self.orders.lock(), self.store.lock());
-        for order in orders.all.iter().filter(|order| orders.routes.get(&order.route) == Some(&order.upstream)) {
-            if store.contents.orders.get(&order.route).is_none_or(|known| known.id < order.id) {
-                store.record(Event::Overridden(order.clone()));
-            }
-        }
+    pub(super) fn mirror_overrides(&self, rows: &[String]) {
+        self.overrides.lock().all = rows.iter().filter_map(|row| serde_json::from_str(row).ok()).collect();
+        self.adopt_overrides();
     }
 
     pub(super) fn mirror_members(&self, epoch: &str, rows: &[String]) {
         let members = rows.iter().filter_map(|row| serde_json::from_str(row).ok()).collect();
         let roster = Roster { fleet: self.config.name.clone(), epoch: epoch.to_owned(), members };
         let mut store = self.store.lock();
-        if store.contents.roster != roster {
-            roster.events().for_each(|event| store.record(event));
+        if store.roster != roster {
+            for event in roster.events() {
+                store.record(event);
+            }
         }
     }
+}
+
+fn mirror_doubt(store: &mut LockedStore<'_>, doubt: Doubt) {
+    let id = doubt.write.id;
+    let is_news = match (doubt.resolutions.last(), store.doubts.get(id)) {
+        // The other replicas took this write for lost, but it is still in flight here.
+        _ if store.in_flight.contains_key(&id) => false,
+        (Some(resolution), open) => {
+            open.is_some() || resolution.outcome == Outcome::Made && store.made.get(id).is_none()
+        }
+        (None, Some((_, known))) => known != doubt && detail(&doubt) >= detail(&known),
+        (None, None) => !store.just_closed.contains(&id),
+    };
+    if is_news {
+        store.record(Event::Doubted(doubt));
+    }
+}
+
+/// Ranks two copies of one doubt, as `batch.lua` does. The first release drops a fingerprint from the copies that it
+/// restores, and only the replica that sent a write knows how it ended.
+fn detail(doubt: &Doubt) -> (bool, bool) {
+    (doubt.grounds.cause != Cause::ReplicaLost, doubt.write.fingerprint.is_some())
 }

@@ -5,16 +5,17 @@ use std::collections::VecDeque;
 use serde::Serialize;
 use tokio::sync::oneshot;
 
+use crate::journal::record::{Doubt, Outcome};
 use crate::key::Id;
 
-/// One of the operations in `exchange.lua`.
+/// One of the operations in `batch.lua`.
 pub struct Operation {
     pub name: &'static str,
     pub json: String,
     pub reply: Option<oneshot::Sender<String>>,
-    /// Its result depends on what Valkey lacks, so Valkey must first show that it has lost nothing.
+    /// The result depends on a key being absent, so the script must first check that Valkey has lost no data.
     pub needs_proof: bool,
-    /// The write for which it asks for a claim.
+    /// The operation asks for a claim on behalf of this write.
     pub claimant: Option<Id>,
 }
 
@@ -24,18 +25,25 @@ impl Operation {
         Self { name, json, reply: None, needs_proof: false, claimant: None }
     }
 
-    pub fn with_proof(self, needs_proof: bool) -> Self {
-        Self { needs_proof, ..self }
+    pub fn heartbeat() -> Self {
+        Self { needs_proof: true, ..Self::new("heartbeat", &()) }
     }
 
-    /// With its place in a queue that may be half empty.
+    /// Makes an operation that closes a doubt. The resolved doubt goes along as text, which Valkey keeps as it is.
+    pub fn resolving(name: &'static str, id: Id, outcome: Outcome, doubt: Option<&Doubt>) -> Self {
+        Self::new(name, &(id, outcome, doubt.and_then(|doubt| serde_json::to_string(doubt).ok())))
+    }
+
+    /// Returns the memory that the operation takes, with its share of a queue that may be half empty.
     fn bytes(&self) -> usize {
         self.json.capacity() + 2 * size_of::<Self>()
     }
 
-    /// A question is of no use later, and an operator who was told that a gap wasn't accepted must be able to rely on it.
+    /// Returns whether the operation is sent again after a connection has failed.
+    ///
+    /// A query is of no use later, and an operator who was told that a gap wasn't accepted must be able to rely on that.
     fn outlasts_failure(&self) -> bool {
-        !matches!(self.name, "look_up" | "pool" | "replicas" | "heartbeat" | "accept_gap")
+        !matches!(self.name, "look_up" | "gossip" | "replicas" | "heartbeat" | "accept_gap")
     }
 }
 
@@ -43,14 +51,14 @@ impl Operation {
 pub struct Outbox {
     waiting: VecDeque<Operation>,
     waiting_bytes: usize,
-    /// Past this, what is waiting is dropped, and made up for by restoring everything.
+    /// Past this limit the waiting operations are dropped, and a full restore makes up for them.
     pub most_bytes: usize,
-    /// What restoring has added on top, or its own operations could overflow, and start it again without end.
+    /// A restore's operations don't count against the limit, or they could overflow it and start the restore again.
     restoring_bytes: usize,
-    /// Of the operations that have been taken and not answered.
+    /// These bytes belong to operations that Valkey has been sent and hasn't answered.
     sent_bytes: usize,
     pub has_overflowed: bool,
-    /// Only the latest matters.
+    /// This replica's status is kept apart from the queue, because only the latest one matters.
     status: String,
     pub is_status_due: bool,
 }
@@ -58,7 +66,7 @@ pub struct Outbox {
 impl Outbox {
     pub fn push(&mut self, operation: Operation) {
         if self.bytes() + operation.bytes() > self.most_bytes + self.restoring_bytes {
-            // The journal keeps no record of these that restoring could send.
+            // A restore can't repeat an operator's `not_made`, because the journal keeps no record of it.
             self.waiting.retain(|operation| operation.name == "resolve");
             self.waiting.truncate(self.most_bytes / 1024);
             self.waiting.shrink_to_fit();
@@ -69,7 +77,7 @@ impl Outbox {
         self.waiting.push_back(operation);
     }
 
-    /// These are few at a time, or one for each call in flight.
+    /// Queues an operation of a restore. There are only a few at a time, or one for each call in flight.
     pub fn push_restoring(&mut self, operation: Operation) {
         self.restoring_bytes += operation.bytes();
         self.waiting_bytes += operation.bytes();
@@ -80,7 +88,7 @@ impl Outbox {
         self.waiting_bytes + self.sent_bytes
     }
 
-    /// What is on its way has a second copy in the connection.
+    /// Returns whether another batch may be sent. The connection holds a second copy of each batch that is on its way.
     pub fn may_send_more(&self) -> bool {
         self.sent_bytes < self.most_bytes / 4
     }
@@ -102,8 +110,9 @@ impl Outbox {
     pub fn take(&mut self, most: usize) -> Vec<Operation> {
         let status = (std::mem::take(&mut self.is_status_due) && !self.status.is_empty())
             .then(|| Operation { json: self.status.clone(), ..Operation::new("status", &()) });
-        let taken = self.waiting.drain(..most.min(self.waiting.len()));
-        let operations = status.into_iter().chain(taken.inspect(|taken| self.waiting_bytes -= taken.bytes())).collect();
+        let count = most.min(self.waiting.len());
+        self.waiting_bytes -= bytes(self.waiting.range(..count));
+        let operations = status.into_iter().chain(self.waiting.drain(..count)).collect();
         if self.waiting.is_empty() {
             self.waiting.shrink_to(most);
         }
@@ -115,9 +124,9 @@ impl Outbox {
         self.status = json;
     }
 
-    /// After a connection has failed: those that were sent go first again, and nobody is kept waiting.
+    /// Requeues the operations of a failed connection ahead of the others, and ends every wait for a result.
     pub fn put_back(&mut self, sent: Vec<Operation>) {
-        sent.into_iter().rev().for_each(|operation| self.waiting.push_front(operation));
+        self.waiting = sent.into_iter().chain(self.waiting.drain(..)).collect();
         self.waiting.retain_mut(|operation| {
             operation.reply = None;
             operation.outlasts_failure()

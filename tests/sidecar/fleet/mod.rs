@@ -9,6 +9,8 @@ mod losses;
 mod outages;
 mod rate_limits;
 mod relay;
+mod released;
+mod repeats;
 mod replica;
 mod sharing;
 mod valkey;

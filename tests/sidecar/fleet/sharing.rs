@@ -23,8 +23,9 @@ fn every_replica_knows_the_same_keys_and_doubts() {
     }
     assert_eq!((other.doubts().len(), other.doubts()), (2, one.doubts()));
     assert_eq!(other.pay("/refuse", "e"), "200");
+    gateway.once(Reply::new(200, &["Idempotent-Replayed: true"], ""));
     assert_eq!(other.pay("/relay", "c"), "200");
-    wait_until("the final answer to settle its doubt", || one.doubts().len() == 1);
+    wait_until("the final answer to resolve its doubt", || one.doubts().len() == 1);
 }
 
 #[test]
@@ -94,7 +95,7 @@ fn fleets_and_upstreams_stay_apart_and_a_reload_moves_a_replica() {
     assert_eq!([one.pay("/refuse", "a"), one.pay("/refuse", "b")], ["500", "200"]);
     assert_eq!(one.control("refuse/force-open", &[]).status(), 200);
     assert_eq!((stranger.doubts().len(), elsewhere.doubts().len()), (0, 1));
-    assert_eq!([stranger.pay("/down", "a"), elsewhere.pay("/refuse", "a")], ["connect_failed", "200"]);
+    assert_eq!([stranger.pay("/down", "a"), elsewhere.pay("/refuse", "b")], ["connect_failed", "200"]);
     assert_eq!(stranger.pay("/refuse", "c"), "200");
 
     assert!(stranger.reload(&config(&live.url(), &valkey.url(), PATIENT)));

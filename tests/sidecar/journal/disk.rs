@@ -179,7 +179,7 @@ mod stalled {
         assert_gap(&Sidecar::start_in(folder), "stalled");
     }
 
-    /// Until then the disk is quick, so it is the worker's own thread that the write keeps.
+    /// The disk is quick at first, and stalls in the middle of a write.
     #[test]
     fn a_write_that_never_returns_holds_up_neither_its_worker_nor_a_stop() {
         let gateway = Gateway::http();

@@ -4,6 +4,8 @@ use serde_json::json;
 
 use super::*;
 
+const HONOURS_KEYS: &str = "key_lifetime = '24h'\n";
+
 #[test]
 fn each_cause_is_named() {
     let (gateway, never) = (Gateway::http(), Gate::default());
@@ -49,6 +51,7 @@ fn an_entry_has_all_that_is_known_and_nothing_else() {
         "id": doubt["id"], "time": doubt["time"], "replica": doubt["replica"], "route": "all", "method": "PUT",
         "cause": "failure", "key_hash": "ba7816bf8f01cfea", "reference": "cobrança", "tenant": "s1",
         "trace_id": "0af7651916cd43dd8448eb211c80319c", "upstream_request_id": "req_1", "status": 500,
+        "attempts": 1,
     });
     assert_eq!(doubt, expected);
     let time: jiff::Timestamp = doubt["time"].as_str().unwrap().parse().unwrap();
@@ -87,7 +90,7 @@ fn heard_answers_reads_and_unsent_writes_leave_no_doubt() {
 fn only_a_final_answer_to_the_same_payment_ends_a_doubt() {
     let gateway = Gateway::http();
     let routes = "[routes.pay]\npath = '/pay'\ntenant = { query = 'shop' }";
-    let sidecar = Sidecar::start(&gateway.url(), &[NEVER_OPENS, routes].concat());
+    let sidecar = Sidecar::start(&gateway.url(), &[HONOURS_KEYS, NEVER_OPENS, routes].concat());
     let send = |target: &str, key: &str, reply: Reply| {
         gateway.once(reply);
         // The second answer on a connection shows that the first call is over.
@@ -113,7 +116,7 @@ fn only_a_final_answer_to_the_same_payment_ends_a_doubt() {
 #[test]
 fn an_answer_that_its_caller_did_not_hear_is_a_doubt_and_ends_none() {
     let (gateway, answer) = (Gateway::http(), Gate::default());
-    let sidecar = Sidecar::start(&gateway.url(), NEVER_OPENS);
+    let sidecar = Sidecar::start(&gateway.url(), &[HONOURS_KEYS, NEVER_OPENS].concat());
     gateway.in_turn([Reply::status(500), Reply::status(200).after(&answer)]);
     pay(&sidecar, "/", "a");
     let mut caller = sidecar.begin(keyed("/", "a"));
@@ -122,8 +125,8 @@ fn an_answer_that_its_caller_did_not_hear_is_a_doubt_and_ends_none() {
     // By this answer, the sidecar has seen the other connection end.
     sidecar.call(get("/"));
     answer.open();
-    let listed = doubts(&sidecar, 2);
-    assert_eq!((column(&listed, "cause"), &listed[1]["status"]), (vec!["failure", "caller_left"], &json!(200)));
+    wait_until("the second attempt", || doubts(&sidecar, 1)[0]["attempts"] == 2);
+    assert_eq!(doubts(&sidecar, 1)[0]["got_2xx"], true);
     pay(&sidecar, "/", "a");
     doubts(&sidecar, 0);
 }
@@ -131,7 +134,7 @@ fn an_answer_that_its_caller_did_not_hear_is_a_doubt_and_ends_none() {
 #[test]
 fn a_write_whose_repeat_was_answered_meanwhile_leaves_no_doubt() {
     let (gateway, failure) = (Gateway::http(), Gate::default());
-    let sidecar = Sidecar::start(&gateway.url(), NEVER_OPENS);
+    let sidecar = Sidecar::start(&gateway.url(), &[HONOURS_KEYS, NEVER_OPENS].concat());
     gateway.once(Reply::status(500).after(&failure));
     let mut first = sidecar.begin(keyed("/", "a"));
     gateway.wait_for_requests(1);

@@ -19,7 +19,7 @@ fn a_key_in_a_path_a_query_or_a_body_is_remembered() {
             name == "query"
         )
     });
-    let sidecar = Sidecar::start(&gateway.url(), &routes.concat());
+    let sidecar = Sidecar::start(&gateway.url(), &format!("key_lifetime = '24h'\n{}", routes.concat()));
     let send = |start: &str, body: &str, key: String| {
         sidecar.call(request(&start.replace('#', &key), &[&format!("Order: {key}")], body.replace('#', &key)))
     };

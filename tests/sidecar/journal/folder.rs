@@ -27,7 +27,7 @@ fn with_no_setting_it_is_in_a_folder_named_for_the_address() {
     hold_all(&sidecar);
     assert_eq!(sidecar.metric("breakerd_journal_on_disk"), 1.0);
     let status = format!("state/breakerd/127.0.0.1_{}/status", port.address.port());
-    assert_mentions(&sidecar.folder.read(&status), &["breakerd journal 1\n"]);
+    assert_mentions(&sidecar.folder.read(&status), &["breakerd journal 2\n"]);
 
     let sidecar = on_port(end(sidecar, Signal::KILL), &port, &arguments);
     assert_error(&pay(&sidecar, "/", "a"), "sent_before", Some("default"));
@@ -102,17 +102,17 @@ fn it_is_private_whatever_the_umask_and_whoever_made_it() {
 #[test]
 fn a_newer_format_is_refused_untouched_even_in_the_default_folder() {
     for name in ["status", "log-00000007", "snapshot-00000007"] {
-        let newer = "breakerd journal 2\nwho knows";
+        let newer = "breakerd journal 3\nwho knows";
         let folder = configured(&Gateway::http(), "").with(&format!("journal/{name}"), newer);
-        assert_mentions(&refusal(&folder), &["format 2", "reads 1"]);
+        assert_mentions(&refusal(&folder), &["format 3", "reads 2"]);
         assert_eq!((files(&folder, "").len(), stored(&folder)), (1, newer.into()));
     }
     let port = Port::reserve();
     let status = format!("state/breakerd/127.0.0.1_{}/status", port.address.port());
-    let folder = Folder::with_config(upstream(&Port::reserve().url(), "")).with(&status, "breakerd journal 2\n");
+    let folder = Folder::with_config(upstream(&Port::reserve().url(), "")).with(&status, "breakerd journal 3\n");
     assert_mentions(
         &folder.run(&["run", "--listen", &port.lend(), "--admin-listen", "127.0.0.1:0"]).stderr,
-        &["format 2"],
+        &["format 3"],
     );
 }
 

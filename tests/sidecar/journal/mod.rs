@@ -1,5 +1,6 @@
 //! The journal of a sidecar with no fleet.
 
+mod attempts;
 mod command;
 mod disk;
 mod doubts;
@@ -8,6 +9,7 @@ mod folder;
 mod holds;
 mod list;
 mod repeats;
+mod resolving;
 mod restarts;
 
 use std::path::PathBuf;
@@ -99,7 +101,12 @@ fn files(folder: &Folder, start: &str) -> Vec<PathBuf> {
 /// Adds what a snapshot says when its memory of keys has overflowed, which would take millions of calls.
 pub fn with_forgotten_keys(folder: Folder) -> Folder {
     let (kind, until) = (11_u8, jiff::Timestamp::now().as_millisecond() as u64 + 3_600_000);
-    let payload = postcard::to_stdvec(&(kind, [until, 0], [0_u64, 0])).unwrap();
+    with_record(folder, &(kind, [until, 0], [0_u64, 0]))
+}
+
+/// Adds a record to the latest log.
+fn with_record(folder: Folder, event: &impl serde::Serialize) -> Folder {
+    let payload = postcard::to_stdvec(event).unwrap();
     let (log, checksum) = (files(&folder, "log").pop().unwrap(), crc32fast::hash(&payload).to_le_bytes());
     let parts = [&std::fs::read(&log).unwrap()[..], &[0xb7, 0xd1, payload.len() as u8, 0], &checksum, &payload];
     std::fs::write(log, parts.concat()).unwrap();

@@ -143,3 +143,35 @@ fn a_full_memory_of_keys_does_not_stop_a_route_that_refuses_repeats() {
     assert_eq!(sidecar.run(&["accept-gap"]).code, Some(0));
     assert_error(&pay(&sidecar, "/", "b"), "circuit_open", ROUTE);
 }
+
+#[test]
+fn a_key_in_doubt_or_in_flight_stays_refused_when_its_route_changes() {
+    let (gateway, moved, never) = (Gateway::http(), Gateway::http(), Gate::default());
+    let sidecar = refusing(&gateway, "");
+    let write = |target: &str, key: &str| keyed(&format!("{target}&order={key}"), key);
+    gateway.in_turn([Reply::status(500), Reply::status(200).after(&never)]);
+    assert_eq!(sidecar.call(write("/once?shop=1", "in_doubt")).status(), 500);
+    let _caller = sidecar.begin(write("/once?shop=1", "in_flight"));
+    gateway.wait_for_requests(2);
+
+    let changes =
+        [(&gateway, "tenant = { query = 'shop' }"), (&moved, ""), (&moved, "idempotency_key = { query = 'order' }")];
+    for (index, (upstream_now, change)) in changes.into_iter().enumerate() {
+        assert!(sidecar.reload(&upstream(&upstream_now.url(), &[NEVER_OPENS, REFUSES, change].concat())));
+        for state in ["in_doubt", "in_flight"] {
+            assert_eq!(duplicate(&sidecar.call(write("/once?shop=1", state))).0, state, "{change}");
+            assert_eq!(sidecar.call(write(&format!("/once/{index}?shop=1"), state)).status(), 200, "{change}");
+        }
+    }
+}
+
+#[test]
+fn one_tenants_doubt_does_not_refuse_another_tenants_key() {
+    let gateway = Gateway::http();
+    let sidecar = refusing(&gateway, "tenant = { query = 'shop' }");
+    gateway.once(Reply::status(500));
+    assert_eq!(
+        ["/once?shop=1", "/once?shop=2", "/once?shop=1"].map(|target| pay(&sidecar, target, "a").status()),
+        [500, 200, 409]
+    );
+}

@@ -1,16 +1,21 @@
--- One exchange between a replica and Valkey. docs/valkey-format.md describes the keys, all in KEYS[1]'s hash slot.
--- ARGV[1] says who is asking. The rest are pairs of an operation and its JSON. Each may be repeated, and does no harm then.
+-- Applies one batch of a replica's operations atomically. docs/valkey-format.md describes the keys, which are all in
+-- KEYS[1]'s hash slot. ARGV[1] describes the replica, and the rest are pairs of an operation's name and its JSON.
+-- A batch may be sent twice, so applying an operation again does no harm. The script never decides what became of a payment.
 
 local FORMAT = '1'
--- In milliseconds. A replica makes an exchange four times a second.
-local OUT_OF_TOUCH, LOST, GONE = 1000, 3000, 300000
--- Long enough for the other replicas to learn of a newcomer, or to say what they remember after a loss.
-local SETTLE = 600
--- Long enough to hear from a replica that started while Valkey was away.
+-- Times are in milliseconds. A replica sends four batches a second. After a silence of DISCONNECTED, the others no longer
+-- count on having its keys. After LOST its writes in flight become doubts, and after GONE it is no longer a member.
+local DISCONNECTED, LOST, GONE = 1000, 3000, 300000
+-- The other replicas need this long to learn of a newcomer, or to say what they remember after a loss.
+local WARM_UP = 600
+-- A replica that started while Valkey was away is heard from within this time.
 local REGROUP = 400
--- On top of keep_keys, for as long as a write may be in flight.
+-- A write may be in flight for this long, so its keys are kept for this long on top of keep_keys.
 local IN_FLIGHT = 600000
-local CHANGES_AN_EXCHANGE = 500
+local CHANGES_PER_BATCH = 500
+-- A repeat is told of at most this many other writes in flight with its key.
+local MOST_FLIGHTS = 8
+local DAY = 86400000
 
 local call, null = redis.call, cjson.null
 local META = KEYS[1]
@@ -44,12 +49,12 @@ local function bump(field)
   return meta[field]
 end
 
--- An exchange that was given up on may still arrive, after its repeat and what followed that.
+-- A batch from a failed connection may still arrive, after it was sent again and later batches followed.
 local fence = call('HGET', P .. 'fences', me.id)
 if fence and string.sub(fence, 1, #me.run) == me.run and tonumber(string.sub(fence, #me.run + 1)) > me.number then
-  return redis.error_reply('STALE a later exchange came first')
+  return redis.error_reply('STALE a later batch came first')
 end
--- The first write, so that a full or read-only Valkey refuses the whole exchange.
+-- This is the first write, so a full or read-only Valkey refuses the whole batch.
 call('HSET', P .. 'fences', me.id, me.run .. number(me.number))
 
 -- The replicas ---------------------------------------------------------------------------------------------------------
@@ -74,12 +79,12 @@ local function put_member(member)
   bump('version')
 end
 
--- Until its keys would have expired anyway, nothing is proved by their absence.
+-- Makes a gap until the member restores its keys, or until they would have expired anyway.
 local function await_restore(member, lost_at)
   call('ZADD', P .. 'unrestored', math.min(member.left or lost_at, lost_at) + me.keep, member.id)
 end
 
--- Each of these changes with a restart, a promotion or an eviction. A marker key would outlive all three.
+-- A restart, a promotion or an eviction changes one of these fields of INFO. A marker key could outlive all three.
 if me.needs_proof or not meta.epoch then
   local info = call('INFO', 'server', 'replication', 'stats')
   local server = ''
@@ -99,7 +104,7 @@ if me.needs_proof or not meta.epoch then
 end
 
 local member = get_member(me.id)
--- Up to its goodbye, Valkey has all that it sent, unless that was lost since.
+-- Valkey has all that the replica sent before its last clean exit (stored as `goodbye`), unless data was lost since.
 local complete_until = member and member.goodbye and not call('ZSCORE', P .. 'unrestored', me.id) and member.goodbye or 0
 if not member or member.left or member.name ~= me.name then
   if not member and me.has_history then await_restore({ id = me.id }, now) end
@@ -108,21 +113,21 @@ if not member or member.left or member.name ~= me.name then
   if me.has_worked_alone then call('ZADD', P .. 'in-touch', 0, me.id) end
 end
 call('ZADD', P .. 'heard', now, me.id)
--- As of when it was sent: an exchange that was held up says nothing of the writes that went ahead meanwhile.
-if me.is_in_touch and me.epoch == meta.epoch then
+-- The time of sending counts, because a delayed batch says nothing of the writes that went ahead meanwhile.
+if me.is_connected and me.epoch == meta.epoch then
   call('ZADD', P .. 'in-touch', math.min(now, me.sent_at), me.id)
 end
 
-local is_settled = now >= math.max(tonumber(meta.began), member.joined or 0) + SETTLE
+local is_warm = now >= math.max(tonumber(meta.began), member.joined or 0) + WARM_UP
 
 local function has_every_claim()
-  return me.needs_proof and is_settled and call('ZCOUNT', P .. 'unrestored', now, '+inf') == 0
+  return me.needs_proof and is_warm and call('ZCOUNT', P .. 'unrestored', now, '+inf') == 0
 end
 
--- A replica that is out of touch goes on sending. If this one was out of touch just now, the others may well have been.
+-- A disconnected replica goes on sending writes. If this one was disconnected just now, the others may have been too.
 local function has_every_key()
-  local since = now - math.min(OUT_OF_TOUCH, me.in_touch_for)
-  return me.in_touch_for >= REGROUP and now >= tonumber(meta.regrouped or 0) and has_every_claim()
+  local since = now - math.min(DISCONNECTED, me.connected_for)
+  return me.connected_for >= REGROUP and now >= tonumber(meta.regrouped or 0) and has_every_claim()
     and now >= tonumber(meta.lacks_keys or 0)
     and call('ZCOUNT', P .. 'in-touch', '-inf', '(' .. number(since)) == 0
 end
@@ -133,23 +138,12 @@ local function key_name(hash)
   return P .. 'key:' .. string.sub(hash, 1, 10)
 end
 
--- A final answer settles the earlier writes that have the same scope.
-local function scope(write)
-  local parts = { write.keys[1], write.upstream, write.route, present(write.tenant) or '' }
-  return string.sub(redis.sha1hex(table.concat(parts, '/')), 1, 12)
-end
-
--- A claim marks a gateway that honours no key, where each write is a payment of its own.
-local function has_scope(write)
-  return write.keys[1] and not present(write.claim)
-end
-
 local function holds_claim(write)
   local holder = present(write.claim) and call('GET', P .. 'claim:' .. write.claim)
   return holder and string.sub(holder, 1, #write.id) == write.id, holder
 end
 
--- With no state, it frees the claim.
+-- Updates the write's claim unless another write holds it. With no state, the claim is freed.
 local function set_claim(write, state, status, lasts)
   local is_own, holder = holds_claim(write)
   if not present(write.claim) or (holder and not is_own) then return end
@@ -160,12 +154,10 @@ local function set_claim(write, state, status, lasts)
   end
 end
 
--- A key's value is the id of its only write while that is in flight, the scope and id of its latest final answer, or 1.
-local function remember_keys(write, is_final)
-  for index, hash in ipairs(write.keys) do
-    local value = is_final and index == 1 and scope(write) .. write.id or call('GET', key_name(hash))
-    call('SET', key_name(hash), value and #value > #write.id and value or 1, 'PX', me.keep)
-  end
+-- Keeps the keys of a write that may have been sent, and updates its claim.
+local function remember(write, state, status, lasts)
+  for _, hash in ipairs(write.keys) do call('SET', key_name(hash), 1, 'PX', me.keep) end
+  set_claim(write, state, status, lasts)
 end
 
 local function put_doubt_row(id, row)
@@ -177,87 +169,116 @@ local function is_open(row)
   return row and string.sub(row, 1, 1) == '{'
 end
 
--- The row stays, so that every replica learns of it, and none brings the doubt back.
-local function close_doubt(id, verdict, even_if_unknown)
-  local row = call('HGET', P .. 'doubts', id)
-  if is_open(row) then
-    local doubt = cjson.decode(row)
-    if doubt.write.keys[1] then call('SREM', P .. 'doubted:' .. scope(doubt.write), id) end
-    remember_keys(doubt.write)
-    set_claim(doubt.write, verdict == 'made' and 'answered', doubt.grounds.status, me.keep)
-    call('ZREM', P .. 'open', id)
-  elseif row or not even_if_unknown then
-    return
+-- Closes a doubt, or keeps a write from becoming one. `record` is the resolved doubt's JSON, if the replica has that.
+-- The row stays, so that every replica learns of it and none brings the doubt back. The first release reads only
+-- `made` and `not_made` there, so the real outcome is in a key of its own. Returns the row if it says the opposite.
+local function close_doubt(id, outcome, record)
+  local row, verdict = call('HGET', P .. 'doubts', id), outcome == 'not_made' and outcome or 'made'
+  if row and not is_open(row) and row ~= verdict then return row end
+  call('SET', P .. 'resolved:' .. id, record or outcome, 'NX', 'PX', me.keep_doubts)
+  if row == verdict then return end
+  if row or record then
+    local doubt = cjson.decode(row or record)
+    remember(doubt.write, verdict == 'made' and 'answered', doubt.grounds.status, me.keep)
   end
+  call('ZREM', P .. 'open', id)
   put_doubt_row(id, verdict)
-  call('ZADD', P .. 'closed', now, id)
+  -- A merged doubt is backdated, so that a flood of repeats pushes out no other doubt's resolution.
+  call('ZADD', P .. 'closed', outcome == 'merged' and now - me.keep_doubts + DAY or now, id)
 end
 
-local function add_doubt(row, doubt, replaces)
+-- Ranks two copies of one doubt, as mirror.rs does.
+local function detail(doubt)
+  return (doubt.grounds.cause == 'replica_lost' and 0 or 2) + (present(doubt.write.fingerprint) and 1 or 0)
+end
+
+-- Turns a write in flight on `replica` into a doubt.
+local function add_doubt(row, replica)
+  local doubt = cjson.decode(row)
   local write, old = doubt.write, call('HGET', P .. 'doubts', doubt.write.id)
-  if is_open(old) and (old == row or not replaces) then
-    -- Eviction may have taken the list by which replicas find it.
+  call('HDEL', P .. 'flights:' .. replica, write.id)
+  if old and not is_open(old) then return put_doubt_row(write.id, old) end
+  if old and detail(doubt) <= detail(cjson.decode(old)) then
+    -- Eviction may have taken the list by which replicas find the doubt.
     if not call('ZSCORE', P .. 'changes', write.id) then put_doubt_row(write.id, old) end
     return
   end
-  if old and not is_open(old) then return put_doubt_row(write.id, old) end
-  remember_keys(write)
-  set_claim(write, 'in_doubt', doubt.grounds.status, me.keep + IN_FLIGHT)
-  if has_scope(write) then
-    local payment, latest = scope(write), call('GET', key_name(write.keys[1]))
-    if string.sub(latest, 1, #payment) == payment and string.sub(latest, #payment + 1) > write.id then
-      return close_doubt(write.id, 'made', true)
-    end
-    call('SADD', P .. 'doubted:' .. payment, write.id)
-    call('PEXPIRE', P .. 'doubted:' .. payment, me.keep_doubts)
+  -- The first release closes every doubt in this set when any write with the key succeeds. It may have added this one.
+  if old and write.keys[1] then
+    local scope = table.concat({ write.keys[1], write.upstream, write.route, present(write.tenant) or '' }, '/')
+    call('SREM', P .. 'doubted:' .. string.sub(redis.sha1hex(scope), 1, 12), write.id)
   end
+  remember(write, 'in_doubt', doubt.grounds.status, me.keep + IN_FLIGHT)
   call('ZADD', P .. 'open', tonumber(string.sub(write.id, 1, 12), 16), write.id)
   put_doubt_row(write.id, row)
 end
 
--- What a replica had in flight is in doubt, but for the ids in `spared`.
-local function doubt_flights(id, spared)
-  local flights = call('HGETALL', P .. 'flights:' .. id)
+-- Turns a replica's writes in flight into doubts, except those whose ids are in `spared`.
+local function doubt_flights(replica, spared)
+  local flights = call('HGETALL', P .. 'flights:' .. replica)
   for index = 1, #flights, 2 do
     if not spared[flights[index]] then
-      local row = '{"write":' .. flights[index + 1] .. ',"grounds":{"cause":"replica_lost"}}'
-      add_doubt(row, cjson.decode(row))
-      call('HDEL', P .. 'flights:' .. id, flights[index])
+      add_doubt('{"write":' .. flights[index + 1] .. ',"grounds":{"cause":"replica_lost"}}', replica)
     end
   end
 end
 
-local function enter(row, write)
+-- Adds to `flights` the other writes in flight with this key, and notes that the write `id` now has the key too.
+-- Only a repeat pays for this: until there is one, the key's own value names its only write.
+local function share_key(hash, id, value, flights)
+  local name, replicas = P .. 'sharing:' .. hash, call('ZRANGE', P .. 'heard', 0, -1)
+  local ids = (call('GET', name) or '') .. (#value == #id and value or '')
+  local kept = id
+  for other in string.gmatch(ids, string.rep('%x', #id)) do
+    for _, replica in ipairs(replicas) do
+      local row = other ~= id and #flights < MOST_FLIGHTS and call('HGET', P .. 'flights:' .. replica, other)
+      if row then flights[#flights + 1], kept = row, kept .. other end
+    end
+  end
+  call('SET', name, kept, 'PX', IN_FLIGHT)
+end
+
+-- Records a write as in flight. Returns `new`, and then a line for each other write in flight with one of its keys.
+-- A key's value is the id of its only write while that is in flight, so that the key can go if that write isn't sent.
+local function enter(write, row)
+  local flights = {}
   for _, hash in ipairs(write.keys) do
     local old = call('SET', key_name(hash), write.id, 'NX', 'GET', 'PX', me.keep + IN_FLIGHT)
     if old and old ~= write.id then
-      call('SET', key_name(hash), #old > #write.id and old or 1, 'KEEPTTL')
+      share_key(hash, write.id, old, flights)
+      call('SET', key_name(hash), 1, 'KEEPTTL')
       call('PEXPIRE', key_name(hash), me.keep, 'GT')
     end
   end
   set_claim(write, 'in_flight', 0, me.keep + IN_FLIGHT)
   call('HSET', P .. 'flights:' .. me.id, write.id, row)
+  return 'new\n' .. table.concat(flights, '\n')
 end
 
--- A write that is not in flight here was taken for lost, or began while Valkey was away.
-local function leave_flight(write, verdict)
-  if call('HDEL', P .. 'flights:' .. me.id, write.id) == 0 then close_doubt(write.id, verdict) end
+-- Ends a write that leaves no doubt. If the fleet had taken it for lost, that doubt is closed.
+local function leave_flight(write, outcome)
+  local was_in_flight = call('HDEL', P .. 'flights:' .. me.id, write.id) == 1
+  if not was_in_flight and is_open(call('HGET', P .. 'doubts', write.id)) then close_doubt(write.id, outcome) end
 end
 
+-- Removes the oldest doubts of a set with no verdict. An open one's key stays taken for keep_keys.
 local function forget_oldest(set, most, older_than)
   local surplus = math.max(call('ZCARD', P .. set) - most, call('ZCOUNT', P .. set, '-inf', older_than))
-  if surplus > 0 then
-    for _, id in ipairs(call('ZRANGE', P .. set, 0, math.min(surplus, CHANGES_AN_EXCHANGE) - 1)) do
-      call('ZREM', P .. set, id)
-      call('ZREM', P .. 'changes', id)
-      call('HDEL', P .. 'doubts', id)
-    end
+  if surplus == 0 then return end
+  for _, id in ipairs(call('ZRANGE', P .. set, 0, math.min(surplus, CHANGES_PER_BATCH) - 1)) do
+    local row = call('HGET', P .. 'doubts', id)
+    local doubt = is_open(row) and cjson.decode(row)
+    if doubt then remember(doubt.write, 'in_doubt', doubt.grounds.status, me.keep) end
+    call('ZREM', P .. set, id)
+    call('ZREM', P .. 'changes', id)
+    call('HDEL', P .. 'doubts', id)
+    call('DEL', P .. 'resolved:' .. id)
   end
 end
 
-local function retire(id, goodbye)
+local function retire(id, clean_exit)
   local gone = get_member(id) or { id = id, name = '' }
-  gone.left, gone.goodbye = now, goodbye
+  gone.left, gone.goodbye = now, clean_exit
   doubt_flights(id, {})
   put_member(gone)
 end
@@ -272,8 +293,7 @@ function operations.begin(write, row)
     if holder and not is_own then return holder end
     if not has_every_claim() then return 'unchecked' end
   end
-  enter(row, write)
-  return 'new'
+  return enter(write, row)
 end
 
 function operations.not_sent(write)
@@ -284,31 +304,26 @@ function operations.not_sent(write)
   set_claim(write, nil)
 end
 
-function operations.answered(answer)
-  local write = answer.write
-  leave_flight(write, answer.frees_claim and 'not_made' or 'made')
-  local settles = answer.is_final and has_scope(write)
-  remember_keys(write, settles)
-  set_claim(write, not answer.frees_claim and 'answered', answer.status, me.keep)
-  if settles then
-    for _, id in ipairs(call('SMEMBERS', P .. 'doubted:' .. scope(write))) do
-      if id < write.id then close_doubt(id, 'made') end
-    end
-  end
+function operations.answered(arguments)
+  local write, status, frees_key = unpack(arguments)
+  leave_flight(write, frees_key and 'not_made' or 'answered')
+  remember(write, not frees_key and 'answered', status, me.keep)
 end
 
-function operations.doubt(doubt, row)
-  call('HDEL', P .. 'flights:' .. me.id, doubt.write.id)
-  add_doubt(row, doubt, true)
+function operations.doubt(arguments)
+  local row, merged = unpack(arguments)
+  add_doubt(row, me.id)
+  for _, id in ipairs(merged) do close_doubt(id, 'merged') end
 end
 
--- Gives the verdict that stands, if that is the other one.
-function operations.resolve(resolution)
-  local verdict = resolution.was_made and 'made' or 'not_made'
-  close_doubt(resolution.id, verdict, true)
-  local stands = call('HGET', P .. 'doubts', resolution.id)
-  if stands ~= verdict then return stands end
+function operations.resolve(arguments)
+  local id, outcome, record = unpack(arguments)
+  local opposite = close_doubt(id, outcome, present(record))
+  -- A merged doubt has no verdict to contradict. Its attempts stay on the list, with the later one.
+  if opposite and call('GET', P .. 'resolved:' .. id) ~= 'merged' then return opposite end
 end
+
+operations.resolve_by_repeat = operations.resolve
 
 function operations.look_up(write)
   local is_own, holder = holds_claim(write)
@@ -319,10 +334,10 @@ function operations.look_up(write)
   return has_every_key() and 'new' or 'unchecked'
 end
 
-function operations.order(order, row)
-  local route = order.route .. '/' .. order.upstream
+function operations.override(override, row)
+  local route = override.route .. '/' .. override.upstream
   local old = call('HGET', P .. 'orders', route)
-  if not old or cjson.decode(old).id < order.id then
+  if not old or cjson.decode(old).id < override.id then
     call('HSET', P .. 'orders', route, row)
     bump('version')
   end
@@ -331,7 +346,7 @@ end
 function operations.accept_gap()
   set_meta('accepted', meta.epoch)
   set_meta('lacks_keys', 0)
-  -- They still have to restore, should they come back.
+  -- The awaited replicas must still restore everything if they come back.
   for _, id in ipairs(call('ZRANGE', P .. 'unrestored', 0, -1)) do
     local absent = get_member(id)
     if absent and absent.goodbye then
@@ -340,7 +355,7 @@ function operations.accept_gap()
     end
   end
   call('DEL', P .. 'unrestored')
-  for _, id in ipairs(call('ZRANGE', P .. 'heard', '-inf', now - OUT_OF_TOUCH, 'BYSCORE')) do retire(id) end
+  for _, id in ipairs(call('ZRANGE', P .. 'heard', '-inf', now - DISCONNECTED, 'BYSCORE')) do retire(id) end
 end
 
 function operations.status(_, row)
@@ -350,7 +365,7 @@ end
 function operations.replicas()
   local rows = {}
   local function list(id, heard)
-    local is_in_touch = now - (call('ZSCORE', P .. 'in-touch', id) or 0) <= OUT_OF_TOUCH
+    local is_in_touch = now - (call('ZSCORE', P .. 'in-touch', id) or 0) <= DISCONNECTED
     local is_awaited = tonumber(call('ZSCORE', P .. 'unrestored', id) or 0) >= now
     local known = get_member(id) or {}
     rows[#rows + 1] = string.format('{"name":%s,"in_touch":%s,"awaited":%s,"last_heard_ms":%.0f,%s',
@@ -366,45 +381,45 @@ function operations.replicas()
 end
 
 -- Values are numbered by the time in microseconds, which gives their age too, and survives a loss.
-function operations.pool(exchange)
+function operations.gossip(round)
   local micros, latest = time[1] * 1000000 + time[2], tonumber(meta.pooled or 0)
   local lines = { '' }
-  local cursor = tonumber(exchange.cursor)
+  local cursor = tonumber(round.cursor)
   if cursor ~= latest then
-    local since = '(' .. number(math.max(cursor < latest and cursor or 0, micros - exchange.lasts * 1000))
+    local since = '(' .. number(math.max(cursor < latest and cursor or 0, micros - round.lasts * 1000))
     for _, line in ipairs(call('ZRANGE', P .. 'pool', since, '+inf', 'BYSCORE')) do
       if not string.find(line, me.id, 1, true) then lines[#lines + 1] = line end
     end
   end
-  for _, value in ipairs(exchange.values) do
+  for _, value in ipairs(round.values) do
     latest = math.max(latest + 1, micros)
     call('ZADD', P .. 'pool', number(latest), table.concat({ number(latest), me.id, value }, ' '))
   end
-  if exchange.values[1] then
+  if round.values[1] then
     set_meta('pooled', number(latest))
-    call('ZREMRANGEBYSCORE', P .. 'pool', '-inf', number(micros - exchange.lasts * 1000))
-    call('PEXPIRE', P .. 'pool', exchange.lasts)
+    call('ZREMRANGEBYSCORE', P .. 'pool', '-inf', number(micros - round.lasts * 1000))
+    call('PEXPIRE', P .. 'pool', round.lasts)
   end
   lines[1] = table.concat({ number(latest), call('ZCOUNT', P .. 'heard', now - LOST, '+inf'), number(micros) }, ' ')
   return table.concat(lines, '\n')
 end
 
-function operations.goodbye(own_time)
+function operations.clean_exit(own_time)
   if me.epoch ~= meta.epoch then return end
   retire(me.id, own_time)
-  -- It was held up, so the replica may have started again meanwhile.
-  if now - me.sent_at > OUT_OF_TOUCH / 2 then set_meta('regrouped', number(now + REGROUP)) end
+  -- If this batch was delayed, the replica may have started again meanwhile.
+  if now - me.sent_at > DISCONNECTED / 2 then set_meta('regrouped', number(now + REGROUP)) end
 end
 
 function operations.heartbeat()
   -- After Valkey's own absence, every replica looks lost to the first that is back.
-  if me.in_touch_for >= LOST then
+  if me.connected_for >= LOST then
     local silent = call('ZRANGE', P .. 'heard', '-inf', now - LOST, 'BYSCORE', 'WITHSCORES')
     for index = 1, #silent, 2 do
       if now - silent[index + 1] > GONE then retire(silent[index]) else doubt_flights(silent[index], {}) end
     end
   end
-  if now >= tonumber(meta.tidied or 0) + OUT_OF_TOUCH then
+  if now >= tonumber(meta.tidied or 0) + DISCONNECTED then
     set_meta('tidied', number(now))
     for _, id in ipairs(call('ZRANGE', P .. 'left', '-inf', now - me.keep, 'BYSCORE')) do
       call('ZREM', P .. 'left', id)
@@ -413,7 +428,7 @@ function operations.heartbeat()
       bump('version')
     end
     call('ZREMRANGEBYSCORE', P .. 'unrestored', '-inf', now)
-    forget_oldest('open', me.most_open, now - me.keep_doubts)
+    forget_oldest('open', me.most_open, me.has_all_doubts and now - me.keep_doubts or 0)
     forget_oldest('closed', me.most_closed, now - me.keep_doubts)
   end
   return has_every_key() and 'new' or 'unchecked'
@@ -432,21 +447,19 @@ function operations.restore_members(members)
   end
 end
 
-operations.restore_order = operations.order
+operations.restore_override = operations.override
+operations.restore_made = operations.resolve
 
-function operations.restore_flight(write, row)
-  enter(row, write)
-end
+operations.restore_flight = enter
 
-function operations.restore_doubt(doubt, row)
-  call('HDEL', P .. 'flights:' .. me.id, doubt.write.id)
-  add_doubt(row, doubt)
+function operations.restore_doubt(_, row)
+  add_doubt(row, me.id)
 end
 
 function operations.restore_keys(batch)
   for _, hash in ipairs(batch.items) do
     local old = call('SET', key_name(hash), 1, 'NX', 'GET', 'PX', batch.lasts)
-    -- The write in flight is not its only one after all.
+    -- The key names a write in flight as its only one, which is no longer true.
     if old and #old == #me.id then call('SET', key_name(hash), 1, 'KEEPTTL') end
   end
 end
@@ -455,7 +468,7 @@ function operations.restore_claims(batch)
   for _, claim in ipairs(batch.items) do
     local name = P .. 'claim:' .. claim[1]
     local holder = call('SET', name, claim[2], 'NX', 'GET', 'PX', batch.lasts)
-    -- Any other holder may yet free it.
+    -- A holder that isn't answered could still free the claim, so the restored one replaces it.
     if holder and not string.find(holder, ' answered ', 1, true) then
       call('SET', name, claim[2], 'KEEPTTL')
       call('PEXPIRE', name, batch.lasts, 'GT')
@@ -496,18 +509,18 @@ local is_same_epoch = me.seen_epoch == meta.epoch
 local cursor, changes = is_same_epoch and me.cursor or 0, {}
 local latest = tonumber(meta.changes or 0)
 if cursor < latest then
-  local ids = call('ZRANGE', P .. 'changes', cursor + 1, '+inf', 'BYSCORE', 'LIMIT', 0, CHANGES_AN_EXCHANGE, 'WITHSCORES')
+  local ids = call('ZRANGE', P .. 'changes', cursor + 1, '+inf', 'BYSCORE', 'LIMIT', 0, CHANGES_PER_BATCH, 'WITHSCORES')
   for index = 1, #ids, 2 do
     changes[#changes + 1] = ids[index]
-    changes[#changes + 1] = call('HGET', P .. 'doubts', ids[index]) or ''
+    changes[#changes + 1] = call('GET', P .. 'resolved:' .. ids[index]) or call('HGET', P .. 'doubts', ids[index]) or ''
   end
-  cursor = #ids < 2 * CHANGES_AN_EXCHANGE and latest or tonumber(ids[#ids])
+  cursor = #ids < 2 * CHANGES_PER_BATCH and latest or tonumber(ids[#ids])
 end
-local version, members, orders = tonumber(meta.version), {}, {}
+local version, members, overrides = tonumber(meta.version), {}, {}
 if not is_same_epoch or version ~= me.version then
-  members, orders = call('HVALS', P .. 'replicas'), call('HVALS', P .. 'orders')
+  members, overrides = call('HVALS', P .. 'replicas'), call('HVALS', P .. 'orders')
 end
 return {
-  meta.epoch, now, complete_until, version, cursor, cursor < latest and 1 or 0, is_settled and 1 or 0,
-  results, changes, members, orders,
+  meta.epoch, now, complete_until, version, cursor, cursor < latest and 1 or 0, is_warm and 1 or 0,
+  results, changes, members, overrides,
 }

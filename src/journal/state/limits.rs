@@ -6,21 +6,21 @@ use super::claims::Claims;
 use super::doubts::Doubts;
 use crate::policy::sent_keys::SentKeys;
 
-/// What is copied for a moment: a piece of a file, a page of the list, or what is on its way to or from Valkey. It has
-/// the last two 64ths, and is as large as they are at the smallest `max_memory`.
+/// These bytes are set aside for passing copies: a piece of a file, a page of the list, or a batch for Valkey. They are
+/// two 64ths of the smallest `max_memory`.
 pub const TRANSIENT: usize = 3 << 19;
 
-/// In bytes, but for `keep`.
+/// How long keys are kept, and how many bytes each part of the journal may take.
 #[derive(Clone, Copy)]
 pub struct Limits {
-    /// `keep_keys`, in milliseconds.
+    /// This is `keep_keys` in milliseconds.
     pub keep: u64,
     pub keys: usize,
     pub claims: usize,
     pub doubts: usize,
-    /// What waits for Valkey.
+    /// This limits the operations that wait for Valkey.
     pub outbox: usize,
-    /// What waits for the disk. As much again can be in the writer's hands.
+    /// This limits the records that wait for the disk. The writer may be busy with as many again.
     pub unwritten: usize,
 }
 
@@ -38,13 +38,13 @@ impl Limits {
     }
 }
 
-/// How much a `max_memory` remembers.
+/// How many items of each kind the journal can hold in a given `max_memory`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     pub keys: usize,
-    /// Answered writes of routes that refuse repeats.
+    /// A claim is kept for each answered write of a route that refuses repeats.
     pub claims: usize,
-    /// Fewer fit if their references are long.
+    /// Fewer doubts fit if their references are long.
     pub doubts: usize,
 }
 

@@ -1,18 +1,25 @@
 mod bounds;
 
 use std::fs;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
-use super::entry::Member;
-use super::folder::Condition;
-use super::scan::Snapshot;
-use super::*;
-use crate::key::{Claim, KeyHash, TraceId};
+use super::disk::{Condition, Folder, append_record, first_line, read_records, start_writer, upgrade};
+use super::record::*;
+use super::state::*;
+use super::store::Store;
+use super::write::{Fingerprint, Write};
+use super::{KeyRules, fuzz_records};
+use crate::clock::unix_millis;
+use crate::key::{Claim, Id, KeyHash, TraceId};
 use crate::policy::generations::Loss;
+use crate::policy::outcome::Cause;
 
 const HOUR: u64 = 3_600_000;
-/// 2027-01-01.
+/// This is the start of 2027, in Unix milliseconds.
 const THEN: u64 = 1_798_761_600_000;
 
 const MIB: usize = 1 << 20;
@@ -38,6 +45,7 @@ fn write(number: u64, at: u64) -> Arc<Write> {
         reference: Some(key.into()),
         tenant: Some("acct_1".into()),
         trace_id: Some(TraceId(u128::MAX - 1)),
+        fingerprint: Some(Fingerprint { operation: KeyHash(number), endpoint: u32::MAX, tenant: Some(u32::MAX) }),
     })
 }
 
@@ -48,40 +56,36 @@ fn repeat(of: u64, at: u64) -> Write {
 fn answer(state: &mut State, write: Arc<Write>) {
     let (id, at) = (write.id, write.id.millis());
     state.apply(Event::Began(write));
-    state.apply(Event::Ended { id, at, ending: Ending::Answered { status: 200, is_final: true } });
+    state.apply(Event::Ended { id, at, ending: Ending::Answered { status: Some(200), frees_key: false } });
 }
 
-/// Every kind of event, ending and cause in format 1. The sample holds these, so they never change.
+fn doubt(write: Arc<Write>) -> Event {
+    Event::Doubted(Doubt::new(write, Cause::Timeout.into()))
+}
+
+/// Returns every kind of event, ending, cause and outcome in format 2. The sample holds these, so they never change.
 fn history() -> Vec<Event> {
     use Cause::*;
     let id = |number| Id::new(THEN, number);
-    let causes = [
-        Timeout,
-        ConnectionLost,
-        BadResponse,
-        Failure,
-        KeyInUse,
-        ResendRefused,
-        CallerLeft,
-        SidecarDied,
-        ReplicaLost,
-        Other,
-    ];
-    let grounds = |cause| Grounds { cause, status: Some(500), upstream_request_id: Some("req_1".into()) };
+    let lost = [Timeout, ConnectionLost, BadResponse, Failure, KeyInUse];
+    let causes = [lost, [ResendRefused, CallerLeft, SidecarDied, ReplicaLost, Other]];
+    let series = Some(Series { journal: id(1), first: id(3), attempts: 2, got_2xx: true });
     let mut events: Vec<_> = (1..=4).map(|number| Event::Began(write(number, THEN))).collect();
+    for (number, cause) in (10..).zip(causes.concat()) {
+        let grounds = Grounds { cause, status: Some(500), upstream_request_id: Some("req_1".into()) };
+        events.push(Event::Doubted(Doubt { ended_after: 7, series, ..Doubt::new(write(number, THEN), grounds) }));
+    }
+    let outcomes =
+        [Outcome::NotMade, Outcome::Made, Outcome::Declined, Outcome::Merged, Outcome::Expired, Outcome::Dropped];
+    for (number, outcome) in (10..).zip(outcomes).chain([(16, Outcome::Other)]) {
+        let resolution = Resolution { outcome, time: THEN, by: Some("local".into()), note: Some("ch_1".into()) };
+        events.push(Event::Resolved { id: id(number), resolution });
+    }
     events.extend([
         Event::Ended { id: id(1), at: THEN, ending: Ending::NotSent },
-        Event::Ended { id: id(2), at: THEN, ending: Ending::Answered { status: 201, is_final: true } },
-        Event::Ended { id: id(3), at: THEN, ending: Ending::InDoubt(Timeout.into()) },
-        Event::Settled { id: id(4) },
-    ]);
-    events.extend(
-        (10..)
-            .zip(causes)
-            .map(|(number, cause)| Event::Doubted(Doubt { write: write(number, THEN), grounds: grounds(cause) })),
-    );
-    events.extend([
-        Event::Resolved { id: id(10), at: THEN, was_made: false },
+        Event::Ended { id: id(2), at: THEN, ending: Ending::Answered { status: Some(201), frees_key: false } },
+        doubt(write(3, THEN)),
+        Event::FlightResolved { id: id(4) },
         Event::Overridden(Override {
             id: id(5),
             route: "cobrança".into(),
@@ -94,7 +98,7 @@ fn history() -> Vec<Event> {
         Event::Roster { fleet: "shop".into(), epoch: "e1".into() },
         Event::Member(Member { id: id(6), name: "pod-2:8480".into(), left: Some(THEN) }),
         Event::keys(THEN, write(7, THEN).keys.iter().map(|key| key.0)),
-        Event::Claimed { at: THEN, claim: Claim(8), time: THEN, status: Some(402) },
+        Event::Claimed { at: THEN, claim: Claim(8), time: THEN, status: Some(402), is_in_doubt: true },
         Event::Forgot { keys: Loss { until: THEN, accepted: 0 }, claims: Loss { until: THEN, accepted: THEN } },
         Event::Gap { until: THEN + 1 },
     ]);
@@ -103,15 +107,17 @@ fn history() -> Vec<Event> {
 
 fn state_of(events: impl IntoIterator<Item = Event>) -> State {
     let mut state = State::new(limits(128 * MIB));
-    events.into_iter().for_each(|event| state.apply(event));
+    for event in events {
+        upgrade(event, &state).into_iter().for_each(|event| state.apply(event));
+    }
     state
 }
 
-/// A file, and where each of its records ends.
+/// Returns a file with these events, and the offset at which each record ends.
 fn file_of(events: &[Event]) -> (Vec<u8>, Vec<usize>) {
-    let (mut bytes, mut ends) = (format::first_line().into_bytes(), Vec::new());
+    let (mut bytes, mut ends) = (first_line().into_bytes(), Vec::new());
     for event in events {
-        format::encode(event, &mut bytes);
+        append_record(event, &mut bytes);
         ends.push(bytes.len());
     }
     (bytes, ends)
@@ -120,8 +126,8 @@ fn file_of(events: &[Event]) -> (Vec<u8>, Vec<usize>) {
 fn open(path: &Path) -> (Folder, Vec<Event>, Option<&'static str>) {
     let mut events = Vec::new();
     let opened = Folder::open(path, Id(1), |event| events.push(event));
-    let (folder, found) = opened.unwrap_or_else(|error| panic!("{error}"));
-    (folder, events, found.gap)
+    let (folder, gap) = opened.unwrap_or_else(|error| panic!("{error}"));
+    (folder, events, gap)
 }
 
 fn folder_left(condition: Condition) -> TempDir {
@@ -139,10 +145,10 @@ fn a_log_cut_or_zero_filled_at_any_byte_opens_with_all_before_it() {
             let mut bytes = whole[..length].to_vec();
             bytes.resize(size, 0);
             let mut found = Vec::new();
-            let damage = format::read(&bytes[..], |event| found.push(event)).unwrap();
+            let damage = read_records(&bytes[..], |event| found.push(event)).unwrap();
             let intact = ends.iter().filter(|&&end| bytes.get(..end) == Some(&whole[..end])).count();
             assert_eq!(found, events[..intact], "{length} of {size}");
-            let is_between_records = [0, format::first_line().len()].contains(&size) || ends.contains(&size);
+            let is_between_records = [0, first_line().len()].contains(&size) || ends.contains(&size);
             assert_eq!(damage.is_none(), is_between_records && whole.starts_with(&bytes), "{length} of {size}");
         }
     }
@@ -152,11 +158,11 @@ fn a_log_cut_or_zero_filled_at_any_byte_opens_with_all_before_it() {
 fn a_changed_byte_costs_only_its_own_record() {
     let events = history();
     let (whole, ends) = file_of(&events);
-    for place in format::first_line().len()..whole.len() {
+    for place in first_line().len()..whole.len() {
         let (mut bytes, mut expected, mut found) = (whole.clone(), events.clone(), Vec::new());
         bytes[place] ^= 0x10;
         expected.remove(ends.partition_point(|&end| end <= place));
-        assert!(format::read(&bytes[..], |event| found.push(event)).unwrap().is_some());
+        assert!(read_records(&bytes[..], |event| found.push(event)).unwrap().is_some());
         assert_eq!(found, expected, "{place}");
     }
 }
@@ -165,7 +171,7 @@ fn a_changed_byte_costs_only_its_own_record() {
 fn a_snapshot_that_is_cut_even_between_records_or_missing_is_a_gap() {
     let path = folder_left(Condition::Stopped);
     let (whole, ends) = file_of(&snapshot(&state_of(history())));
-    fs::write(path.path().join("log-00000002"), format::first_line()).unwrap();
+    fs::write(path.path().join("log-00000002"), first_line()).unwrap();
     assert_eq!(open(path.path()).2, Some("a file is missing"));
     for length in [0, 5].into_iter().chain(ends) {
         fs::write(path.path().join("snapshot-00000002"), &whole[..length]).unwrap();
@@ -196,42 +202,55 @@ fn a_write_that_a_kill_ended_between_two_pages_is_no_gap() {
 }
 
 #[test]
-fn the_sample_of_format_1_opens() {
-    let (sample, path) =
-        (Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sidecar/journal/format-1"), TempDir::new().unwrap());
-    for name in ["status", "snapshot-00000002", "log-00000002"] {
-        fs::copy(sample.join(name), path.path().join(name)).unwrap();
+fn the_samples_of_both_formats_open() {
+    for (format, doubts) in [("format-1", 10), ("format-2", 4)] {
+        let sample = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/sidecar/journal").join(format);
+        let path = TempDir::new().unwrap();
+        for name in ["status", "snapshot-00000002", "log-00000002"] {
+            fs::copy(sample.join(name), path.path().join(name)).unwrap();
+        }
+        let (folder, events, gap) = open(path.path());
+        assert_eq!((folder.id, gap), (Id::new(THEN, 1), None));
+        assert!(format == "format-1" || events.ends_with(&history()));
+        let state = state_of(events);
+        assert_eq!((state.doubts.len(), state.roster.members.len(), state.gap_until), (doubts, 1, THEN + 1));
+        assert_eq!(state.overrides["cobrança"].reason.as_deref(), Some("night"));
+        let first = |state, status| Lookup::Duplicate(OriginalRequest { time: THEN, state, status });
+        let known = [99, 1, 2, 3, 4, 7, 10].map(|number| state.look_up(&repeat(number, THEN), KeyRules::default()));
+        let expected = [
+            first(WriteState::Answered, Some(200)),
+            Lookup::New,
+            first(WriteState::Answered, Some(201)),
+            first(WriteState::InDoubt, None),
+            first(WriteState::InFlight, None),
+            Lookup::SentBefore,
+            Lookup::SentBefore,
+        ];
+        assert_eq!(known, expected);
+        assert!(state_of(snapshot(&state)).in_flight[&Id::new(THEN, 4)].is_resolved);
     }
-    let (folder, events, gap) = open(path.path());
-    assert_eq!((folder.id, gap), (Id::new(THEN, 1), None));
-    assert!(events.ends_with(&history()));
-    let state = state_of(events);
-    let first = |state, status| Lookup::Duplicate(OriginalRequest { time: THEN, state, status });
-    let known = [99, 1, 2, 3, 4, 7, 10].map(|number| state.look_up(&repeat(number, THEN)));
-    let expected = [
-        first(WriteState::Answered, Some(200)),
-        Lookup::New,
-        first(WriteState::Answered, Some(201)),
-        first(WriteState::InDoubt, None),
-        first(WriteState::InFlight, None),
-        Lookup::SentBefore,
-        Lookup::SentBefore,
-    ];
-    assert_eq!(known, expected);
 }
 
 #[test]
-fn a_snapshot_knows_that_a_write_in_flight_has_been_answered_since() {
-    let relayed = |write: &Write| Arc::new(Write { claim: None, ..write.clone() });
-    let mut state = state_of([1, 2].map(|number| Event::Began(relayed(&write(number, THEN)))));
-    answer(&mut state, relayed(&repeat(1, THEN + 1)));
-    let died = |number| Event::Ended {
-        id: Id::new(THEN, number),
-        at: THEN,
-        ending: Ending::InDoubt(Cause::SidecarDied.into()),
-    };
-    let state = state_of(snapshot(&state).into_iter().chain([died(1), died(2)]));
-    assert_eq!((state.contents.doubts.len(), state.contents.doubts.oldest()), (1, Some(Id::new(THEN, 2))));
+fn fields_causes_and_kinds_that_a_later_release_adds_are_skipped() {
+    let (write, keep_for, last_check) = (write(1, THEN), Some(HOUR), Some(Resolution::new(Outcome::Other, THEN)));
+    assert_eq!(decode(&encode(&(0_u8, &write, keep_for))), Some(Event::Began(write.clone())));
+    let later_doubt = encode(&(12_u8, encode(&(&write, keep_for)), [50_u8, 0, 0], [0_u8; 3], last_check));
+    assert_eq!(decode(&later_doubt), Some(Event::Doubted(Doubt::new(write, Cause::Other.into()))));
+    assert_eq!(decode(&encode(&(99_u8, "a new kind"))), Some(Event::Unknown));
+}
+
+#[test]
+fn no_changed_byte_in_a_record_with_a_good_checksum_causes_a_panic() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let payloads: Vec<_> =
+        history().iter().flat_map(|event| [vec![encode(event).len() as u8], encode(event)]).collect();
+    for _ in 0..1000 {
+        let mut bytes = payloads.concat();
+        let place = rng.usize(..bytes.len());
+        bytes[place] = rng.u8(..);
+        fuzz_records(&bytes);
+    }
 }
 
 #[test]
@@ -241,8 +260,8 @@ fn frequent_restarts_do_not_keep_a_key_for_longer() {
         let now = THEN + minute * 60_000;
         answer(&mut state, write(minute, now));
         state = state_of(snapshot(&state));
-        state.expire_keys(now);
-        let is_known = state.look_up(&repeat(0, now)) != Lookup::New;
+        state.expire(now);
+        let is_known = state.look_up(&repeat(0, now), KeyRules::default()) != Lookup::New;
         assert!(if is_known { minute < 68 } else { minute > 60 }, "{minute}");
     }
 }

@@ -45,7 +45,7 @@ impl Connection {
             let asked = redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).clone();
             let primary: Option<(String, u16)> = asked.query_async(&mut sentinel).await?;
             let primary = primary.ok_or((ErrorKind::InvalidClientConfig, "Sentinel knows no primary of that name"))?;
-            // If Sentinel is behind, the first exchange finds the server read-only.
+            // If Sentinel is behind, the first batch finds the server read-only.
             return dial(address(&primary, login, config)?, config).await.map(Self::Server);
         }
         let address = address(host, login, config)?;
@@ -54,7 +54,7 @@ impl Connection {
         if !info.contains("cluster_enabled:1") {
             return Ok(Self::Server(server));
         }
-        // Its own retries could overtake later exchanges. Failing reconnects, and sends all again in order.
+        // The client's own retries could overtake later batches. After a failure we reconnect, and send them all again in order.
         let cluster = ClusterClientBuilder::new([address]).retries(0).connection_timeout(CONNECT_WITHIN);
         let cluster = certificates(config).into_iter().fold(cluster.tcp_settings(tcp()), ClusterClientBuilder::certs);
         cluster.build()?.get_async_connection().await.map(Self::Cluster)
@@ -74,9 +74,10 @@ fn address(
     config: &FleetConfig,
 ) -> RedisResult<ConnectionInfo> {
     let (host, port) = (host.clone(), *port);
-    let address = match config.url.tls {
-        true => ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None },
-        false => ConnectionAddr::Tcp(host, port),
+    let address = if config.url.tls {
+        ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
+    } else {
+        ConnectionAddr::Tcp(host, port)
     };
     Ok(address.into_connection_info()?.set_redis_settings(login).set_tcp_settings(tcp()))
 }
@@ -86,18 +87,15 @@ async fn dial(address: ConnectionInfo, config: &FleetConfig) -> RedisResult<Mult
         Some(certificates) => Client::build_with_tls(address, certificates)?,
         None => Client::open(address)?,
     };
-    let patience = CONNECT_WITHIN.max(4 * config.timeout);
+    let timeout = CONNECT_WITHIN.max(4 * config.timeout);
     let settings =
-        AsyncConnectionConfig::new().set_connection_timeout(Some(patience)).set_response_timeout(Some(2 * patience));
+        AsyncConnectionConfig::new().set_connection_timeout(Some(timeout)).set_response_timeout(Some(2 * timeout));
     client.get_multiplexed_async_connection_with_config(&settings).await
 }
 
 fn certificates(config: &FleetConfig) -> Option<TlsCertificates> {
-    config
-        .ca
-        .clone()
-        .filter(|_| config.url.tls)
-        .map(|roots| TlsCertificates { client_tls: None, root_cert: Some(roots) })
+    let roots = config.ca.clone().filter(|_| config.url.tls)?;
+    Some(TlsCertificates { client_tls: None, root_cert: Some(roots) })
 }
 
 fn tcp() -> TcpSettings {

@@ -1,19 +1,18 @@
-//! Small values that replicas publish and hear in the background, each under a topic. Losing one does no harm.
+//! Carries gossip: small values that replicas publish in the background, each under a topic. Losing one does no harm.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
-use super::Fleet;
 use super::outbox::Operation;
+use crate::journal::open::Journal;
 use crate::key::KeyHash;
 use crate::policy::gossip::{EXPIRES, Heard};
 
-/// What a replica has to say in one exchange.
+/// The values that a replica publishes in one round of gossip.
 #[derive(Default)]
 pub struct Values(Vec<String>);
 
@@ -23,16 +22,17 @@ impl Values {
     }
 }
 
-/// What the others have said since the exchange that gave `cursor`.
+/// The values that the other replicas have published since the previous round.
 pub struct News {
+    /// The next round passes this back, to get only later values.
     pub cursor: u64,
-    /// That are alive, with this one.
+    /// This many replicas are alive, including this one.
     pub replicas: usize,
     by_topic: HashMap<KeyHash, Vec<Heard<String>>>,
 }
 
 impl News {
-    /// Oldest first. What this release can't read is left out.
+    /// Returns a topic's values, oldest first. A value that this release can't read is left out.
     pub fn on<T: DeserializeOwned>(&self, topic: KeyHash) -> Vec<Heard<T>> {
         let read = |Heard { replica, age, value }: &Heard<String>| {
             Some(Heard { replica: *replica, age: *age, value: serde_json::from_str(value).ok()? })
@@ -40,7 +40,7 @@ impl News {
         self.by_topic.get(&topic).into_iter().flatten().filter_map(read).collect()
     }
 
-    /// A line with the cursor, the replicas and the time in microseconds, and then a line for each value.
+    /// Parses the script's result: a line with the cursor, the replicas and the time in microseconds, then a line for each value.
     fn parse(text: &str) -> Option<Self> {
         let mut lines = text.lines();
         let mut numbers = lines.next()?.split(' ').map(|number| number.parse::<u64>().ok());
@@ -52,17 +52,20 @@ impl News {
             Some((topic, Heard { replica, age, value: parts.next()?.to_owned() }))
         };
         let mut by_topic = HashMap::<_, Vec<_>>::new();
-        lines.filter_map(value).for_each(|(topic, heard)| by_topic.entry(topic).or_default().push(heard));
+        for (topic, heard) in lines.filter_map(value) {
+            by_topic.entry(topic).or_default().push(heard);
+        }
         Some(Self { cursor, replicas: (replicas as usize).max(1), by_topic })
     }
 }
 
-impl Fleet {
-    /// `None` while Valkey is away. A `cursor` of 0 asks for every value that is current.
-    pub async fn pool(self: &Arc<Self>, values: Values, cursor: u64) -> Option<News> {
-        let exchange =
-            || json!({ "values": values.0, "cursor": cursor.to_string(), "lasts": EXPIRES.as_millis() as u64 });
-        let asked = self.is_usable().then(|| self.ask(Operation::new("pool", &exchange())))?;
-        News::parse(&asked.result().await?)
+impl Journal {
+    /// Publishes values and returns the other replicas'. A `cursor` of 0 asks for every value that is current.
+    ///
+    /// Returns `None` if there is no fleet, or while Valkey is away.
+    pub async fn gossip(&self, values: Values, cursor: u64) -> Option<News> {
+        let fleet = self.fleet.load_full().filter(|fleet| fleet.is_usable())?;
+        let round = json!({ "values": values.0, "cursor": cursor.to_string(), "lasts": EXPIRES.as_millis() as u64 });
+        News::parse(&fleet.send(Operation::new("gossip", &round)).result().await?)
     }
 }

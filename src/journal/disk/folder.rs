@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::entry::Event;
 use super::format::{self, Damage};
+use crate::journal::record::Event;
 use crate::key::Id;
 
 const STATUS: &str = "status";
 const DRAFT: &str = "snapshot.draft";
-/// It is overwritten in place, which works on a full disk.
+/// The status has a fixed length so that it can be overwritten in place, which works on a full disk.
 const STATUS_LENGTH: usize = 256;
-/// Every size of page is a multiple of this.
+/// The size of a memory page is a multiple of this on every system.
 const PAGE: u64 = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ pub enum Condition {
 #[derive(Serialize, Deserialize)]
 struct Status {
     id: Id,
-    /// After a kill the system still has every byte that was written. After a power cut it has another boot id.
+    /// The boot id tells a kill, after which the system still has every byte that was written, from a power cut.
     boot: Option<String>,
     condition: Condition,
 }
@@ -63,30 +63,27 @@ impl std::fmt::Display for OpenError {
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Part {
-    /// Holds all that came before the log of the same number.
+    /// A snapshot holds all that came before the log of the same number.
     Snapshot,
     Log,
 }
 
 pub struct Folder {
     path: PathBuf,
-    /// Locked for as long as the process lives.
+    /// The folder stays locked through this handle for as long as the process lives.
     handle: File,
-    /// Stays the same across restarts.
+    /// The journal's id stays the same across restarts.
     pub id: Id,
+    /// This run's first log gets this number.
+    pub next_number: u64,
     boot: Option<String>,
 }
 
-/// What opening found.
-pub struct Found {
-    pub next_number: u64,
-    /// Why writes may be missing.
-    pub gap: Option<&'static str>,
-}
-
 impl Folder {
-    /// `id` is for a folder that has none yet.
-    pub fn open(path: &Path, id: Id, mut apply: impl FnMut(Event)) -> Result<(Self, Found), OpenError> {
+    /// Locks the folder and applies its events. Also returns the reason why writes may be missing, if there is one.
+    ///
+    /// A folder that has no id yet gets `id`. Files of formats 1 and 2 may be mixed, as they are during a migration.
+    pub fn open(path: &Path, id: Id, mut apply: impl FnMut(Event)) -> Result<(Self, Option<&'static str>), OpenError> {
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let handle = File::open(path)?;
         handle.try_lock().map_err(|error| match error {
@@ -94,13 +91,14 @@ impl Folder {
             TryLockError::Error(cause) => cause.into(),
         })?;
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok().map(|boot| boot.trim().to_owned());
-        let mut folder = Self { path: path.to_owned(), handle, id, boot };
+        let mut folder = Self { path: path.to_owned(), handle, id, next_number: 1, boot };
         let parts = folder.parts()?;
+        folder.next_number += parts.last().map_or(0, |&(number, _)| number);
         let names = parts.iter().map(|&(number, part)| name(number, part));
         names.chain([STATUS.to_owned()]).try_for_each(|name| folder.check_version(&name))?;
         let status = folder.read_status(parts.is_empty())?;
         folder.id = status.as_ref().map_or(id, |status| status.id);
-        // A folder that holds others' files isn't ours to close, and a volume's may not be ours to change.
+        // A folder that holds other programs' files keeps its mode. On a mounted volume the change may be refused.
         if fs::read_dir(path)?.count() <= parts.len() + usize::from(path.join(STATUS).exists()) {
             let _ = folder.handle.set_permissions(Permissions::from_mode(0o700));
         }
@@ -125,7 +123,7 @@ impl Folder {
                 gap = Some("a file is cut off or damaged");
             }
         }
-        Ok((folder, Found { next_number: parts.last().map_or(1, |(number, _)| number + 1), gap }))
+        Ok((folder, gap))
     }
 
     fn read_status(&self, is_only_file: bool) -> io::Result<Option<Status>> {
@@ -139,10 +137,10 @@ impl Folder {
         }
     }
 
-    /// Says whether the file has all that was ever waited for.
+    /// Applies a file's events, and returns whether the file has every record that a call has waited for.
     fn replay(&self, number: u64, part: Part, was_killed: bool, apply: &mut impl FnMut(Event)) -> io::Result<bool> {
         let (path, mut ends_with_gap) = (self.path.join(name(number, part)), false);
-        let damage = format::read(File::open(&path)?, |event| {
+        let damage = format::read_records(File::open(&path)?, |event| {
             ends_with_gap = matches!(event, Event::Gap { .. });
             apply(event);
         })?;
@@ -169,7 +167,7 @@ impl Folder {
         }
     }
 
-    /// In the order in which they were written.
+    /// Returns the snapshots and logs in the order in which they were written.
     fn parts(&self) -> io::Result<Vec<(u64, Part)>> {
         let parse = |name: &str| match name.split_once('-')? {
             ("snapshot", number) => Some((number.parse().ok()?, Part::Snapshot)),
@@ -178,12 +176,8 @@ impl Folder {
         };
         let mut parts = Vec::new();
         for entry in fs::read_dir(&self.path)? {
-            parts.extend(
-                entry?
-                    .file_name()
-                    .to_str()
-                    .and_then(|found| parse(found).filter(|&(number, part)| name(number, part) == found)),
-            );
+            let found = entry?.file_name();
+            parts.extend(found.to_str().and_then(parse).filter(|&(number, part)| found == *name(number, part)));
         }
         parts.sort();
         Ok(parts)
@@ -193,7 +187,7 @@ impl Folder {
         OpenOptions::new().write(true).create(true).truncate(truncate).mode(0o600).open(self.path.join(name))
     }
 
-    /// Gives the file, for those who also need the status on the disk itself.
+    /// Overwrites the status, and returns its file so that the caller can sync it.
     pub fn set_condition(&self, condition: Condition) -> io::Result<File> {
         let status = serde_json::to_string(&Status { id: self.id, boot: self.boot.clone(), condition })?;
         let file = self.create(STATUS, false)?;
@@ -201,7 +195,7 @@ impl Folder {
         Ok(file)
     }
 
-    /// A missing status also means a gap, and needs no room on a disk that can't overwrite in place.
+    /// Removes the status. That also tells the next run of a gap, and works on a full disk that can't overwrite in place.
     pub fn remove_status(&self) -> io::Result<()> {
         fs::remove_file(self.path.join(STATUS))
     }
@@ -216,7 +210,7 @@ impl Folder {
         self.handle.sync_all()
     }
 
-    /// Removes the files that it takes the place of, and gives its size.
+    /// Writes a snapshot, removes the files that it replaces, and returns its size.
     pub fn write_snapshot(&self, number: u64, events: impl Iterator<Item = Event>) -> io::Result<u64> {
         let draft = self.path.join(DRAFT);
         let size = self.write_draft(events).inspect_err(|_| drop(fs::remove_file(&draft)))?;
@@ -233,7 +227,7 @@ impl Folder {
         draft.write_all(format::first_line().as_bytes())?;
         for event in events {
             record.clear();
-            format::encode(&event, &mut record);
+            format::append_record(&event, &mut record);
             draft.write_all(&record)?;
         }
         let file = draft.into_inner()?;
@@ -242,7 +236,7 @@ impl Folder {
     }
 }
 
-/// A snapshot is followed by the log of its number, and each log by the next. With no snapshot they start at 1.
+/// Returns whether no file is missing. The logs are numbered from the snapshot, or from 1 if there is no snapshot.
 fn is_complete(parts: &[(u64, Part)]) -> bool {
     let (first, logs) = match parts {
         [(_, Part::Snapshot)] => return false,

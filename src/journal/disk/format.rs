@@ -2,13 +2,13 @@
 
 use std::io::{self, Read};
 
-use super::entry::Event;
+use crate::journal::record::{Event, decode};
 
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const SIGNATURE: &str = "breakerd journal ";
-/// Lets the reader find the next record after damage.
+/// Each record starts with this mark, so that the reader can find the next one after damage.
 const MARK: [u8; 2] = [0xb7, 0xd1];
-/// The mark, the payload's length and its CRC-32.
+/// A record's frame has this many bytes: the mark, the payload's length, and the payload's CRC-32.
 const FRAME: usize = 8;
 const LONGEST_RECORD: usize = FRAME + u16::MAX as usize;
 
@@ -16,18 +16,22 @@ pub fn first_line() -> String {
     format!("{SIGNATURE}{VERSION}\n")
 }
 
-/// The version that a file names, and what follows that line.
+/// Returns the version that a file names, and the bytes after that line.
 pub fn split_first_line(bytes: &[u8]) -> Option<(u32, &[u8])> {
     let rest = bytes.strip_prefix(SIGNATURE.as_bytes())?;
     let end = memchr::memchr(b'\n', rest)?;
     Some((str::from_utf8(&rest[..end]).ok()?.parse().ok()?, &rest[end + 1..]))
 }
 
-pub fn encode(event: &Event, into: &mut Vec<u8>) {
+pub fn append_record(event: &Event, into: &mut Vec<u8>) {
+    // Every text in an event has a limit far below a record's, and writing to memory can't fail.
+    append_frame(into, |into| drop(postcard::to_io(event, into)));
+}
+
+pub fn append_frame(into: &mut Vec<u8>, append_payload: impl FnOnce(&mut Vec<u8>)) {
     let start = into.len();
     into.extend_from_slice(&[MARK[0], MARK[1], 0, 0, 0, 0, 0, 0]);
-    // Every text in an event has a limit far below a record's, and writing to memory can't fail.
-    let _ = postcard::to_io(event, &mut *into);
+    append_payload(into);
     let (frame, payload) = into[start..].split_at_mut(FRAME);
     frame[2..4].copy_from_slice(&(payload.len() as u16).to_le_bytes());
     frame[4..].copy_from_slice(&crc32fast::hash(payload).to_le_bytes());
@@ -36,13 +40,13 @@ pub fn encode(event: &Event, into: &mut Vec<u8>) {
 /// What a file has besides whole records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Damage {
-    /// Only the first part of one more record, which starts at this offset.
+    /// The file ends with only the first part of a record, which starts at this offset.
     CutRecord(u64),
     Other,
 }
 
-/// Applies every record that is whole.
-pub fn read(mut file: impl Read, mut apply: impl FnMut(Event)) -> io::Result<Option<Damage>> {
+/// Applies every record that is whole, and returns what else the file has.
+pub fn read_records(mut file: impl Read, mut apply: impl FnMut(Event)) -> io::Result<Option<Damage>> {
     let mut buffer = Vec::new();
     let mut refill =
         |buffer: &mut Vec<u8>| file.by_ref().take(2 * LONGEST_RECORD as u64).read_to_end(buffer).map(|read| read > 0);
@@ -59,7 +63,7 @@ pub fn read(mut file: impl Read, mut apply: impl FnMut(Event)) -> io::Result<Opt
         if rest.is_empty() {
             return Ok(damage);
         }
-        match decode(rest) {
+        match read_record(rest) {
             Some((event, length)) => {
                 damage = damage.and(Some(Damage::Other));
                 apply(event);
@@ -82,11 +86,13 @@ fn is_cut(bytes: &[u8]) -> bool {
     bytes.iter().zip(MARK).all(|(&byte, mark)| byte == mark) && bytes.len() < FRAME + usize::from(length)
 }
 
-fn decode(bytes: &[u8]) -> Option<(Event, usize)> {
+/// Returns the event at the start of these bytes, with the length of its record.
+fn read_record(bytes: &[u8]) -> Option<(Event, usize)> {
     let (&[first, second, low, high, ref checksum @ ..], rest) = bytes.split_first_chunk::<FRAME>()?;
     let payload = rest.get(..u16::from_le_bytes([low, high]).into()).filter(|_| [first, second] == MARK)?;
-    if crc32fast::hash(payload) != u32::from_le_bytes(*checksum) {
+    // An empty payload has a checksum of zero, so zeros after a mark would pass for one.
+    if payload.is_empty() || crc32fast::hash(payload) != u32::from_le_bytes(*checksum) {
         return None;
     }
-    Some((postcard::from_bytes(payload).ok()?, FRAME + payload.len()))
+    Some((decode(payload)?, FRAME + payload.len()))
 }

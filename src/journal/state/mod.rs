@@ -1,0 +1,15 @@
+//! What the journal holds in memory, and the questions that this memory answers. Nothing here does I/O.
+
+mod claims;
+mod doubts;
+mod limits;
+mod memory;
+mod repeats;
+mod scan;
+
+pub use claims::{OriginalRequest, WriteState};
+pub use doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS, Row};
+pub use limits::{Capacity, Limits, TRANSIENT};
+pub use memory::State;
+pub use repeats::{EarlierWrites, Lookup};
+pub use scan::{Piece, Scan, Snapshot};

@@ -1,0 +1,164 @@
+//! How a write relates to earlier writes with its key: which of them forbid it, which it resolves, and which it joins.
+//!
+//! # Why the attempts of one row are separate doubts
+//!
+//! A doubt's attempts never change, so resolving a doubt by its id can't clear an attempt that came later. The first
+//! attempt keeps its own doubt. Each later one replaces the doubts that this journal made for earlier repeats, and adds
+//! up their counts. So a flood of repeats takes little room, and replicas need no lock to share a row.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::claims::{OriginalRequest, WriteState};
+use super::memory::State;
+use crate::clock::unix_millis;
+use crate::journal::record::{Doubt, Series};
+use crate::journal::write::{Fingerprint, Write};
+use crate::key::{Id, KeyHash};
+use crate::policy::repeat::{KeyRules, Repeat};
+
+/// A caller that signs each attempt afresh would get a row for each. Past this many, its attempts share one.
+const MOST_CREDENTIALS: usize = 8;
+/// No request has this operation, so only an operator can resolve a row of attempts with mixed credentials.
+const MIXED_CREDENTIALS: KeyHash = KeyHash(0);
+
+/// What is known of a request's keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lookup {
+    New,
+    /// No key was found, but the journal has a gap, so one may have been sent all the same.
+    Unchecked,
+    SentBefore,
+    /// The request must not be sent, because it could repeat this earlier one's payment.
+    Duplicate(OriginalRequest),
+}
+
+/// The writes with its key that a write knew of when it was sent. Its response can resolve no others.
+pub struct EarlierWrites {
+    /// The write knew each one whose `known_since` is at most this.
+    sequence: u64,
+    /// Valkey said that these were in flight on other replicas.
+    elsewhere: Vec<Arc<Write>>,
+    sent_at: u64,
+}
+
+/// A write that is in flight, in doubt, or resolved as made.
+pub struct KnownWrite {
+    pub write: Arc<Write>,
+    /// Its time is that of the payment's first attempt.
+    pub original: OriginalRequest,
+    known_since: u64,
+}
+
+impl KnownWrite {
+    fn in_flight(write: &Arc<Write>, known_since: u64) -> Self {
+        let original = OriginalRequest { time: write.id.millis(), state: WriteState::InFlight, status: None };
+        Self { write: write.clone(), original, known_since }
+    }
+
+    fn of_doubt((known_since, doubt): (u64, Doubt)) -> Self {
+        let state = if doubt.resolutions.is_empty() { WriteState::InDoubt } else { WriteState::Answered };
+        let original = OriginalRequest { time: doubt.first_attempt().millis(), state, status: doubt.grounds.status };
+        Self { write: doubt.write, original, known_since }
+    }
+}
+
+impl State {
+    /// Returns the writes, other than `own`, that have this key.
+    pub fn others_with_key(&self, key: KeyHash, own: Id) -> impl Iterator<Item = KnownWrite> {
+        let flights = self.flight_keys.range((key, Id(0))..).take_while(move |entry| entry.0 == key);
+        let flights = flights.filter_map(|(_, id)| self.in_flight.get(id));
+        let doubts = [&self.doubts, &self.made].into_iter().flat_map(move |doubts| doubts.with_key(key));
+        (flights.map(|flight| KnownWrite::in_flight(&flight.write, flight.known_since)))
+            .chain(doubts.map(KnownWrite::of_doubt))
+            .filter(move |other| other.write.id != own)
+    }
+
+    /// Returns what this memory has of the write's keys. The caller must allow for gaps.
+    pub fn look_up(&self, write: &Write, rules: KeyRules) -> Lookup {
+        if let Some(original) = self.originals_of(write, rules).next() {
+            return Lookup::Duplicate(original);
+        }
+        let is_known =
+            |&key: &KeyHash| self.others_with_key(key, write.id).next().is_some() || self.keys.contains(key.0);
+        if write.keys.iter().any(is_known) { Lookup::SentBefore } else { Lookup::New }
+    }
+
+    /// Returns the earlier writes that forbid sending this one: by its claim, or because the key has outlived its lifetime.
+    pub fn originals_of(&self, write: &Write, rules: KeyRules) -> impl Iterator<Item = OriginalRequest> {
+        let keys = if write.claim.is_some() || rules.lifetime.is_some() { &write.keys[..] } else { &[] };
+        let forbids = move |KnownWrite { write: other, original, .. }: &KnownWrite| {
+            let has_expired =
+                original.state != WriteState::InFlight && rules.has_expired(age(original.time, unix_millis()));
+            (write.claim.is_some() || has_expired) && write.may_duplicate(other)
+        };
+        let known = keys.iter().flat_map(|&key| self.others_with_key(key, write.id)).filter(forbids);
+        known.map(|other| other.original).chain(write.claim.into_iter().filter_map(|claim| self.claims.get(claim)))
+    }
+
+    /// Notes what a write knows as it is sent. Returns `None` in the usual case, in which no other write has its key.
+    pub fn earlier_writes(&self, write: &Write, mut elsewhere: Vec<Arc<Write>>) -> Option<Box<EarlierWrites>> {
+        elsewhere.retain(|other| !self.in_flight.contains_key(&other.id));
+        let is_repeat = !elsewhere.is_empty() || self.others_with_key(*write.keys.first()?, write.id).next().is_some();
+        is_repeat.then(|| Box::new(EarlierWrites { sequence: self.sequence, elsewhere, sent_at: unix_millis() }))
+    }
+
+    /// Returns the ids of the earlier writes that a repeat's response resolves.
+    pub fn resolved_by(&self, write: &Write, repeat: Repeat<'_>, earlier: &EarlierWrites) -> Vec<Id> {
+        let Some(&key) = write.keys.first().filter(|_| repeat.has_final_response()) else { return Vec::new() };
+        let mut others: Vec<_> = self.others_with_key(key, write.id).collect();
+        for flight in &earlier.elsewhere {
+            // It may have become a doubt since then.
+            match others.iter_mut().find(|other| other.write.id == flight.id) {
+                Some(doubt) => doubt.known_since = 0,
+                None => others.push(KnownWrite::in_flight(flight, 0)),
+            }
+        }
+        others.retain(|other| other.known_since <= earlier.sequence && other.original.state != WriteState::Answered);
+        let attempts = others.iter().filter(|other| repeat.is_same_operation(other.write.identity()));
+        let first_sent = attempts.map(|attempt| attempt.original.time).min().unwrap_or(u64::MAX);
+        let is_resolved = |other: &&KnownWrite| {
+            repeat.resolves(other.write.identity(), age(first_sent.min(other.original.time), earlier.sent_at))
+        };
+        others.iter().filter(is_resolved).map(|other| other.write.id).collect()
+    }
+
+    /// Makes a write's new doubt part of its payment's row. Returns the ids of the doubts that it now stands for.
+    pub fn join_row(&self, doubt: &mut Doubt, journal: Id) -> Vec<Id> {
+        if let Some(fingerprint) = doubt.write.fingerprint.filter(|_| self.has_too_many_credentials(&doubt.write)) {
+            Arc::make_mut(&mut doubt.write).fingerprint =
+                Some(Fingerprint { operation: MIXED_CREDENTIALS, ..fingerprint });
+        }
+        let row: Vec<_> = self.doubts.ids_in_row(&doubt.write).filter_map(|id| self.doubts.get(id)).collect();
+        let Some((_, first)) = row.first().filter(|(_, first)| first.write.id < doubt.write.id) else {
+            return Vec::new();
+        };
+        let mut series = Series { journal, first: first.first_attempt(), attempts: 1, got_2xx: false };
+        let began = self.in_flight.get(&doubt.write.id).map_or(0, |flight| flight.known_since);
+        let mut merged = Vec::new();
+        for (known_since, other) in &row {
+            // Only attempts that began before this one are merged, so a repeat that knew of this one knew of them all.
+            if *known_since < began && other.series.is_some_and(|series| series.journal == journal) {
+                series.attempts = series.attempts.saturating_add(other.attempts());
+                series.got_2xx |= other.got_2xx();
+                merged.push(other.write.id);
+            }
+        }
+        doubt.series = Some(series);
+        merged
+    }
+
+    fn has_too_many_credentials(&self, write: &Write) -> bool {
+        let request = |write: &Write| write.fingerprint.map(|fingerprint| (fingerprint.endpoint, fingerprint.tenant));
+        // The search is short, because a faulty caller may have given one key to every doubt.
+        let others = write.keys.iter().take(1).flat_map(|&key| self.doubts.with_key(key)).take(128);
+        let alike = others.filter(|(_, Doubt { write: other, .. })| {
+            (request(other), &other.route, &other.reference) == (request(write), &write.route, &write.reference)
+        });
+        self.doubts.ids_in_row(write).next().is_none() && alike.count() >= MOST_CREDENTIALS
+    }
+}
+
+fn age(time: u64, now: u64) -> Duration {
+    Duration::from_millis(now.saturating_sub(time))
+}

@@ -1,0 +1,246 @@
+//! The handle through which the rest of the journal queues operations for Valkey, and waits for their results.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::{Notify, oneshot, watch};
+
+use super::outbox::{Operation, Outbox};
+use crate::clock;
+use crate::config::FleetConfig;
+use crate::journal::record::{Doubt, Event, Outcome, Override};
+use crate::journal::state::{Limits, Lookup, OriginalRequest};
+use crate::journal::store::Store;
+use crate::journal::write::Write;
+use crate::key::{Id, KeyHash};
+use crate::policy::Moment;
+use crate::policy::breaker::State;
+
+/// An operator would rather wait this long than be told that the fleet is away.
+const OPERATOR_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub struct Fleet {
+    pub config: FleetConfig,
+    pub replica: Arc<str>,
+    pub health: watch::Sender<Health>,
+    pub store: Arc<Store>,
+    /// Whoever needs both this lock and the store's takes this one first.
+    pub outbox: Mutex<Outbox>,
+    pub(super) overrides: Mutex<FleetOverrides>,
+    pub(super) has_work: Notify,
+    /// Calls wait for Valkey only while this is true.
+    pub(super) is_usable: AtomicBool,
+    pub(super) stop: Notify,
+}
+
+#[derive(Default)]
+pub(super) struct FleetOverrides {
+    pub all: Vec<Override>,
+    /// Only the overrides of these routes act here. Each route's name comes with the hash of its upstream's URL.
+    routes: HashMap<Arc<str>, KeyHash>,
+}
+
+/// The state of this replica's connection to its fleet.
+#[derive(Clone, Default)]
+pub struct Health {
+    pub fleet_name: String,
+    pub is_connected: bool,
+    /// Valkey has every key that any replica has sent, so a key that it lacks is new.
+    pub has_every_key: bool,
+    pub error: Option<String>,
+}
+
+/// A replica, as `/internal/fleet` lists it.
+#[derive(Serialize, Deserialize)]
+pub struct Replica {
+    pub name: String,
+    pub in_touch: bool,
+    /// The fleet has a gap until this replica restores the keys that Valkey may have lost.
+    pub awaited: bool,
+    pub last_heard_ms: u64,
+    #[serde(flatten)]
+    pub status: Status,
+}
+
+/// What a replica tells the fleet about itself.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub version: String,
+    pub routes: BTreeMap<Arc<str>, RouteStatus>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct RouteStatus {
+    pub state: State,
+    pub forced: bool,
+}
+
+/// The result that Valkey has yet to give for an operation. Dropping it doesn't cancel the operation.
+pub struct Confirmation {
+    fleet: Arc<Fleet>,
+    reply: Option<oneshot::Receiver<String>>,
+    due: Moment,
+}
+
+impl Confirmation {
+    /// Returns the script's result, or `None` if Valkey is away. After one timeout, no call waits until Valkey is back.
+    pub(super) async fn result(self) -> Option<String> {
+        let result = clock::before(self.due, self.reply?).await;
+        if result.is_none() {
+            self.fleet.is_usable.store(false, Relaxed);
+        }
+        result?.ok()
+    }
+
+    /// Returns whether Valkey has applied the operation.
+    pub async fn wait(self) -> bool {
+        self.result().await.is_some()
+    }
+
+    /// Returns what Valkey knows of a write's keys, with the other writes in flight that have one of them.
+    pub async fn lookup(self) -> (Lookup, Vec<Arc<Write>>) {
+        let result = self.result().await.unwrap_or_default();
+        let mut lines = result.lines();
+        let lookup = match lines.next().unwrap_or_default() {
+            "new" => Lookup::New,
+            "sent_before" => Lookup::SentBefore,
+            other => claim_holder(other).map_or(Lookup::Unchecked, Lookup::Duplicate),
+        };
+        (lookup, lines.filter_map(|line| serde_json::from_str(line).ok()).collect())
+    }
+}
+
+/// Parses the value of a claim in Valkey, which is an id, a state and a status.
+fn claim_holder(value: &str) -> Option<OriginalRequest> {
+    let mut words = value.split(' ');
+    let time = words.next()?.parse::<Id>().ok()?.millis();
+    let state = serde_json::from_value(words.next()?.into()).ok()?;
+    Some(OriginalRequest { time, state, status: words.next()?.parse().ok().filter(|&status| status > 0) })
+}
+
+impl Fleet {
+    pub fn new(config: FleetConfig, replica: Arc<str>, store: Arc<Store>) -> Arc<Self> {
+        let health = watch::Sender::new(Health { fleet_name: config.name.clone(), ..Health::default() });
+        let outbox = Mutex::new(Outbox::default());
+        outbox.lock().most_bytes = store.lock().limits.outbox;
+        let (overrides, has_work, is_usable, stop) = Default::default();
+        Arc::new(Self { config, replica, health, store, outbox, overrides, has_work, is_usable, stop })
+    }
+
+    pub fn configure(&self, limits: Limits, routes: HashMap<Arc<str>, KeyHash>) {
+        self.outbox.lock().most_bytes = limits.outbox;
+        self.overrides.lock().routes = routes;
+        self.adopt_overrides();
+    }
+
+    /// Records the fleet's overrides that are for this replica's routes and are later than its own.
+    pub(super) fn adopt_overrides(&self) {
+        let (overrides, mut store) = (self.overrides.lock(), self.store.lock());
+        for given in overrides.all.iter().filter(|given| overrides.routes.get(&given.route) == Some(&given.upstream)) {
+            if store.overrides.get(&given.route).is_none_or(|known| known.id < given.id) {
+                store.record(Event::Overridden(given.clone()));
+            }
+        }
+    }
+
+    /// Tells the other replicas that Valkey has all that this one ever sent, and disconnects.
+    pub async fn leave(self: &Arc<Self>) {
+        self.send_for_operator(Operation::new("clean_exit", &clock::unix_millis())).wait().await;
+        self.stop.notify_one();
+    }
+
+    /// Sends what is queued if Valkey is there, and disconnects. This replica stays a member.
+    pub async fn disconnect(self: &Arc<Self>) {
+        self.refresh().await;
+        self.stop.notify_one();
+    }
+
+    pub fn begin(self: &Arc<Self>, write: &Write) -> Confirmation {
+        let claimant = write.claim.map(|_| write.id);
+        self.send(Operation { claimant, needs_proof: claimant.is_some(), ..Operation::new("begin", write) })
+    }
+
+    pub fn end_not_sent(self: &Arc<Self>, write: &Write) -> Confirmation {
+        self.send(Operation::new("not_sent", write))
+    }
+
+    pub fn end_answered(self: &Arc<Self>, write: &Write, status: Option<u16>, frees_key: bool) -> Confirmation {
+        self.send(Operation::new("answered", &(write, status, frees_key)))
+    }
+
+    /// Adds a doubt, and in the same step closes the doubts that were merged into it.
+    pub fn end_in_doubt(self: &Arc<Self>, doubt: &Doubt, merged: &[Id]) -> Confirmation {
+        self.send(Operation::new("doubt", &(serde_json::to_string(doubt).ok(), merged)))
+    }
+
+    /// Closes a doubt. If `doubt` is `None`, the write is in flight on another replica, and is kept from becoming one.
+    pub fn resolve_by_repeat(self: &Arc<Self>, id: Id, outcome: Outcome, doubt: Option<&Doubt>) {
+        self.send(Operation::resolving("resolve_by_repeat", id, outcome, doubt));
+    }
+
+    /// Closes a doubt that an operator has resolved.
+    pub fn resolve(self: &Arc<Self>, doubt: &Doubt) -> Confirmation {
+        let outcome = doubt.resolutions.last().map_or(Outcome::Other, |resolution| resolution.outcome);
+        self.send_for_operator(Operation::resolving("resolve", doubt.write.id, outcome, Some(doubt)))
+    }
+
+    pub async fn look_up(self: &Arc<Self>, write: &Write) -> Lookup {
+        if !self.is_usable() {
+            return Lookup::Unchecked;
+        }
+        self.send(Operation { needs_proof: true, ..Operation::new("look_up", write) }).lookup().await.0
+    }
+
+    /// Takes in what has changed in the fleet, and returns whether Valkey could be asked.
+    pub async fn refresh(self: &Arc<Self>) -> bool {
+        self.is_usable() && self.send(Operation::heartbeat()).wait().await
+    }
+
+    pub fn add_override(self: &Arc<Self>, given: &Override) -> Confirmation {
+        self.send_for_operator(Operation::new("override", given))
+    }
+
+    pub async fn accept_gap(self: &Arc<Self>) -> bool {
+        self.is_usable() && self.send_for_operator(Operation::new("accept_gap", &())).wait().await
+    }
+
+    pub async fn replicas(self: &Arc<Self>) -> Option<Vec<Replica>> {
+        let confirmation = self.is_usable().then(|| self.send_for_operator(Operation::new("replicas", &())))?;
+        serde_json::from_str(&confirmation.result().await?).ok()
+    }
+
+    pub fn publish(&self, status: &Status) {
+        self.outbox.lock().replace_status(json!(status).to_string());
+        self.has_work.notify_one();
+    }
+
+    pub fn is_usable(&self) -> bool {
+        self.is_usable.load(Relaxed)
+    }
+
+    /// Queues an operation. Its result can be awaited only while Valkey is usable.
+    pub(super) fn send(self: &Arc<Self>, operation: Operation) -> Confirmation {
+        self.queue(operation, self.is_usable().then_some(self.config.timeout))
+    }
+
+    fn send_for_operator(self: &Arc<Self>, operation: Operation) -> Confirmation {
+        self.queue(operation, Some(OPERATOR_TIMEOUT.max(self.config.timeout)))
+    }
+
+    fn queue(self: &Arc<Self>, mut operation: Operation, timeout: Option<Duration>) -> Confirmation {
+        let reply;
+        (operation.reply, reply) = timeout.map(|_| oneshot::channel()).unzip();
+        self.outbox.lock().push(operation);
+        // While Valkey is away, the fleet's thread keeps trying without being woken.
+        if timeout.is_some() {
+            self.has_work.notify_one();
+        }
+        Confirmation { fleet: self.clone(), reply, due: clock::now() + timeout.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,162 @@
+//! What the journal keeps of a request: names and hashes, but never a body, a path, a key or a credential.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use hyper::header::{AUTHORIZATION, HeaderName};
+use hyper::{HeaderMap, Method};
+use percent_encoding::percent_decode_str;
+use serde::{Deserialize, Serialize};
+
+use crate::key::{Claim, Id, KeyHash, TraceId};
+use crate::policy::repeat::WriteIdentity;
+
+static CREDENTIALS: [HeaderName; 2] = [AUTHORIZATION, HeaderName::from_static("x-api-key")];
+
+/// What a call tells the journal about its request.
+pub struct RequestFacts<'a> {
+    /// The route's name is empty if no route matched.
+    pub route: &'a Arc<str>,
+    pub upstream: KeyHash,
+    pub replica: &'a Arc<str>,
+    pub method: &'a Method,
+    pub method_name: &'static str,
+    /// This is the path as the caller sent it.
+    pub path: &'a str,
+    /// The journal reads only `Authorization` and `X-API-Key`.
+    pub headers: &'a HeaderMap,
+    /// The first key stands for the payment.
+    pub keys: Vec<KeyHash>,
+    /// This is the first key in clear. Only a write under `repeats = "refuse"` has it.
+    pub claimed_key: Option<&'a [u8]>,
+    pub reference: Option<Arc<str>>,
+    /// This is the tenant as the list shows it, so it may be dropped or shortened.
+    pub tenant: Option<Arc<str>>,
+    /// This is the tenant as the caller sent it. It is hashed, and never stored.
+    pub whole_tenant: Option<&'a str>,
+    pub trace_id: Option<TraceId>,
+}
+
+/// A write, as it is recorded before its first byte is sent. The fields' names and their order are stored formats.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Write {
+    pub id: Id,
+    pub route: Arc<str>,
+    /// This is the hash of the upstream's URL.
+    pub upstream: KeyHash,
+    pub replica: Arc<str>,
+    pub method: Cow<'static, str>,
+    /// The first key stands for the payment.
+    pub keys: Vec<KeyHash>,
+    pub claim: Option<Claim>,
+    pub reference: Option<Arc<str>>,
+    pub tenant: Option<Arc<str>>,
+    pub trace_id: Option<TraceId>,
+    /// A write has none if it has no key, or if the first release stored it.
+    pub fingerprint: Option<Fingerprint>,
+}
+
+/// Hashes that tell apart the requests that share a key, such as a capture and its void.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Fingerprint {
+    /// This is a SHA-256 of the method, the path, the whole tenant, the credentials and the key's hash.
+    pub operation: KeyHash,
+    /// This is a CRC-32 of the method and the path. It is cheap, and a collision could only refuse a write.
+    pub endpoint: u32,
+    /// This is a CRC-32 of the whole tenant.
+    pub tenant: Option<u32>,
+}
+
+impl Write {
+    pub(super) fn new(id: Id, facts: RequestFacts<'_>) -> Self {
+        Self {
+            id,
+            claim: facts.claimed_key.map(|key| facts.claim(key)),
+            fingerprint: facts.keys.first().map(|&key| facts.fingerprint(key)),
+            route: facts.route.clone(),
+            upstream: facts.upstream,
+            replica: facts.replica.clone(),
+            method: facts.method_name.into(),
+            keys: facts.keys,
+            reference: facts.reference,
+            tenant: facts.tenant,
+            trace_id: facts.trace_id,
+        }
+    }
+
+    pub(super) fn identity(&self) -> WriteIdentity<'_> {
+        WriteIdentity {
+            key: self.keys.first().map(|key| key.0),
+            route: &self.route,
+            upstream: self.upstream.0,
+            operation: self.fingerprint.map(|fingerprint| fingerprint.operation.0),
+            method: &self.method,
+            shown_tenant: self.tenant.as_deref(),
+            is_claimed: self.claim.is_some(),
+        }
+    }
+
+    /// Returns whether sending this write could make the payment of `earlier` a second time.
+    ///
+    /// A wrong "no" charges twice, so this overlooks all that can change between two attempts at one payment: the
+    /// credentials, the upstream's URL, and whether the route names a tenant.
+    pub(super) fn may_duplicate(&self, earlier: &Self) -> bool {
+        let claims = self.claim.zip(earlier.claim);
+        let has_key_of = |one: &Self, other: &Self| other.keys.first().is_some_and(|key| one.keys.contains(key));
+        let is_same_request = match self.fingerprint.zip(earlier.fingerprint) {
+            Some((own, other)) => own.endpoint == other.endpoint && agree(own.tenant, other.tenant),
+            // The first release stored no path. If all else in two claims is the same, their paths must differ.
+            None if claims.is_some() && (self.upstream, &self.tenant) == (earlier.upstream, &earlier.tenant) => false,
+            None => agree(self.tenant.as_ref(), earlier.tenant.as_ref()),
+        };
+        claims.is_some_and(|(own, other)| own == other)
+            || is_same_request
+                && self.route == earlier.route
+                && (has_key_of(self, earlier) || has_key_of(earlier, self))
+    }
+}
+
+/// Returns whether two tenants are the same, or one of them is not known.
+fn agree<T: PartialEq>(one: Option<T>, other: Option<T>) -> bool {
+    one.zip(other).is_none_or(|(one, other)| one == other)
+}
+
+impl RequestFacts<'_> {
+    /// Returns the path's decoded segments, so that two spellings of one path are hashed alike.
+    fn segments(&self) -> impl Iterator<Item = Cow<'_, [u8]>> {
+        self.path.split('/').filter(|segment| !segment.is_empty()).map(|segment| percent_decode_str(segment).into())
+    }
+
+    fn claim(&self, key: &[u8]) -> Claim {
+        let upstream = self.upstream.0.to_be_bytes();
+        let parts = [&upstream, key, self.whole_tenant.unwrap_or_default().as_bytes(), self.method.as_str().as_bytes()];
+        Claim::of(parts.into_iter().map(Cow::from).chain(self.segments()))
+    }
+
+    fn fingerprint(&self, key: KeyHash) -> Fingerprint {
+        let mut text = Vec::with_capacity(256);
+        add_part(&mut text, b'M', self.method.as_str().as_bytes());
+        for segment in self.segments() {
+            add_part(&mut text, b'P', &segment);
+        }
+        let endpoint = crc32fast::hash(&text);
+        let tenant = self.whole_tenant.unwrap_or_default().as_bytes();
+        add_part(&mut text, b'T', tenant);
+        for (name, label) in CREDENTIALS.iter().zip(*b"AK") {
+            for value in self.headers.get_all(name) {
+                add_part(&mut text, label, value.as_bytes());
+            }
+        }
+        // The key is a salt, so that the hashes don't show which writes have the same credentials.
+        text.extend_from_slice(&key.0.to_be_bytes());
+        let tenant = (!tenant.is_empty()).then(|| crc32fast::hash(tenant));
+        Fingerprint { operation: KeyHash::of(&text), endpoint, tenant }
+    }
+}
+
+/// Adds a part after its label and its length, so that no two lists of parts make the same text.
+fn add_part(text: &mut Vec<u8>, label: u8, part: &[u8]) {
+    text.push(label);
+    text.extend_from_slice(&(part.len() as u32).to_be_bytes());
+    text.extend_from_slice(part);
+}
