@@ -12,7 +12,8 @@ use super::values::normalized_name;
 use super::variables::{self, Variables};
 use super::{limits, schema};
 
-/// This is called with a setting's key and each of its strings that has a variable. It may return a string to read instead.
+/// A callback that gets a setting's key and each of its strings that has a variable. It may return another string to
+/// read instead.
 type Substitute<'a> = &'a mut dyn FnMut(&[&str], &str) -> Option<&'static str>;
 
 /// The text of a configuration file, with what is needed to report a mistake in it.
@@ -48,7 +49,7 @@ impl<'a> Document<'a> {
             };
             let mut key: Vec<_> = error.path().iter().map(part).collect();
             // An item that is not a table is reported at its list.
-            key.pop_if(|_| matches!(error.path().iter().last(), Some(Segment::Seq { .. })));
+            key.pop_if(|_| matches!(error.path().iter().next_back(), Some(Segment::Seq { .. })));
             let message = schema::explain(&key).unwrap_or_else(|| error.inner().message().trim().to_owned());
             self.error(error.inner().span().map(|span| span.start), &key, message)
         })

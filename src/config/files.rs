@@ -40,7 +40,7 @@ impl Files {
         Ok(text.into_owned())
     }
 
-    /// Reads a file as text. Bytes that aren't UTF-8 become U+FFFD, so the caller can say what kind of file it expected.
+    /// Reads a file as text. Bytes that aren't UTF-8 become U+FFFD, so the caller can explain what it expected.
     pub(super) fn read_lossy(&mut self, path: &Path) -> io::Result<String> {
         Ok(encoding_rs::UTF_8.decode(&self.read(path)?).0.into_owned())
     }

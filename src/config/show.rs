@@ -1,6 +1,6 @@
 //! Prints the settings in effect as TOML that can be loaded again.
 //!
-//! The values come from the resolved file's `Serialize`, which hides secrets. This file adds the layout and the comments.
+//! The values come from the resolved file's `Serialize`, which hides secrets. This adds the layout and the comments.
 
 use std::fmt;
 use std::sync::LazyLock;

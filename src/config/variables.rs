@@ -7,8 +7,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::limits::VALUE_BYTES;
 
-/// These characters are escaped in a URL's credentials (RFC 3986, 3.2.1). A colon is not,
-/// so that one variable can hold `user:password`.
+/// These characters are escaped in a URL's credentials (RFC 3986, 3.2.1). A colon is not, so that
+/// one variable can hold `user:password`.
 const CREDENTIALS: &AsciiSet = &NON_ALPHANUMERIC.remove(b':').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// A string with its variables replaced.

@@ -45,7 +45,8 @@ fn refused(config: impl AsRef<[u8]>) -> String {
     check.stderr
 }
 
-/// Each is what follows the upstream's two lines, then the line, the key and the fix that the message must have.
+/// Asserts that each file is refused. A case has the text that follows the upstream's two lines, and then the line, the
+/// key and the fix that the message must give.
 #[track_caller]
 fn assert_explained(mistakes: &[(&str, usize, &str, &str)]) {
     for &(rest, line, key, fix) in mistakes {

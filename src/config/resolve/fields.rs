@@ -15,7 +15,8 @@ type Fields = Setting<OrOff<FieldNames>>;
 
 /// Resolves the setting `key` for a route with this `path`. An implied route has no path.
 ///
-/// A route skips the placeholders in `default` that its path lacks. Unless the route is implied, some field must remain.
+/// A route skips the placeholders in `default` that its path lacks. Some field must remain, unless the route is
+/// implied.
 pub fn fields(key: &str, own: &mut Fields, default: &Fields, path: Option<&Pattern>) -> Result<Vec<Field>, Problem> {
     const NO_SUCH: &str = "the route's path has no such placeholder";
     const ADD_IT: &str = "put it in path once, in braces";

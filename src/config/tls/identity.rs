@@ -37,7 +37,7 @@ impl Identity {
             let Some(issuer) = take_best(&mut certificates, is_issuer) else { break };
             issuers.push(issuer);
         }
-        // The other certificates go last: the gateway may need one, such as a cross-signed issuer, for a path of its own.
+        // The other certificates go last. The gateway may need one, such as a cross-signed issuer, to build a path.
         let sent = [&leaf].into_iter().chain(&issuers).chain(&certificates).map(|each| each.der.clone()).collect();
         Ok(Self { certified_key: Arc::new(CertifiedKey::new(sent, signer)), leaf, issuers })
     }

@@ -79,7 +79,7 @@ impl Kind for grpc::Statuses {
     }
 
     fn show(set: &Self) -> Value {
-        set.to_string().parse().unwrap_or(Value::Array(Vec::new()))
+        grpc::Status::all().filter(|&status| set.contains(status)).map(grpc::Status::code).collect::<Vec<_>>().into()
     }
 
     fn schema() -> Json {

@@ -1,4 +1,6 @@
-//! The URLs of an upstream and of an egress proxy. No message here repeats what was typed, since it may hold credentials.
+//! The URLs of an upstream and of an egress proxy.
+//!
+//! No message here repeats what was typed, since it may hold credentials.
 
 use std::fmt;
 use std::str::FromStr;

@@ -11,7 +11,8 @@ fn repeat(count: usize, item: fn(usize) -> String) -> String {
     (0..count).map(item).collect()
 }
 
-/// Its time is bounded in CPU seconds, which a busy machine doesn't stretch.
+/// Runs `check` under the given `ulimit` command. Its time is limited in CPU seconds, which a busy machine
+/// doesn't stretch.
 fn check(config: &str, limits: &str) -> Finished {
     let (folder, limits) = (Folder::with_config(config), format!("ulimit -t 20 && {limits}"));
     Finished::of(folder.command_after(&limits, &["check"]).env("XDG_STATE_HOME", "/state"))

@@ -126,7 +126,7 @@ fn a_variable_in_one_route_or_hold_excuses_no_mistake_elsewhere() {
     }
 }
 
-/// As the full check prints it.
+/// Returns the line about the stop grace that the full check prints.
 fn grace_line(config: &str) -> String {
     let printed = run(config, &["check"], &[]).stdout;
     printed.lines().find(|line| line.starts_with("# Stop grace")).unwrap()[2..].to_owned()

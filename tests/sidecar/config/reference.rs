@@ -1,4 +1,4 @@
-//! Holds docs/configuration.md to the settings and defaults that the binary has.
+//! Checks that docs/configuration.md lists the settings and defaults that the binary has.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ const TABLES: [(&str, &str); 9] = [
     ("routes.NAME.retry", "/definitions/Retry"),
 ];
 
-/// Each setting's default, by table and key.
+/// A map of each setting's default, by table and key.
 type Settings = BTreeMap<(&'static str, String), Option<Value>>;
 
 pub fn settings() -> Settings {

@@ -64,7 +64,7 @@ fn a_mistake_is_refused_with_its_line_and_cause() {
     }
 }
 
-/// Takes the keys from the schema, so that a new one is covered too.
+/// This test takes the keys from the schema, so that a new setting is covered too.
 #[test]
 fn no_setting_prints_what_a_variable_gave_whether_it_is_right_or_wrong() {
     let values = [
@@ -117,7 +117,7 @@ fn no_setting_prints_what_a_variable_gave_whether_it_is_right_or_wrong() {
             let config = if needs_tls { config } else { config.replace("https://localhost", URL) };
             let folder = Folder::with_config(&config);
             let check = |value| Finished::of(folder.command(&["check"]).env("T_SECRET", value));
-            // Side by side, since on a busy machine each of a thousand runs would wait for its turn.
+            // The checks run side by side, since on a busy machine each of a thousand would wait for its turn.
             let checks =
                 std::thread::scope(|scope| values.map(|value| scope.spawn(move || check(value))).map(|run| run.join()));
             for check in checks.map(Result::unwrap) {
@@ -184,7 +184,7 @@ fn other_commands_need_only_the_variables_that_they_use() {
     assert_mentions(&run(&config, &["tune", "-"], &[("T_COUNT", "3")]).stderr, &["standard input", "empty"]);
 }
 
-/// They exist only to be shown to an operator, so neither can be a secret.
+/// A hold's reason and the fleet's name exist only to be shown to an operator, so neither can be a secret.
 #[test]
 fn the_admin_port_shows_a_holds_reason_and_the_fleets_name_but_not_its_password() {
     let closed = Port::reserve();
