@@ -3,7 +3,7 @@
 use super::{URL, accepted, assert_explained, refused};
 use crate::support::*;
 
-/// Four lines, and then those of `rest`.
+/// Returns a hold that takes four lines, followed by the lines of `rest`.
 fn hold(target: &str, from: u32, until: u32, rest: &str) -> String {
     format!("[[holds]]\n{target}\nfrom = {from}-03-07T02:00:00-03:00\nuntil = '{until}-03-07 05:00Z'\n{rest}")
 }
