@@ -78,12 +78,14 @@ impl Keys {
 
 #[cfg(test)]
 mod tests {
-    use super::super::ledger::{self, Ledger};
+    use super::super::ledger::Ledger;
+    use super::super::operation::Payment;
     use super::*;
 
     #[test]
     fn the_oldest_finished_key_is_forgotten_and_a_running_one_never() {
-        let entry = ledger::tests::charge(&mut Ledger::default());
+        let payment = Payment { amount: 5, currency: "usd".into(), declined: false, description: None, order_id: None };
+        let entry = Ledger::default().charge(payment, None);
         let key = |name: &str| Key::new(name, ());
         let mut keys = Keys::default();
         keys.claim(&key("running")).unwrap();

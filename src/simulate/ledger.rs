@@ -188,10 +188,10 @@ impl Entry {
 }
 
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use super::*;
 
-    pub fn charge(ledger: &mut Ledger) -> Arc<Entry> {
+    fn charge(ledger: &mut Ledger) -> Arc<Entry> {
         let payment = Payment { amount: 5, currency: "usd".into(), declined: false, description: None, order_id: None };
         ledger.charge(payment, None)
     }

@@ -24,13 +24,6 @@ fn assert_routes(name: &str, body: &str, calls: &[(&str, &str, Kind, Option<&str
         assert!(calls.iter().any(|call| call.1 == route), "{route} is not tested");
     }
     for &(start, route, kind, reference) in calls {
-        for header in KEY_HEADERS {
-            let (before, key) = (gateway.requests().len(), format!("{header}: {start} {header}"));
-            gateway.once(Reply::default().reset());
-            sidecar.call(request(start, &[&key], body));
-            let attempts = if kind == Read || kind == Resent(header) { 2 } else { 1 };
-            assert_eq!(gateway.requests().len() - before, attempts, "{start} with {header}");
-        }
         gateway.once(Reply::new(500, &[&format!("Request-Id: {}", gateway.requests().len())], ""));
         let id = gateway.requests().len().to_string();
         assert_eq!(sidecar.call(request(start, &[], body)).status(), 500);
@@ -41,6 +34,14 @@ fn assert_routes(name: &str, body: &str, calls: &[(&str, &str, Kind, Option<&str
         } else {
             wait_until(start, || sidecar.counts(route)[1] == 1);
             assert!(doubts(&sidecar).iter().all(|doubt| doubt["route"] != route), "{start}");
+        }
+        // These come last, because repeats of a write whose key is in its path would share one doubt with it.
+        for header in KEY_HEADERS {
+            let (before, key) = (gateway.requests().len(), format!("{header}: {start} {header}"));
+            gateway.once(Reply::default().reset());
+            sidecar.call(request(start, &[&key], body));
+            let attempts = if kind == Read || kind == Resent(header) { 2 } else { 1 };
+            assert_eq!(gateway.requests().len() - before, attempts, "{start} with {header}");
         }
     }
 }
