@@ -13,7 +13,7 @@ use futures_util::stream::{self, StreamExt};
 
 use super::{Admin, refusal};
 use crate::clock;
-use crate::telemetry::events::Event;
+use crate::telemetry::events::CircuitEvent;
 
 /// Keeps proxies from closing a quiet stream, and finds a listener that has gone.
 const HEARTBEAT: Duration = Duration::from_secs(15);
@@ -40,7 +40,7 @@ pub async fn stream(State(admin): State<Arc<Admin>>, headers: HeaderMap) -> Resp
     ([(CONTENT_TYPE, "text/event-stream"), (CACHE_CONTROL, "no-store")], Body::from_stream(body)).into_response()
 }
 
-fn encode(Event { id, time, route, from, to, reason }: &Event) -> String {
+fn encode(CircuitEvent { id, time, route, from, to, reason }: &CircuitEvent) -> String {
     let (time, reason) = (clock::rfc3339(*time), reason.to_string());
     let json = serde_json::json!({ "time": time, "route": route, "from": from, "to": to, "reason": reason });
     format!("id: {}{id}\ndata: {json}\n\n", *THIS_RUN)

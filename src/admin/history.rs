@@ -16,7 +16,7 @@ use super::{Admin, refusal};
 use crate::config::normalized_name;
 use crate::policy::breaker::Mode;
 use crate::route::Route;
-use crate::telemetry::history::{Bucket, Cost, Counter, HOUR, Outage, SAMPLE_EVERY};
+use crate::telemetry::history::{Bucket, Counter, HOUR, OutageCost, OutageRecord, SAMPLE_EVERY};
 use crate::{clock, units};
 
 /// What has been shown should outlast a kill, but a slow disk mustn't hold up the answer.
@@ -43,12 +43,12 @@ pub struct ListedOutage {
     pub end_reason: Option<Box<str>>,
     pub mode: Mode,
     #[serde(flatten)]
-    pub cost: Cost,
+    pub cost: OutageCost,
 }
 
-impl From<&Outage> for ListedOutage {
-    fn from(outage: &Outage) -> Self {
-        let Outage { route, began, ended, reason, end_reason, mode, cost } = outage.clone();
+impl From<&OutageRecord> for ListedOutage {
+    fn from(outage: &OutageRecord) -> Self {
+        let OutageRecord { route, began, ended, reason, end_reason, mode, cost } = outage.clone();
         Self { route, began: time(began), ended: ended.map(time), reason, end_reason, mode, cost }
     }
 }
@@ -84,7 +84,7 @@ pub async fn outages(
     }
     let (routing, history) = (admin.proxy.routing.load_full(), &admin.proxy.common.history);
     routing.routes.iter().for_each(|route| route.live.update_outage());
-    let is_chosen = |outage: &&Outage| route.as_ref().is_none_or(|name| *name == outage.route);
+    let is_chosen = |outage: &&OutageRecord| route.as_ref().is_none_or(|name| *name == outage.route);
     let list = newest(history.outages.lock().iter().filter(is_chosen).collect(), limit);
     // A misspelt name must not pass for a route with no outages.
     if let Some(name) = route.filter(|name| list.total == 0 && routing.named(name).is_none()) {
@@ -94,7 +94,7 @@ pub async fn outages(
     Ok(Json(list))
 }
 
-fn newest(mut outages: Vec<&Outage>, limit: usize) -> OutageList {
+fn newest(mut outages: Vec<&OutageRecord>, limit: usize) -> OutageList {
     outages.sort_by_key(|outage| Reverse(outage.began));
     OutageList { total: outages.len(), outages: outages.into_iter().take(limit).map(ListedOutage::from).collect() }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::clock;
 use crate::policy::breaker::State;
 use crate::route::{Route, View};
-use crate::telemetry::history::{Counter, Counts, History, SAMPLE_EVERY};
+use crate::telemetry::history::{CallCounts, Counter, History, SAMPLE_EVERY};
 use crate::units::{self, count};
 
 const MINUTE: u64 = 60;
@@ -23,7 +23,7 @@ const LONG_WAIT: Duration = Duration::from_secs(10);
 /// A kind of trouble: `counter` has reached `fewest`, and `percent` of `among`.
 struct Trouble {
     counter: Counter,
-    among: fn(&Counts) -> u64,
+    among: fn(&CallCounts) -> u64,
     noun: &'static str,
     fewest: u64,
     percent: u64,
@@ -35,7 +35,7 @@ const FAILING: Trouble =
 const REFUSALS: [Trouble; 4] = [
     Trouble {
         counter: Counter::Overloaded,
-        among: Counts::calls,
+        among: CallCounts::calls,
         noun: "call",
         fewest: 1,
         percent: 0,
@@ -43,7 +43,7 @@ const REFUSALS: [Trouble; 4] = [
     },
     Trouble {
         counter: Counter::RateLimited,
-        among: Counts::calls,
+        among: CallCounts::calls,
         noun: "call",
         fewest: 1,
         percent: 5,
@@ -89,7 +89,7 @@ pub fn assess(route: &Route, view: &View, history: &History) -> (Present, Vec<St
     };
     // A bucket that memory has made wider than the minute would bring in older calls.
     let buckets = route.live.buckets(MINUTE).into_iter().filter(|bucket| bucket.end() - bucket.start() <= MINUTE);
-    let minute = buckets.fold(Counts::default(), |sum, bucket| sum + bucket.counts);
+    let minute = buckets.fold(CallCounts::default(), |sum, bucket| sum + bucket.counts);
     let minute = if minute.calls() < now.calls() { now } else { minute };
 
     let failures = match view.state {
@@ -113,8 +113,8 @@ fn follows_outage(route: &Route, history: &History) -> bool {
 }
 
 impl Trouble {
-    fn warning(&self, minute: &Counts, now: &Counts) -> Option<String> {
-        let over = |counts: &Counts, span| self.tell(counts[self.counter].into(), (self.among)(counts), span);
+    fn warning(&self, minute: &CallCounts, now: &CallCounts) -> Option<String> {
+        let over = |counts: &CallCounts, span| self.tell(counts[self.counter].into(), (self.among)(counts), span);
         match u64::from(now[self.counter]) {
             0 if (self.among)(now) >= ALL_CLEAR => None,
             ..FEWEST_IN_PRESENT => over(minute, "minute"),
@@ -128,11 +128,11 @@ impl Trouble {
     }
 }
 
-fn judged(counts: &Counts) -> u64 {
+fn judged(counts: &CallCounts) -> u64 {
     u64::from(counts[Counter::Success]) + u64::from(counts[Counter::Failure])
 }
 
-fn answers(counts: &Counts) -> u64 {
+fn answers(counts: &CallCounts) -> u64 {
     counts[Counter::Answers].into()
 }
 
@@ -143,7 +143,7 @@ mod tests {
     use crate::telemetry::Counters;
     use crate::telemetry::history::Samples;
 
-    fn calls(failures: u64, successes: u64) -> Counts {
+    fn calls(failures: u64, successes: u64) -> CallCounts {
         let counters = Counters::default();
         counters.calls[CallOutcome::Failure as usize].add(failures);
         counters.calls[CallOutcome::Success as usize].add(successes);

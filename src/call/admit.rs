@@ -44,7 +44,7 @@ pub async fn admit(
     let permit = route.admit(identity, call.caller.signals.clone(), now);
     let permit = permit.inspect_err(|_| rate_limit::give_back(&route.rate_limits, now))?;
     request.now = now;
-    if call.permit.insert(permit).circuit_permit.must_wait() {
+    if call.permit.insert(permit).circuit.must_wait() {
         call.trace.wait(Wait::Silence);
         request.waited_until(Box::pin(wait_on_silence(call, route, latest)).await?);
     }

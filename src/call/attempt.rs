@@ -21,7 +21,7 @@ use crate::policy::delivery::Relay;
 use crate::policy::health::CallOutcome;
 use crate::policy::retry::Conditions;
 use crate::route::Route;
-use crate::telemetry::trace::{End, Wait};
+use crate::telemetry::trace::{SpanEnd, Wait};
 use crate::upstream::{ConnectFailure, Lease};
 
 /// This many refused HTTP/2 streams don't count as attempts. A gateway that restarts refuses every stream that is on
@@ -229,13 +229,13 @@ async fn wait_to_retry(call: &mut Call, route: &Route, request: &OutgoingRequest
 fn trace_result(call: &mut Call, result: &Result<HeldResponse, Error>) {
     let streams = result.as_ref().is_ok_and(|response| response.rest.is_some());
     call.trace.end_attempt(streams, || match result {
-        Ok(HeldResponse { head, summary, .. }) => End {
+        Ok(HeldResponse { head, summary, .. }) => SpanEnd {
             status: Some(head.status.as_u16()),
             grpc_status: summary.grpc_status,
             error: None,
             outcome: summary.call_outcome(),
         },
-        Err(error) => End {
+        Err(error) => SpanEnd {
             status: None,
             grpc_status: None,
             error: (error.kind != ErrorKind::Cancelled).then(|| error.code()),

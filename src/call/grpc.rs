@@ -81,7 +81,9 @@ impl GrpcCall {
         record.outcome == CallOutcome::Failure
             && was_ended_by_server
             && self.is_near_deadline(now)
-            && (self.streams_since.is_some() || self.is_subscription(route) || route.has_waited_usually(permit, now))
+            && (self.streams_since.is_some()
+                || self.is_subscription(route)
+                || route.is_within_usual_latency(permit, now))
     }
 
     /// Returns whether earlier calls showed this method to be a subscription. Servers send nothing before the first

@@ -30,7 +30,7 @@ pub fn run(args: &Args) -> Result<(), Failure> {
         "# {subject} is valid. These settings are in effect:\n\n{settings}\n\
          {memory}\n\
          # {grace}{}",
-        crate::telemetry::trace::Settings::summary()
+        crate::telemetry::trace::TraceSettings::summary()
     ))
 }
 

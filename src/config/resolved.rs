@@ -49,7 +49,7 @@ pub struct Config {
 
 impl Config {
     /// Returns the text that a message must show in place of a top-level setting, if a variable gave its value.
-    pub fn stand_in(&self, key: &str) -> Option<String> {
+    pub fn set_by(&self, key: &str) -> Option<String> {
         self.variables.set_by(&[key])
     }
 

@@ -130,7 +130,7 @@ fn open_store(config: &Config) -> io::Result<(Arc<Store>, Option<String>)> {
     match Store::open(&path, limits) {
         Ok(store) => Ok((store, None)),
         Err(error) if is_named || matches!(error, OpenError::NewerFormat(_)) => {
-            let shown = config.stand_in("state_dir").unwrap_or_else(|| path.display().to_string());
+            let shown = config.set_by("state_dir").unwrap_or_else(|| path.display().to_string());
             Err(io::Error::other(format!("state_dir: cannot use {shown}: {error}")))
         }
         Err(error) => {

@@ -35,7 +35,7 @@ const CUT_OFF_FACTOR: u32 = 4;
 
 /// A snapshot of the permits that all routes share. There is one for each of `max_connections`.
 #[derive(Clone, Copy, Debug)]
-pub struct Shared {
+pub struct SharedPermits {
     pub free: usize,
     /// How many permits are free if the [`SPARE`] ones are included.
     pub free_or_spare: usize,
@@ -43,7 +43,7 @@ pub struct Shared {
     pub has_other_routes: bool,
 }
 
-impl Shared {
+impl SharedPermits {
     pub fn of(used: usize, limit: usize, spare: usize, has_other_routes: bool) -> Self {
         let free_or_spare = limit.saturating_add(spare).saturating_sub(used);
         Self { free: limit.saturating_sub(used), free_or_spare, has_other_routes }
@@ -132,12 +132,12 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
     }
 
     /// Returns whether [`Self::admit`] would admit a call now.
-    pub fn has_place(&self, shared: Shared, now: Moment) -> bool {
+    pub fn has_room(&self, shared: SharedPermits, now: Moment) -> bool {
         self.plan(shared, now).is_some()
     }
 
     /// Returns a permit, or `None` if the route is full. It may cut off an overdue call to make room.
-    pub fn admit(&mut self, waiter: W, shared: Shared, now: Moment) -> Option<ConcurrencyPermit> {
+    pub fn admit(&mut self, waiter: W, shared: SharedPermits, now: Moment) -> Option<ConcurrencyPermit> {
         let plan = self.plan(shared, now)?;
         if plan.is_trial {
             self.next_trial = now + TRIAL_EVERY;
@@ -162,7 +162,7 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
     }
 
     /// Restarts the timing of a call that held its permit while it waited to be sent.
-    pub fn send_late(&mut self, permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
+    pub fn restart_timing(&mut self, permit: &mut ConcurrencyPermit, waiter: W, now: Moment) {
         permit.admitted = now;
         self.start_waiting(permit, waiter, now);
     }
@@ -206,7 +206,7 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
     }
 
     /// Returns how one more call can be admitted, or `None` if it can't.
-    fn plan(&self, shared: Shared, now: Moment) -> Option<AdmitPlan> {
+    fn plan(&self, shared: SharedPermits, now: Moment) -> Option<AdmitPlan> {
         let has_share = if shared.has_other_routes {
             self.in_flight < shared.free.saturating_mul(PERMITS_PER_FREE)
         } else {
@@ -229,7 +229,7 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
         calls: usize,
         is_trial: bool,
         has_share: bool,
-        shared: Shared,
+        shared: SharedPermits,
         now: Moment,
     ) -> Option<AdmitPlan> {
         if calls == 0 || self.in_flight - calls >= self.max_in_flight {
@@ -289,7 +289,7 @@ mod tests {
                 limiter.release(permit, true, now);
             }
             let takes = Duration::from_millis(if step.is_multiple_of(2) { slow } else { 50 });
-            match limiter.admit(&Awaited, Shared::of(calls.len(), 256, SPARE, true), now) {
+            match limiter.admit(&Awaited, SharedPermits::of(calls.len(), 256, SPARE, true), now) {
                 Some(permit) => calls.push((now + takes, permit)),
                 None => refused += 1,
             }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Moment;
 use super::health::Statuses;
-use super::window::{Counts, Window};
+use super::window::{Window, WindowCounts};
 
 const BUDGET_WINDOW: Duration = Duration::from_secs(10);
 /// This many retries in each window are allowed on top of the budget, so that a quiet route can retry too.
@@ -63,15 +63,15 @@ impl Default for Budget {
 
 impl Budget {
     pub fn count_call(&mut self, now: Moment) {
-        self.0.add(Counts { calls: 1, events: 0 }, now);
+        self.0.add(WindowCounts { calls: 1, events: 0 }, now);
     }
 
     pub fn count_retry(&mut self, now: Moment) {
-        self.0.add(Counts { calls: 0, events: 1 }, now);
+        self.0.add(WindowCounts { calls: 0, events: 1 }, now);
     }
 
     pub fn has_room(&mut self, share: f64, now: Moment) -> bool {
-        let Counts { calls, events: retries } = self.0.total(now);
+        let WindowCounts { calls, events: retries } = self.0.total(now);
         (retries + 1) as f64 <= share * calls as f64 + FREE_RETRIES
     }
 }

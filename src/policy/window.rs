@@ -9,7 +9,7 @@ const BUCKETS: usize = 20;
 
 /// A number of calls and a number of events. The breaker's events are failures, and the retry budget's are retries.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
+pub struct WindowCounts {
     pub calls: u64,
     pub events: u64,
 }
@@ -17,8 +17,8 @@ pub struct Counts {
 #[derive(Debug, Default)]
 pub struct Window {
     /// A ring of buckets, each covering `width` of time. `newest` is the index of the one being filled.
-    buckets: [Counts; BUCKETS],
-    total: Counts,
+    buckets: [WindowCounts; BUCKETS],
+    total: WindowCounts,
     width: Duration,
     newest: usize,
     newest_ends: Moment,
@@ -29,7 +29,7 @@ impl Window {
         Self { width: length / BUCKETS as u32, ..Self::default() }
     }
 
-    pub fn add(&mut self, counts: Counts, now: Moment) {
+    pub fn add(&mut self, counts: WindowCounts, now: Moment) {
         self.slide(now);
         for sum in [&mut self.buckets[self.newest], &mut self.total] {
             sum.calls += counts.calls;
@@ -37,7 +37,7 @@ impl Window {
         }
     }
 
-    pub fn total(&mut self, now: Moment) -> Counts {
+    pub fn total(&mut self, now: Moment) -> WindowCounts {
         self.slide(now);
         self.total
     }
@@ -75,7 +75,7 @@ mod tests {
             for gap in gaps {
                 now += gap;
                 times.push(now);
-                window.add(Counts { calls: 1, events: 0 }, Duration::from_millis(now));
+                window.add(WindowCounts { calls: 1, events: 0 }, Duration::from_millis(now));
                 let within = |millis| times.iter().filter(|&&time| now - time < millis).count() as u64;
                 let held = window.total(Duration::from_millis(now)).calls;
                 prop_assert!((within(9_500)..=within(10_000)).contains(&held));

@@ -5,7 +5,7 @@ use crate::policy::Moment;
 use crate::policy::breaker::Reason;
 use crate::policy::health::CallOutcome;
 use crate::telemetry::Counters;
-use crate::telemetry::history::Cost;
+use crate::telemetry::history::OutageCost;
 
 #[derive(Default)]
 pub struct CostMeter {
@@ -29,7 +29,7 @@ struct LeadIn {
 struct Metered {
     began: u64,
     ended: Option<Moment>,
-    cost: Cost,
+    cost: OutageCost,
     /// The route's counters, as far as the cost has them.
     refusals: [u64; 2],
 }
@@ -47,11 +47,11 @@ impl CostMeter {
     }
 
     /// What an outage that opens for this reason has cost already.
-    pub fn take_lead_in(&mut self, reason: Reason, counters: &Counters) -> Cost {
+    pub fn take_lead_in(&mut self, reason: Reason, counters: &Counters) -> OutageCost {
         let mut lead_in = std::mem::take(&mut self.lead_in);
         lead_in.end_run_after_success(counters);
         let blamed = match reason {
-            Reason::Control(..) | Reason::PlannedHold => return Cost::default(),
+            Reason::Control(..) | Reason::PlannedHold => return OutageCost::default(),
             Reason::FailuresInARow { failures, .. } => failures.into(),
             Reason::FailureRate { failures, .. } => failures,
             _ => 0,
@@ -64,10 +64,10 @@ impl CostMeter {
                 (failed, u64::from((lead_in.doubts << (u64::from(u64::BITS) - known)).count_ones()) * failed / known)
             }
         };
-        Cost { failed, in_doubt, ..Cost::default() }
+        OutageCost { failed, in_doubt, ..OutageCost::default() }
     }
 
-    pub fn begin(&mut self, began: u64, cost: Cost, counters: &Counters) {
+    pub fn begin(&mut self, began: u64, cost: OutageCost, counters: &Counters) {
         // From where the last one stopped counting, so that no refusal falls between the two.
         let counted = self.latest.as_ref().filter(|_| !self.has_tenants).map(|latest| latest.refusals);
         self.latest =
@@ -79,7 +79,7 @@ impl CostMeter {
     }
 
     /// The latest outage's start and cost. A refusal is counted when its call ends, which may be after the outage.
-    pub fn read(&mut self, counters: &Counters) -> Option<(u64, Cost)> {
+    pub fn read(&mut self, counters: &Counters) -> Option<(u64, OutageCost)> {
         let outage = self.latest.as_mut()?;
         if outage.ended.is_none() || !self.has_tenants {
             let (cost, [refused, would_refuse]) = (&mut outage.cost, refusals(counters));

@@ -21,7 +21,7 @@ use crate::policy::gossip::Heard;
 use crate::policy::limiter::{Limiter, SharedWaiter};
 use crate::policy::retry::Budget;
 use crate::telemetry::Counters;
-use crate::telemetry::history::{Bucket, Counts, Outage, Samples};
+use crate::telemetry::history::{Bucket, CallCounts, OutageRecord, Samples};
 use crate::upstream::{Pool, Upstream};
 
 pub struct Live {
@@ -176,7 +176,7 @@ impl Live {
         if asked.wake_waiting {
             self.wake_waiting.notify_waiters();
         }
-        if asked.exchange {
+        if asked.gossip_soon {
             self.common.has_news.notify_one();
         }
         result
@@ -223,11 +223,11 @@ impl Live {
 
 /// Its part in the history. The history's locks are taken inside the route's, and never around it.
 impl Live {
-    pub fn take_sample(&self) -> Counts {
+    pub fn take_sample(&self) -> CallCounts {
         self.samples.lock().take(&self.counters)
     }
 
-    pub fn present(&self) -> Counts {
+    pub fn present(&self) -> CallCounts {
         self.samples.lock().present(&self.counters)
     }
 
@@ -265,7 +265,7 @@ impl Live {
         // It may have closed again in the same step.
         let (since, reason) =
             inner.circuit.outage().unwrap_or_else(|| (clock::time_of_day(change.at), change.reason.to_string()));
-        let outage = Outage {
+        let outage = OutageRecord {
             route: self.name.clone(),
             began: since.as_millisecond() as u64,
             ended: None,

@@ -62,10 +62,16 @@ pub struct Routing {
     pub routes: Vec<Arc<Route>>,
     pub upstreams: Vec<Arc<Upstream>>,
     /// One for each of [`Config::addresses`].
-    pub tables: Vec<Table>,
+    pub tables: Vec<Table<Route>>,
     /// By topic.
     pub rate_limits: BTreeMap<KeyHash, Arc<Mutex<RateLimit>>>,
     pub replica: Arc<str>,
+}
+
+impl std::borrow::Borrow<RouteConfig> for Route {
+    fn borrow(&self) -> &RouteConfig {
+        &self.config
+    }
 }
 
 impl Routing {

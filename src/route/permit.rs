@@ -11,7 +11,7 @@ use crate::policy::Moment;
 use crate::policy::admission::{Permit, Refusal};
 use crate::policy::breaker::{Blocked, CallIdentity, CallResult, Step};
 use crate::policy::health::CallOutcome;
-use crate::policy::limiter::{Shared, SharedWaiter};
+use crate::policy::limiter::{SharedPermits, SharedWaiter};
 use crate::telemetry::CallRecord;
 
 impl Route {
@@ -32,7 +32,7 @@ impl Route {
 
     /// Returns whether a call that is waiting on a silent gateway should go, be refused, or wait on.
     pub fn next_step(&self, permit: &Permit, now: Moment) -> Step {
-        self.live.with(|inner| inner.circuit.breaker.next_step(&permit.circuit_permit, now))
+        self.live.with(|inner| inner.circuit.breaker.next_step(&permit.circuit, now))
     }
 
     /// Does the same as [`Self::next_step`], and starts to time the call if it may go.
@@ -42,11 +42,11 @@ impl Route {
 
     /// Checks that the circuit still allows a call that has waited since it got its permit.
     pub fn confirm(&self, permit: &mut Permit, now: Moment) -> Result<(), Blocked> {
-        self.live.with(|inner| inner.circuit.breaker.confirm(&mut permit.circuit_permit, now))
+        self.live.with(|inner| inner.circuit.breaker.confirm(&mut permit.circuit, now))
     }
 
     pub fn may_retry(&self, permit: &Permit, now: Moment) -> bool {
-        self.live.with(|inner| inner.circuit.breaker.may_retry(&permit.circuit_permit, now))
+        self.live.with(|inner| inner.circuit.breaker.may_retry(&permit.circuit, now))
     }
 
     /// Decides on a retry and charges it to the budget, under one lock. `decide` is told whether the circuit is closed and whether the
@@ -58,57 +58,57 @@ impl Route {
         decide: impl FnOnce(bool, bool) -> Option<Duration>,
     ) -> Option<Duration> {
         self.live.with(|inner| {
-            let circuit_closed = inner.circuit.breaker.may_retry(&permit.circuit_permit, now);
+            let circuit_closed = inner.circuit.breaker.may_retry(&permit.circuit, now);
             let budget_has_room = inner.budget.has_room(self.config.retry.budget, now);
             decide(circuit_closed, budget_has_room).inspect(|_| inner.budget.count_retry(now))
         })
     }
 
-    pub fn has_waited_usually(&self, permit: &Permit, now: Moment) -> bool {
-        self.live.with(|inner| inner.circuit.breaker.has_waited_usually(&permit.circuit_permit, now))
+    pub fn is_within_usual_latency(&self, permit: &Permit, now: Moment) -> bool {
+        self.live.with(|inner| inner.circuit.breaker.is_within_usual_latency(&permit.circuit, now))
     }
 
     /// Stops counting the call's wait as the gateway's latency, because the gateway owes no response yet.
     pub fn stop_timing(&self, permit: &mut Permit) {
         self.live.with(|inner| {
-            inner.limiter.stop_waiting(&mut permit.concurrency_permit);
-            inner.circuit.breaker.stop_timing(&mut permit.circuit_permit);
+            inner.limiter.stop_waiting(&mut permit.concurrency);
+            inner.circuit.breaker.stop_timing(&mut permit.circuit);
         });
     }
 
     /// Starts to time the call again, now that its streaming request has ended.
     pub fn request_ended(&self, permit: &mut Permit, waiter: SharedWaiter, now: Moment) {
         self.live.with(|inner| {
-            inner.limiter.send_late(&mut permit.concurrency_permit, waiter, now);
-            inner.circuit.breaker.request_ended(&mut permit.circuit_permit, now);
+            inner.limiter.restart_timing(&mut permit.concurrency, waiter, now);
+            inner.circuit.breaker.request_ended(&mut permit.circuit, now);
         });
     }
 
     /// Notes that a response's head has come, and that its body will stream.
     pub fn response_began(&self, permit: &mut Permit, result: CallResult, now: Moment) {
         self.live.with(|inner| {
-            inner.limiter.stop_waiting(&mut permit.concurrency_permit);
-            inner.circuit.breaker.answer_began(&mut permit.circuit_permit, self.evidence(result, inner.epoch), now);
+            inner.limiter.stop_waiting(&mut permit.concurrency);
+            inner.circuit.breaker.response_began(&mut permit.circuit, self.evidence(result, inner.epoch), now);
         });
     }
 
     /// Notes that data of a streaming response has come.
     pub fn response_flows(&self, permit: &mut Permit, result: CallResult, now: Moment) {
         self.live.with(|inner| {
-            inner.limiter.stop_waiting(&mut permit.concurrency_permit);
-            inner.circuit.breaker.answer_flows(&mut permit.circuit_permit, self.evidence(result, inner.epoch), now);
+            inner.limiter.stop_waiting(&mut permit.concurrency);
+            inner.circuit.breaker.response_flows(&mut permit.circuit, self.evidence(result, inner.epoch), now);
         });
     }
 
     /// Notes that a streaming response has paused, so that the limiter can treat a long pause as a hang.
     pub fn response_is_silent(&self, permit: &mut Permit, waiter: SharedWaiter, now: Moment) {
-        self.live.with(|inner| inner.limiter.start_waiting(&mut permit.concurrency_permit, waiter, now));
+        self.live.with(|inner| inner.limiter.start_waiting(&mut permit.concurrency, waiter, now));
     }
 
     /// Releases the permit and tells the breaker how the call ended. `record` gets what the breaker counted it as.
     pub fn release(&self, permit: Permit, record: &mut CallRecord, now: Moment) {
-        record.would_block = permit.circuit_permit.would_block();
-        record.would_wait = permit.circuit_permit.would_wait();
+        record.would_block = permit.circuit.would_block();
+        record.would_wait = permit.circuit.would_wait();
         self.live.with(|inner| {
             let result = self.evidence(record.result(), inner.epoch);
             let outcome = inner.admission().finish(permit, result, now);
@@ -136,8 +136,8 @@ impl Route {
         if epoch == self.epoch { result } else { CallOutcome::Ignored.into() }
     }
 
-    fn shared(&self) -> Shared {
+    fn shared(&self) -> SharedPermits {
         let Common { calls, spare_calls, .. } = &*self.live.common;
-        Shared::of(calls.used(), calls.limit(), spare_calls.load(Relaxed), self.has_others)
+        SharedPermits::of(calls.used(), calls.limit(), spare_calls.load(Relaxed), self.has_others)
     }
 }

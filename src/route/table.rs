@@ -1,24 +1,22 @@
 //! Finds a request's route in a tree of path segments, at a cost that hardly depends on the number of routes.
 
-use std::borrow::Cow;
+use std::borrow::{Borrow, Cow};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hyper::{HeaderMap, Method, Uri};
 use percent_encoding::percent_decode_str;
 
-use super::Route;
-use crate::config::{Segment, WhenMatch};
+use crate::config::{RouteConfig, Segment, WhenMatch};
 
 /// The routes of one listening address, or the part of them below one path.
-#[derive(Default)]
-pub struct Table {
+pub struct Table<R> {
     /// The subtrees are boxed because a map sets aside room for eleven values even when it holds one.
     literals: BTreeMap<Box<[u8]>, Box<Self>>,
     /// This is the subtree for a `{name}` segment.
     any: Option<Box<Self>>,
     /// These routes end at this path. They are sorted by [`rank`].
-    routes: Vec<Arc<Route>>,
+    routes: Vec<Arc<R>>,
 }
 
 struct Request<'a> {
@@ -28,19 +26,25 @@ struct Request<'a> {
 }
 
 /// The best match in a subtree.
-struct Match<'a> {
+struct Match<'a, R> {
     segments: usize,
     /// This is `None` if the request is ambiguous. It then gets no route, not even a less specific one.
-    route: Option<&'a Arc<Route>>,
+    route: Option<&'a Arc<R>>,
 }
 
-impl Table {
-    pub fn find(&self, method: &Method, target: &Uri, headers: &HeaderMap) -> Option<&Arc<Route>> {
+impl<R> Default for Table<R> {
+    fn default() -> Self {
+        Self { literals: BTreeMap::new(), any: None, routes: Vec::new() }
+    }
+}
+
+impl<R: Borrow<RouteConfig>> Table<R> {
+    pub fn find(&self, method: &Method, target: &Uri, headers: &HeaderMap) -> Option<&Arc<R>> {
         self.longest_match(&Request { method, target, headers }, target.path())?.route
     }
 
     /// Of two matches of one length the first is kept, which is what makes a literal segment beat `{name}`.
-    fn longest_match(&self, request: &Request<'_>, path: &str) -> Option<Match<'_>> {
+    fn longest_match(&self, request: &Request<'_>, path: &str) -> Option<Match<'_, R>> {
         let path = path.trim_start_matches('/');
         if path.is_empty() || self.literals.is_empty() && self.any.is_none() {
             return self.match_here(request, path.is_empty());
@@ -52,10 +56,10 @@ impl Table {
         longest.or_else(|| self.match_here(request, false))
     }
 
-    fn match_here(&self, request: &Request<'_>, is_whole_path: bool) -> Option<Match<'_>> {
-        let mut best: Option<&Arc<Route>> = None;
+    fn match_here(&self, request: &Request<'_>, is_whole_path: bool) -> Option<Match<'_, R>> {
+        let mut best: Option<&Arc<R>> = None;
         for route in &self.routes {
-            let config = &route.config;
+            let config = config_of(route);
             if best.is_some_and(|best| rank(best) != rank(route)) {
                 break;
             }
@@ -71,11 +75,11 @@ impl Table {
                 WhenMatch::Yes | WhenMatch::Ambiguous => return Some(Match { segments, route: None }),
             }
         }
-        best.map(|route| Match { segments: route.config.path.segments.len(), route: Some(route) })
+        best.map(|route| Match { segments: config_of(route).path.segments.len(), route: Some(route) })
     }
 
-    fn insert(&mut self, route: &Arc<Route>) {
-        let table = route.config.path.segments.iter().fold(self, |table, segment| match segment {
+    fn insert(&mut self, route: &Arc<R>) {
+        let table = config_of(route).path.segments.iter().fold(self, |table, segment| match segment {
             Segment::Literal(text) => table.literals.entry(text.clone()).or_default(),
             Segment::Any => table.any.get_or_insert_default(),
         });
@@ -85,12 +89,17 @@ impl Table {
 }
 
 /// Orders the routes of one path, lowest first: `exact` decides, then `methods`, then `when`.
-fn rank(route: &Route) -> [bool; 3] {
-    [!route.config.exact, route.config.methods.is_none(), route.config.when.is_none()]
+fn rank(route: &Arc<impl Borrow<RouteConfig>>) -> [bool; 3] {
+    let config = config_of(route);
+    [!config.exact, config.methods.is_none(), config.when.is_none()]
 }
 
-impl<'a> FromIterator<&'a Arc<Route>> for Table {
-    fn from_iter<I: IntoIterator<Item = &'a Arc<Route>>>(routes: I) -> Self {
+fn config_of<R: Borrow<RouteConfig>>(route: &Arc<R>) -> &RouteConfig {
+    R::borrow(route)
+}
+
+impl<'a, R: Borrow<RouteConfig>> FromIterator<&'a Arc<R>> for Table<R> {
+    fn from_iter<I: IntoIterator<Item = &'a Arc<R>>>(routes: I) -> Self {
         let mut table = Self::default();
         for route in routes {
             table.insert(route);

@@ -14,7 +14,7 @@ use crate::{clock, units};
 const KEPT: usize = 256;
 
 /// One change of a route's state.
-pub struct Event {
+pub struct CircuitEvent {
     /// The event's sequence number, starting from 1.
     pub id: u64,
     pub time: Timestamp,
@@ -26,14 +26,14 @@ pub struct Event {
 
 /// The latest events, oldest first.
 #[derive(Default)]
-pub struct Recent(VecDeque<Event>);
+pub struct Recent(VecDeque<CircuitEvent>);
 
 impl Recent {
     pub fn latest_id(&self) -> u64 {
         self.0.back().map_or(0, |event| event.id)
     }
 
-    pub fn after(&self, id: u64) -> impl Iterator<Item = &Event> {
+    pub fn after(&self, id: u64) -> impl Iterator<Item = &CircuitEvent> {
         self.0.iter().filter(move |event| event.id > id)
     }
 }
@@ -49,7 +49,14 @@ impl Events {
             if recent.0.len() == KEPT {
                 recent.0.pop_front();
             }
-            recent.0.push_back(Event { id, time: clock::time_of_day(at), route: route.clone(), from, to, reason });
+            recent.0.push_back(CircuitEvent {
+                id,
+                time: clock::time_of_day(at),
+                route: route.clone(),
+                from,
+                to,
+                reason,
+            });
         });
     }
 

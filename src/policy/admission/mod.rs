@@ -9,7 +9,7 @@ use std::ops::Deref;
 use super::Moment;
 use super::breaker::{Blocked, Breaker, CallIdentity, CallResult, CircuitPermit, Step};
 use super::health::CallOutcome;
-use super::limiter::{ConcurrencyPermit, Limiter, Shared, Waiter};
+use super::limiter::{ConcurrencyPermit, Limiter, SharedPermits, Waiter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -22,8 +22,8 @@ pub enum Refusal {
 /// The two permits that a call needs in order to be sent: the limiter's and the breaker's.
 #[derive(Debug)]
 pub struct Permit {
-    pub concurrency_permit: ConcurrencyPermit,
-    pub circuit_permit: CircuitPermit,
+    pub concurrency: ConcurrencyPermit,
+    pub circuit: CircuitPermit,
 }
 
 /// A route's limiter and breaker, borrowed for one step of a call.
@@ -38,28 +38,28 @@ pub struct Admission<'a, W> {
 
 impl<W: Deref<Target: Waiter>> Admission<'_, W> {
     /// Records a call's arrival, and refuses it now if [`Self::admit`] would, which saves reading its body.
-    pub fn arrive(self, call: &CallIdentity, shared: Shared, now: Moment) -> Result<(), Refusal> {
+    pub fn arrive(self, call: &CallIdentity, shared: SharedPermits, now: Moment) -> Result<(), Refusal> {
         self.breaker.arrive(call, now).map_err(Refusal::Blocked)?;
-        if self.limiter.has_place(shared, now) { Ok(()) } else { Err(Refusal::Full) }
+        if self.limiter.has_room(shared, now) { Ok(()) } else { Err(Refusal::Full) }
     }
 
     /// Returns the call's permits. A call that must wait on a silence holds its concurrency permit meanwhile, so the
     /// limits bound the waiting calls too.
-    pub fn admit(self, call: CallIdentity, waiter: W, shared: Shared, now: Moment) -> Result<Permit, Refusal> {
+    pub fn admit(self, call: CallIdentity, waiter: W, shared: SharedPermits, now: Moment) -> Result<Permit, Refusal> {
         self.breaker.check(&call, now).map_err(Refusal::Blocked)?;
-        let mut concurrency_permit = self.limiter.admit(waiter, shared, now).ok_or(Refusal::Full)?;
-        let circuit_permit = self.breaker.issue(call, now);
-        if circuit_permit.must_wait() {
-            self.limiter.stop_waiting(&mut concurrency_permit);
+        let mut concurrency = self.limiter.admit(waiter, shared, now).ok_or(Refusal::Full)?;
+        let circuit = self.breaker.issue(call, now);
+        if circuit.must_wait() {
+            self.limiter.stop_waiting(&mut concurrency);
         }
-        Ok(Permit { concurrency_permit, circuit_permit })
+        Ok(Permit { concurrency, circuit })
     }
 
     /// Returns what a call that is waiting on a silence does next. Finish a refused call as `Ignored`.
     pub fn proceed(self, permit: &mut Permit, waiter: W, now: Moment) -> Step {
-        let step = self.breaker.proceed(&mut permit.circuit_permit, now);
+        let step = self.breaker.proceed(&mut permit.circuit, now);
         if step == Step::Send {
-            self.limiter.send_late(&mut permit.concurrency_permit, waiter, now);
+            self.limiter.restart_timing(&mut permit.concurrency, waiter, now);
         }
         step
     }
@@ -67,14 +67,14 @@ impl<W: Deref<Target: Waiter>> Admission<'_, W> {
     /// Takes back a call's permits with its result, and returns what the call counts as. The failure of a call left
     /// over from a hang that has ended is kept from the breaker.
     pub fn finish(self, permit: Permit, result: CallResult, now: Moment) -> CallOutcome {
-        let Permit { concurrency_permit, circuit_permit } = permit;
+        let Permit { concurrency, circuit } = permit;
         let has_failed = result.outcome == CallOutcome::Failure;
-        let is_left_over = has_failed && self.limiter.is_left_over(&concurrency_permit, now);
-        self.limiter.release(concurrency_permit, result.answered && !has_failed, now);
+        let is_left_over = has_failed && self.limiter.is_left_over(&concurrency, now);
+        self.limiter.release(concurrency, result.answered && !has_failed, now);
         if is_left_over {
-            self.breaker.finish(circuit_permit, CallOutcome::Ignored, now);
+            self.breaker.finish(circuit, CallOutcome::Ignored, now);
             return CallOutcome::Failure;
         }
-        self.breaker.finish(circuit_permit, result, now)
+        self.breaker.finish(circuit, result, now)
     }
 }

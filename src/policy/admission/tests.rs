@@ -115,7 +115,7 @@ impl Sidecar {
     /// Offers a call that the gateway would respond to after `takes`. Returns whether it was sent at once.
     fn call(&mut self, route: usize, takes: Duration) -> bool {
         let Scenario { max_connections, max_buffered, body, timeout, .. } = self.setup;
-        let shared = Shared::of(self.held(), max_connections, SPARE, true);
+        let shared = SharedPermits::of(self.held(), max_connections, SPARE, true);
         self.takes[route] = takes;
         let (now, flags) = (self.now, Rc::<Flags>::default());
         if self.admission(route).arrive(&CallIdentity::default(), shared, now).is_err() {
@@ -128,7 +128,7 @@ impl Sidecar {
         }
         let call = CallIdentity { timeout: Some(timeout), ..CallIdentity::default() };
         let Ok(permit) = self.admission(route).admit(call, flags.clone(), shared, now) else { return false };
-        if permit.circuit_permit.must_wait() {
+        if permit.circuit.must_wait() {
             self.waiting.push((route, permit, flags));
             return false;
         }
@@ -210,7 +210,7 @@ fn hung_routes_leave_places_for_a_healthy_one() {
 #[test]
 fn an_abandoned_call_is_cut_off_before_an_older_one_that_is_awaited() {
     let mut limiter = Limiter::new(8);
-    let shared = |free| Shared { free, free_or_spare: free, has_other_routes: false };
+    let shared = |free| SharedPermits { free, free_or_spare: free, has_other_routes: false };
     let calls = [(); 3].map(|()| Rc::<Flags>::default());
     let _permits = calls.each_ref().map(|call| limiter.admit(call.clone(), shared(1), Moment::ZERO));
     calls[1].abandoned.set(true);

@@ -4,7 +4,7 @@
 use super::{Auto, Reason, RecentResults, Settings};
 use crate::policy::Moment;
 use crate::policy::health::CallOutcome;
-use crate::policy::window::{Counts, Window};
+use crate::policy::window::{Window, WindowCounts};
 
 #[derive(Debug)]
 pub struct Evidence {
@@ -29,7 +29,7 @@ impl Evidence {
             self.latest = self.latest.max(number);
             let failed = outcome == CallOutcome::Failure;
             self.failures_in_a_row = if failed { self.failures_in_a_row.saturating_add(1) } else { 0 };
-            self.window.add(Counts { calls: 1, events: failed.into() }, now);
+            self.window.add(WindowCounts { calls: 1, events: failed.into() }, now);
         }
     }
 
@@ -51,7 +51,7 @@ impl Evidence {
     /// Returns a reason to open the circuit if the window has `min_calls` calls, and `failure_rate` of them failed.
     pub fn too_high_a_rate(&mut self, settings: &Settings, results: &RecentResults, now: Moment) -> Option<Reason> {
         let threshold = settings.failure_rate?;
-        let Counts { calls, events: failures } = self.window.total(now);
+        let WindowCounts { calls, events: failures } = self.window.total(now);
         let reaches = |calls| failures as f64 / calls as f64 >= threshold;
         if calls < settings.min_calls.into() || !reaches(calls) {
             return None;

@@ -39,7 +39,7 @@ pub struct Effects {
     /// Wake the calls that wait on a silence, so that each asks again whether it may go.
     pub wake_waiting: bool,
     /// Start the next gossip round early, because this replica has news for the fleet.
-    pub exchange: bool,
+    pub gossip_soon: bool,
 }
 
 /// The breaker's permission for one call. It can't be copied, so each call is counted once.
@@ -49,7 +49,7 @@ pub struct CircuitPermit {
     /// mode let the call through.
     pub(super) number: Option<u64>,
     pub(super) issued: Moment,
-    /// Whether [`super::Breaker::answer_began`] has already seen this call.
+    /// Whether [`super::Breaker::response_began`] has already seen this call.
     pub(super) answered: bool,
     /// Whether the result was counted before the call finished, as that of a streaming probe is.
     pub(super) counted: bool,

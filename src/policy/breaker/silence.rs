@@ -77,7 +77,7 @@ impl Breaker {
             let others = self.test_interval() * self.silent_peers();
             self.silence = Some(Silence { began: now, ended_by, next_test: now + others.mul_f64(self.jitter.f64()) });
             self.effects.drop_idle_pool = true;
-            self.effects.exchange = true;
+            self.effects.gossip_soon = true;
         }
     }
 
@@ -106,7 +106,7 @@ impl Breaker {
         if self.silence.take().is_some() {
             self.stall.latest_response = now;
             self.effects.wake_waiting = true;
-            self.effects.exchange = true;
+            self.effects.gossip_soon = true;
         }
     }
 

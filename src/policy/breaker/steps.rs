@@ -52,7 +52,7 @@ impl Breaker {
     }
 
     /// Returns whether the call has so far waited no longer than a healthy gateway might take, or isn't being timed.
-    pub fn has_waited_usually(&self, permit: &CircuitPermit, now: Moment) -> bool {
+    pub fn is_within_usual_latency(&self, permit: &CircuitPermit, now: Moment) -> bool {
         let usual = if self.traffic.has_succeeded() { self.traffic.unusual_latency() } else { Duration::ZERO };
         permit.is_untimed || now.saturating_sub(permit.issued) < usual.max(SHORTEST_SILENCE)
     }
@@ -80,7 +80,7 @@ impl Breaker {
 
     /// Records that the call's response has begun, which ends its wait and gives its latency. The result counts towards
     /// the state only later, in [`Self::finish`].
-    pub fn answer_began(&mut self, permit: &mut CircuitPermit, result: CallResult, now: Moment) {
+    pub fn response_began(&mut self, permit: &mut CircuitPermit, result: CallResult, now: Moment) {
         self.advance(now);
         let Some(number) = permit.number.filter(|_| !permit.answered) else { return };
         permit.answered = true;
@@ -102,7 +102,7 @@ impl Breaker {
     }
 
     /// Counts a probe's result as soon as its response body is flowing, because an event stream may never end.
-    pub fn answer_flows(&mut self, permit: &mut CircuitPermit, result: CallResult, now: Moment) {
+    pub fn response_flows(&mut self, permit: &mut CircuitPermit, result: CallResult, now: Moment) {
         self.advance(now);
         let is_probe = self.state() == State::HalfOpen && self.is_current(permit) && !permit.counted;
         if let Some(number) = permit.number.filter(|&number| is_probe && !self.slow_calls.is_overdue(number)) {
@@ -115,7 +115,7 @@ impl Breaker {
     /// been counted, and is a failure whatever `result` says.
     pub fn finish(&mut self, mut permit: CircuitPermit, result: impl Into<CallResult>, now: Moment) -> CallOutcome {
         let result = result.into();
-        self.answer_began(&mut permit, result, now);
+        self.response_began(&mut permit, result, now);
         let Some(number) = permit.number else { return result.outcome };
         if self.slow_calls.end(number) {
             return CallOutcome::Failure;
@@ -146,7 +146,7 @@ impl Breaker {
         self.evidence.waiting += 1;
         if let Phase::HalfOpen { successes, .. } = self.phase {
             self.own.rest_until = now + self.cooldown(now);
-            self.effects.exchange = true;
+            self.effects.gossip_soon = true;
             let latest_probe = Some(Probe { number, sent: now, overdue: self.own.rest_until });
             self.phase = Phase::HalfOpen { successes, latest_probe, latest_call: now };
         }

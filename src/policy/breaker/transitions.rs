@@ -115,7 +115,7 @@ impl Breaker {
     /// Returns what the breaker has asked its owner to do since this method was last called.
     pub fn take_effects(&mut self) -> Effects {
         let effects = std::mem::take(&mut self.effects);
-        Effects { exchange: effects.exchange && self.settings.shared, ..effects }
+        Effects { gossip_soon: effects.gossip_soon && self.settings.shared, ..effects }
     }
 
     /// Counts the result of call `number`, which was admitted at `sent`, and changes the state if that is called for. A
@@ -136,7 +136,7 @@ impl Breaker {
             (Blame::Tenant, Phase::Closed) => CallOutcome::Ignored,
             (blame, _) if result.outcome == CallOutcome::Failure => {
                 self.own.count_failure(sent, if let Blame::Gateway(cause) = blame { cause } else { 0 });
-                self.effects.exchange |= self.traffic.rate() < BUSY_RATE;
+                self.effects.gossip_soon |= self.traffic.rate() < BUSY_RATE;
                 CallOutcome::Failure
             }
             _ => result.outcome,
@@ -171,7 +171,7 @@ impl Breaker {
                 latest_probe.take_if(|probe| probe.number == number);
                 if outcome == CallOutcome::Success {
                     self.outage.count_success();
-                    self.effects.exchange = true;
+                    self.effects.gossip_soon = true;
                     *successes += 1;
                     if *successes >= self.settings.successes_to_close {
                         let reason = Reason::ProbesSucceeded(*successes);
@@ -285,7 +285,7 @@ impl Breaker {
         self.phase = phase;
         self.first_current_call = self.results.next;
         self.end_silence(at);
-        self.effects.exchange = true;
+        self.effects.gossip_soon = true;
         self.stall = Stall::default();
         self.changes.push(Change { from, to: self.state(), at, reason });
     }

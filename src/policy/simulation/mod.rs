@@ -15,13 +15,13 @@ use super::admission::{Admission, Permit};
 use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, Step};
 use super::gossip::{self, Heard};
 use super::health::CallOutcome;
-use super::limiter::{DEFAULT_MAX_IN_FLIGHT, Limiter, Shared, Waiter};
+use super::limiter::{DEFAULT_MAX_IN_FLIGHT, Limiter, SharedPermits, Waiter};
 use super::replay::{AnyBreaker, Cost, Fate};
 
 /// A call that waits longer than this before it is sent counts as delayed.
 const DELAYED: Duration = Duration::from_millis(250);
 /// The simulation never runs out of the permits that routes share.
-const SHARED: Shared = Shared { free: usize::MAX, free_or_spare: usize::MAX, has_other_routes: false };
+const SHARED: SharedPermits = SharedPermits { free: usize::MAX, free_or_spare: usize::MAX, has_other_routes: false };
 
 /// The configuration of the simulated replicas.
 #[derive(Clone, Debug)]
@@ -205,7 +205,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         let arrived = replica.admission().arrive(&call, SHARED, now);
         match arrived.and_then(|()| replica.admission().admit(call, &Awaited, SHARED, now)) {
             Err(_) => replica.cost.count(arrival.fate, false),
-            Ok(permit) if permit.circuit_permit.must_wait() => self.proceed(permit, arrival, now),
+            Ok(permit) if permit.circuit.must_wait() => self.proceed(permit, arrival, now),
             Ok(permit) => self.send(permit, &arrival, now),
         }
         self.apply_effects(index, now);
@@ -266,7 +266,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
         if effects.wake_waiting && !replica.waiting.is_empty() {
             self.wake_by(index, now);
         }
-        if effects.exchange {
+        if effects.gossip_soon {
             self.gossip_by(index, soonest.max(now));
         }
     }

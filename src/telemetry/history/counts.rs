@@ -8,7 +8,7 @@ use crate::policy::code::Code;
 use crate::policy::health::CallOutcome;
 use crate::telemetry::{Count, Counters, STATUSES};
 
-/// One of the counts in [`Counts`]. The files store the counts in this order, so it must not change.
+/// One of the counts in [`CallCounts`]. The files store the counts in this order, so it must not change.
 #[derive(Clone, Copy)]
 pub enum Counter {
     Success,
@@ -30,9 +30,9 @@ pub enum Counter {
 /// A value for each [`Counter`], and the total duration of the timed calls in microseconds. A reading may wrap around,
 /// but the difference between two readings is still right.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counts(pub(super) [u32; 10], pub(super) u64);
+pub struct CallCounts(pub(super) [u32; 10], pub(super) u64);
 
-impl Counts {
+impl CallCounts {
     fn read(counters: &Counters) -> Self {
         let calls = |outcome: CallOutcome| counters.calls[outcome as usize].get();
         let errors = |code: Code| counters.errors[code as usize].get();
@@ -73,7 +73,7 @@ impl Counts {
     }
 }
 
-impl Index<Counter> for Counts {
+impl Index<Counter> for CallCounts {
     type Output = u32;
 
     fn index(&self, counter: Counter) -> &u32 {
@@ -81,7 +81,7 @@ impl Index<Counter> for Counts {
     }
 }
 
-impl Add for Counts {
+impl Add for CallCounts {
     type Output = Self;
 
     fn add(self, more: Self) -> Self {
@@ -91,30 +91,30 @@ impl Add for Counts {
 
 /// A route's last two readings, older first. A route that has had no call stores none, to save memory.
 #[derive(Default)]
-pub struct Samples(Option<Box<[Counts; 2]>>);
+pub struct Samples(Option<Box<[CallCounts; 2]>>);
 
 impl Samples {
     /// Takes a new reading, and returns what was counted since the previous one.
-    pub fn take(&mut self, counters: &Counters) -> Counts {
+    pub fn take(&mut self, counters: &Counters) -> CallCounts {
         if self.0.is_none() && counters.calls.iter().all(|count| count.get() == 0) {
-            return Counts::default();
+            return CallCounts::default();
         }
         let readings = self.0.get_or_insert_default();
-        **readings = [readings[1], Counts::read(counters)];
+        **readings = [readings[1], CallCounts::read(counters)];
         readings[1].since(readings[0])
     }
 
     /// Returns what was counted since the older reading, which is the last five to ten seconds.
-    pub fn present(&self, counters: &Counters) -> Counts {
+    pub fn present(&self, counters: &Counters) -> CallCounts {
         self.since(0, counters)
     }
 
     /// Returns what the next [`Self::take`] would return.
-    pub fn pending(&self, counters: &Counters) -> Counts {
+    pub fn pending(&self, counters: &Counters) -> CallCounts {
         self.since(1, counters)
     }
 
-    fn since(&self, index: usize, counters: &Counters) -> Counts {
-        Counts::read(counters).since(self.0.as_ref().map_or_else(Counts::default, |readings| readings[index]))
+    fn since(&self, index: usize, counters: &Counters) -> CallCounts {
+        CallCounts::read(counters).since(self.0.as_ref().map_or_else(CallCounts::default, |readings| readings[index]))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Counts;
+use super::CallCounts;
 
 /// The seconds between two samples of the routes' counters.
 pub const SAMPLE_EVERY: u64 = 5;
@@ -23,14 +23,14 @@ const GROWTH: usize = 4;
 
 /// One route's counts over one stretch of time. It is stored as an array of its fields, which serde reads in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(into = "(u32, u16, Counts)")]
+#[serde(into = "(u32, u16, CallCounts)")]
 pub struct Bucket {
     start: u32,
     seconds: u16,
-    pub counts: Counts,
+    pub counts: CallCounts,
 }
 
-impl From<Bucket> for (u32, u16, Counts) {
+impl From<Bucket> for (u32, u16, CallCounts) {
     fn from(Bucket { start, seconds, counts }: Bucket) -> Self {
         (start, seconds, counts)
     }
@@ -38,7 +38,7 @@ impl From<Bucket> for (u32, u16, Counts) {
 
 impl Bucket {
     /// Returns a bucket of the narrowest width that contains the second `time`.
-    pub fn at(time: u64, counts: Counts) -> Self {
+    pub fn at(time: u64, counts: CallCounts) -> Self {
         Self { start: time as u32, seconds: 1, counts }.widened(SAMPLE_EVERY)
     }
 

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::to_vec;
 use tokio::sync::watch;
 
-use super::{Bucket, History, Outage};
+use super::{Bucket, History, OutageRecord};
 use crate::clock::unix_millis;
 
 const FIRST_LINE: &str = "breakerd history 1\n";
@@ -108,7 +108,7 @@ impl History {
             }
         });
         self.figures.lock().tidy(now);
-        read(&folder.join(OUTAGES), |outage: Outage| self.outages.lock().insert(outage))
+        read(&folder.join(OUTAGES), |outage: OutageRecord| self.outages.lock().insert(outage))
     }
 
     fn keep_saving(&self, folder: &Path, saver: &Saver) {

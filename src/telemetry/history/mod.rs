@@ -13,12 +13,12 @@ mod tests;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-pub use counts::{Counter, Counts, Samples};
+pub use counts::{CallCounts, Counter, Samples};
 use figures::Figures;
 pub use figures::{Bucket, HOUR, SAMPLE_EVERY};
 use files::Saver;
 use outages::Outages;
-pub use outages::{Cost, Outage};
+pub use outages::{OutageCost, OutageRecord};
 use parking_lot::Mutex;
 
 use crate::clock;

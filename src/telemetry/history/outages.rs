@@ -11,14 +11,14 @@ use crate::policy::breaker::Mode;
 pub(super) const MOST_A_ROUTE: usize = 50;
 /// The estimated memory of an outage's entry in the map, without its texts. The map's nodes may be half empty, and each
 /// allocation has a header.
-const ENTRY_BYTES: usize = 2 * size_of::<(OutageKey, Outage)>() + 64;
+const ENTRY_BYTES: usize = 2 * size_of::<(OutageKey, OutageRecord)>() + 64;
 
 /// An outage's route, and when the outage began.
 pub(super) type OutageKey = (Arc<str>, u64);
 
 /// The time from when a circuit left the closed state until it closed again. The file stores these fields by name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Outage {
+pub struct OutageRecord {
     pub route: Arc<str>,
     pub began: u64,
     pub ended: Option<u64>,
@@ -27,12 +27,12 @@ pub struct Outage {
     /// The breaker's mode when the outage began. It is `Enforce` for a hold, since a hold blocks calls in either mode.
     pub mode: Mode,
     #[serde(flatten)]
-    pub cost: Cost,
+    pub cost: OutageCost,
 }
 
 /// What an outage cost, counted in calls.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cost {
+pub struct OutageCost {
     pub failed: u64,
     pub refused: u64,
     /// The writes that the outage put in doubt, including those that have been resolved since.
@@ -43,7 +43,7 @@ pub struct Cost {
 
 #[derive(Default)]
 pub struct Outages {
-    pub(super) all: BTreeMap<OutageKey, Outage>,
+    pub(super) all: BTreeMap<OutageKey, OutageRecord>,
     /// A number that grows with each change, so that the saver can tell when the file is out of date.
     pub(super) version: u64,
     /// The estimated memory in use, which is kept within `limit`.
@@ -57,18 +57,18 @@ impl Outages {
         self.fit();
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Outage> {
+    pub fn iter(&self) -> impl Iterator<Item = &OutageRecord> {
         self.all.values()
     }
 
     /// Returns the route's outages, oldest first.
-    pub fn of(&self, route: &Arc<str>) -> impl DoubleEndedIterator<Item = &Outage> {
+    pub fn of(&self, route: &Arc<str>) -> impl DoubleEndedIterator<Item = &OutageRecord> {
         self.all.range((route.clone(), 0)..=(route.clone(), u64::MAX)).map(|(_, outage)| outage)
     }
 
     /// Records a new outage, and returns its start and its cost so far. If the route has an unfinished outage, such as
     /// one from before a restart, that one continues instead.
-    pub fn begin(&mut self, mut outage: Outage) -> (u64, Cost) {
+    pub fn begin(&mut self, mut outage: OutageRecord) -> (u64, OutageCost) {
         match self.of(&outage.route).next_back() {
             Some(latest) if latest.ended.is_none() => return (latest.began, latest.cost),
             // Outages are keyed and ordered by their start, so it must increase even if the clock hasn't.
@@ -81,7 +81,7 @@ impl Outages {
     }
 
     /// Updates an outage's cost, and returns whether it changed.
-    pub fn set_cost(&mut self, route: &Arc<str>, began: u64, cost: Cost) -> bool {
+    pub fn set_cost(&mut self, route: &Arc<str>, began: u64, cost: OutageCost) -> bool {
         let Some(outage) = self.all.get_mut(&(route.clone(), began)) else { return false };
         let has_changed = std::mem::replace(&mut outage.cost, cost) != cost;
         self.version += u64::from(has_changed);
@@ -90,7 +90,7 @@ impl Outages {
 
     pub fn end(&mut self, route: &Arc<str>, began: u64, ended: u64, reason: &str) {
         if let Some(outage) = self.remove(&(route.clone(), began)) {
-            self.insert(Outage { ended: Some(ended.max(began)), end_reason: Some(reason.into()), ..outage });
+            self.insert(OutageRecord { ended: Some(ended.max(began)), end_reason: Some(reason.into()), ..outage });
         }
     }
 
@@ -106,7 +106,7 @@ impl Outages {
         is_lasting
     }
 
-    pub(super) fn insert(&mut self, outage: Outage) {
+    pub(super) fn insert(&mut self, outage: OutageRecord) {
         let (route, began) = (outage.route.clone(), outage.began);
         self.remove(&(route.clone(), began));
         self.bytes += memory_of(&outage);
@@ -119,7 +119,7 @@ impl Outages {
         self.fit();
     }
 
-    fn remove(&mut self, key: &OutageKey) -> Option<Outage> {
+    fn remove(&mut self, key: &OutageKey) -> Option<OutageRecord> {
         let outage = self.all.remove(key)?;
         self.bytes -= memory_of(&outage);
         Some(outage)
@@ -132,7 +132,7 @@ impl Outages {
             return;
         }
         let next_routes = self.all.keys().skip(1).map(|(route, _)| Some(route)).chain([None]);
-        let rank = |(outage, next): (&Outage, Option<&Arc<str>>)| {
+        let rank = |(outage, next): (&OutageRecord, Option<&Arc<str>>)| {
             (outage.ended.is_none(), next != Some(&outage.route), outage.began, outage.route.clone())
         };
         let mut order: Vec<_> = self.all.values().zip(next_routes).map(rank).collect();
@@ -146,6 +146,6 @@ impl Outages {
     }
 }
 
-fn memory_of(outage: &Outage) -> usize {
+fn memory_of(outage: &OutageRecord) -> usize {
     ENTRY_BYTES + outage.route.len() + outage.reason.len() + outage.end_reason.as_deref().map_or(0, str::len)
 }

@@ -15,8 +15,8 @@ fn history(routes: usize) -> History {
     history
 }
 
-fn successes(calls: u32) -> Counts {
-    Counts([calls, 0, 0, 0, 0, 0, calls, 0, 0, calls], u64::from(calls) * 250_000)
+fn successes(calls: u32) -> CallCounts {
+    CallCounts([calls, 0, 0, 0, 0, 0, calls, 0, 0, calls], u64::from(calls) * 250_000)
 }
 
 fn calls(history: &History, route: &str) -> u64 {
@@ -24,14 +24,14 @@ fn calls(history: &History, route: &str) -> u64 {
 }
 
 fn flap(history: &History, route: &Arc<str>, second: u64) {
-    let outage = Outage {
+    let outage = OutageRecord {
         route: route.clone(),
         began: second * 1000,
         ended: None,
         reason: "12 failures in a row, where 10% of calls usually fail".into(),
         end_reason: None,
         mode: Mode::Enforce,
-        cost: Cost { failed: 75, refused: 3750, in_doubt: 70, would_refuse: 0 },
+        cost: OutageCost { failed: 75, refused: 3750, in_doubt: 70, would_refuse: 0 },
     };
     let mut outages = history.outages.lock();
     let (began, _) = outages.begin(outage);

@@ -12,7 +12,7 @@ use super::collector::{CollectorClient, ExportError};
 
 use super::queue::SpanQueue;
 use super::recording::FinishedCall;
-use super::{Settings, spans};
+use super::{TraceSettings, spans};
 use crate::telemetry::{REPEAT_WARNING_AFTER, Throttle};
 
 /// The pause before each retry of a batch, before jitter. A collector's `Retry-After` can lengthen it.
@@ -30,10 +30,10 @@ pub struct Exporter {
 
 impl Exporter {
     /// Starts the thread. The returned channel tells whether the latest export failed, and closes when the thread ends.
-    pub fn start(settings: Settings, queue: Arc<SpanQueue>) -> io::Result<watch::Receiver<bool>> {
+    pub fn start(settings: TraceSettings, queue: Arc<SpanQueue>) -> io::Result<watch::Receiver<bool>> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(1).build()?;
         let (is_failing, receiver) = watch::channel(false);
-        let Settings { collector, resource, delay, .. } = settings;
+        let TraceSettings { collector, resource, delay, .. } = settings;
         let collector = CollectorClient::new(collector);
         let exporter = Self { collector, resource, queue, is_failing, warning: Throttle::new() };
         std::thread::Builder::new().name("traces".into()).spawn(move || runtime.block_on(exporter.run(delay)))?;

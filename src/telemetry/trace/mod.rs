@@ -27,8 +27,8 @@ use hyper::http::request::Parts;
 use labels::RouteLabels;
 use queue::SpanQueue;
 use recording::{AttemptRecord, Recording};
-pub use recording::{End, Wait};
-pub use settings::Settings;
+pub use recording::{SpanEnd, Wait};
+pub use settings::TraceSettings;
 use tokio::sync::watch;
 
 use super::CallRecord;
@@ -52,13 +52,13 @@ impl Tracer {
     /// Starts the exporter, or returns `None` if the `OTEL_` variables don't ask for traces. A wrong variable only
     /// causes a warning, since it may have been meant for the service beside breakerd.
     pub fn from_environment() -> io::Result<Option<Self>> {
-        let (settings, warnings) = Settings::from_environment();
+        let (settings, warnings) = TraceSettings::from_environment();
         for cause in warnings {
             tracing::warn!(cause, "an OTEL_ variable can't be used");
         }
         let Some(settings) = settings else { return Ok(None) };
         tracing::info!(collector = %settings.collector.origin, "exporting traces");
-        let Settings { sampler, propagates, .. } = settings;
+        let TraceSettings { sampler, propagates, .. } = settings;
         let queue = Arc::new(SpanQueue::new(settings.queue_spans, settings.batch_spans));
         let is_failing = Exporter::start(settings, queue.clone())?;
         Ok(Some(Self { sampler, propagates, labels: ArcSwap::default(), queue, is_failing }))
@@ -154,7 +154,7 @@ impl Trace {
 
     /// Notes how the attempt ended. If its response `streams` to the caller, its span lasts as long as the call's.
     #[inline]
-    pub fn end_attempt(&mut self, streams: bool, end: impl FnOnce() -> End) {
+    pub fn end_attempt(&mut self, streams: bool, end: impl FnOnce() -> SpanEnd) {
         let Some(recording) = &mut self.0 else { return };
         let now = recording.end_wait();
         if let Some(attempt) = recording.attempts.last_mut() {

@@ -54,14 +54,14 @@ pub(super) struct AttemptRecord {
     pub id: u64,
     pub began: Duration,
     /// When and how the attempt ended. This is `None` only while the attempt is in progress.
-    pub ended: Option<(Duration, End)>,
+    pub ended: Option<(Duration, SpanEnd)>,
     /// Whether the response's body was still arriving when the attempt was noted as ended.
     pub streams: bool,
 }
 
 /// How a call or an attempt ended.
 #[derive(Clone, Copy)]
-pub struct End {
+pub struct SpanEnd {
     pub status: Option<u16>,
     pub grpc_status: Option<grpc::Status>,
     pub error: Option<Code>,
@@ -75,7 +75,7 @@ pub(super) struct FinishedCall {
     pub began: Duration,
     pub ended: Duration,
     pub ended_at: Timestamp,
-    pub end: End,
+    pub end: SpanEnd,
     pub verdict: Option<Verdict>,
     pub caller_left: bool,
     pub would_block: bool,
@@ -99,11 +99,11 @@ impl Recording {
     pub fn finish(mut self: Box<Self>, record: &CallRecord) -> FinishedCall {
         let ended = self.end_wait();
         let &CallRecord { status, grpc_status, error, outcome, .. } = record;
-        let end = End { status, grpc_status, error, outcome };
+        let end = SpanEnd { status, grpc_status, error, outcome };
         if let Some(last) = self.attempts.last_mut() {
             match last.ended {
                 // The attempt was cut off, so the call's status is breakerd's own and not the gateway's.
-                None => last.ended = Some((ended, End { status: None, ..end })),
+                None => last.ended = Some((ended, SpanEnd { status: None, ..end })),
                 Some((_, own)) if last.streams && own.status == end.status => last.ended = Some((ended, end)),
                 Some(_) => {}
             }

@@ -16,7 +16,7 @@ use crate::config::Url;
 /// The most spans in a batch. There is a limit because a batch takes more memory while it is encoded than in the queue.
 const LARGEST_BATCH: usize = 512;
 
-pub struct Settings {
+pub struct TraceSettings {
     pub(super) collector: Endpoint,
     /// The attributes that describe this process, such as `service.name`.
     pub(super) resource: BTreeMap<String, String>,
@@ -34,7 +34,7 @@ struct VariableReader {
     warnings: Vec<String>,
 }
 
-impl Settings {
+impl TraceSettings {
     /// Returns the settings, or `None` if traces are off, and a warning for each variable that can't be used.
     pub(super) fn from_environment() -> (Option<Self>, Vec<String>) {
         let mut reader = VariableReader::default();
@@ -51,12 +51,12 @@ impl Settings {
 }
 
 impl VariableReader {
-    fn settings(&mut self) -> Option<Settings> {
+    fn settings(&mut self) -> Option<TraceSettings> {
         let is_disabled = variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
         if is_disabled || !lists("OTEL_TRACES_EXPORTER", "otlp") {
             return None;
         }
-        Some(Settings {
+        Some(TraceSettings {
             collector: self.endpoint()?,
             resource: self.resource(),
             sampler: self.sampler(),

@@ -15,7 +15,7 @@ use opentelemetry_proto::tonic::trace::v1::{Span, Status};
 use super::context::new_span_id;
 use super::labels::RouteLabels;
 use super::otlp::Attributes;
-use super::recording::{End, FinishedCall, Wait, WaitInterval};
+use super::recording::{FinishedCall, SpanEnd, Wait, WaitInterval};
 use crate::policy::code::Code;
 use crate::policy::grpc;
 use crate::policy::health::CallOutcome;
@@ -110,8 +110,8 @@ impl FinishedCall {
     }
 
     /// Adds the attributes that say how a call or an attempt ended, and returns its span's status.
-    fn describe_end(&self, end: End, kind: SpanKind, attributes: &mut Attributes) -> Status {
-        let End { status, grpc_status, error, outcome } = end;
+    fn describe_end(&self, end: SpanEnd, kind: SpanKind, attributes: &mut Attributes) -> Status {
+        let SpanEnd { status, grpc_status, error, outcome } = end;
         let grpc_status = error.filter(|_| self.recording.is_grpc).map(grpc::Status::of_error).or(grpc_status);
         match grpc_status {
             Some(grpc_status) => attributes.text("rpc.response.status_code", grpc_status.name()),

@@ -176,7 +176,7 @@ fn a_slow_call_fails_at_its_limit_and_counts_once() {
 fn an_answer_that_has_begun_is_not_slow() {
     let mut story = Story::new(Settings { slow_call: Some(Auto::Exactly(seconds(2))), ..fixed() });
     let mut streaming = story.admit().unwrap();
-    story.breaker.answer_began(&mut streaming, Success.into(), story.now);
+    story.breaker.response_began(&mut streaming, Success.into(), story.now);
     story.wait(seconds(60));
     assert_eq!(story.breaker.finish(streaming, Success, story.now), Success);
 }
