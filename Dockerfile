@@ -10,6 +10,7 @@ COPY Cargo.toml Cargo.lock proxy.toml ./
 COPY deploy/build-tuned deploy/
 COPY deploy/trainer deploy/trainer
 COPY tests/kit tests/kit
+COPY fuzz fuzz
 COPY src src
 # The files are touched because cargo goes by file times, and could mistake a cached build of other sources for this one.
 RUN --mount=type=cache,target=/breakerd/target,sharing=locked \

@@ -27,8 +27,5 @@ mod units;
 mod upstream;
 
 pub use call::fuzz_grpc;
-#[doc(hidden)]
-pub use journal::fuzz_records as fuzz_journal_records;
-
-#[doc(hidden)]
 pub use http::fields::fuzz_fields;
+pub use journal::fuzz_records as fuzz_journal_records;

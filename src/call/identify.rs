@@ -21,6 +21,9 @@ use crate::telemetry::{NamedField, Unread};
 /// A reference or a tenant is shortened to this many characters, because it is stored and logged in clear.
 const LONGEST_TEXT: usize = 128;
 
+/// Only this much of a value is searched for card data. That is far more than is kept, and bounds the time it takes.
+const SEARCHED_BYTES: usize = 4096;
+
 /// The values of the fields that a route names, as the caller sent them.
 #[derive(Default)]
 struct FieldValues {
@@ -166,7 +169,7 @@ fn describe(call: &mut Call, request: &mut OutgoingRequest, values: &FieldValues
 
 /// Returns the text as it may be stored and logged, or `None` if it could hold card data.
 fn safe_to_keep(call: &Call, field: NamedField, text: &str) -> Option<Arc<str>> {
-    if let Some(found) = sensitive::find(text) {
+    if let Some(found) = sensitive::find(&text[..text.floor_char_boundary(SEARCHED_BYTES)]) {
         let cause = if found == Sensitive::Document { Unread::Document } else { Unread::CardNumber };
         let route = call.route.as_ref()?;
         route.live.counters.count_unread_field(&route.config.name, field, cause);
