@@ -37,7 +37,7 @@ pub fn uptime() -> Duration {
 }
 
 /// The values of [`now`] and [`uptime`] at one instant.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Reading {
     pub now: Moment,
     pub uptime: Duration,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A mistake as it is shown, such as `proxy.toml: line 12: routes.charge.timeout: the number has no unit`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
 pub struct ConfigError(String);
 
 impl ConfigError {
@@ -13,12 +13,6 @@ impl ConfigError {
         let hide = |word| if str::contains(word, '@') && str::contains(word, ':') { "(hidden)" } else { word };
         let message = message.split(' ').map(hide).collect::<Vec<_>>().join(" ");
         Self(format!("{origin}{line}: {message}"))
-    }
-}
-
-impl fmt::Display for ConfigError {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
     }
 }
 

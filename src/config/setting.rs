@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use smart_default::SmartDefault;
 use toml::Value;
 
 use super::values::{Kind, OrOff, or_variable};
@@ -18,6 +19,7 @@ pub const LEFT_OUT: &str = "\0left out";
 ///
 /// Deserializing expands its variables, and serializing is the only way to show it. A secret therefore stays hidden
 /// wherever the setting is copied, as from `[defaults]` to a route.
+#[derive(SmartDefault)]
 pub struct Setting<K: Kind> {
     pub value: Option<K::Value>,
     /// If variables gave the value, this text is shown in its place, as in `(set by ${TOKEN})`.
@@ -64,12 +66,6 @@ impl<K: Kind> Setting<OrOff<K>> {
     pub fn unless_off(&mut self) -> Option<&mut K::Value> {
         self.value.take_if(|value| value.is_none());
         self.value.as_mut()?.as_mut()
-    }
-}
-
-impl<K: Kind> Default for Setting<K> {
-    fn default() -> Self {
-        Self { value: None, set_by: None }
     }
 }
 

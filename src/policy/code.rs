@@ -1,9 +1,12 @@
-//! The codes of breakerd's own errors, and what each says about delivery.
+//! The codes of breakerd's own errors, and what each tells the caller about whether the gateway got its request.
 
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantArray};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// An error that breakerd itself responds with. Callers see its name in the `Breakerd-Error` header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, IntoStaticStr, VariantArray)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum Code {
     CircuitOpen,
     Overloaded,
@@ -21,92 +24,48 @@ pub enum Code {
     RateLimited,
 }
 
-/// What `Breakerd-Delivery` says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The value of the `Breakerd-Delivery` header, which tells the caller whether the gateway may have got its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
 pub enum Verdict {
+    /// The gateway never got the request, so the caller may safely send it again or elsewhere.
     NotSent,
+    /// The gateway may have acted on the request, or on an earlier one with the same key.
     Unknown,
 }
 
 impl Code {
-    pub const ALL: [Self; 14] = [
-        Self::CircuitOpen,
-        Self::Overloaded,
-        Self::ConnectFailed,
-        Self::BadRequest,
-        Self::UploadTimeout,
-        Self::BodyTooLarge,
-        Self::NoRoute,
-        Self::Timeout,
-        Self::ConnectionLost,
-        Self::BadResponse,
-        Self::SentBefore,
-        Self::KeyUnchecked,
-        Self::Duplicate,
-        Self::RateLimited,
-    ];
+    pub const ALL: [Self; Self::VARIANTS.len()] = *Self::VARIANTS.as_array().expect("the lengths are equal");
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::CircuitOpen => "circuit_open",
-            Self::Overloaded => "overloaded",
-            Self::ConnectFailed => "connect_failed",
-            Self::BadRequest => "bad_request",
-            Self::UploadTimeout => "upload_timeout",
-            Self::BodyTooLarge => "body_too_large",
-            Self::NoRoute => "no_route",
-            Self::Timeout => "timeout",
-            Self::ConnectionLost => "connection_lost",
-            Self::BadResponse => "bad_response",
-            Self::SentBefore => "sent_before",
-            Self::KeyUnchecked => "key_unchecked",
-            Self::Duplicate => "duplicate",
-            Self::RateLimited => "rate_limited",
-        }
+        self.into()
     }
 
+    /// Returns the HTTP status of the response that reports this error.
     pub fn status(self) -> u16 {
-        match self {
-            Self::CircuitOpen
-            | Self::Overloaded
-            | Self::ConnectFailed
-            | Self::SentBefore
-            | Self::KeyUnchecked
-            | Self::RateLimited => 503,
-            Self::Duplicate => 409,
-            Self::BadRequest => 400,
-            Self::UploadTimeout => 408,
-            Self::BodyTooLarge => 413,
-            Self::NoRoute => 501,
-            Self::Timeout | Self::ConnectionLost | Self::BadResponse => 504,
-        }
+        self.status_and_verdict().0
     }
 
     pub fn verdict(self) -> Verdict {
+        self.status_and_verdict().1
+    }
+
+    fn status_and_verdict(self) -> (u16, Verdict) {
         match self {
-            Self::Timeout
-            | Self::ConnectionLost
-            | Self::BadResponse
-            | Self::SentBefore
-            | Self::KeyUnchecked
-            | Self::Duplicate => Verdict::Unknown,
-            Self::CircuitOpen
-            | Self::Overloaded
-            | Self::ConnectFailed
-            | Self::BadRequest
-            | Self::UploadTimeout
-            | Self::BodyTooLarge
-            | Self::RateLimited
-            | Self::NoRoute => Verdict::NotSent,
+            Self::BadRequest => (400, Verdict::NotSent),
+            Self::UploadTimeout => (408, Verdict::NotSent),
+            Self::BodyTooLarge => (413, Verdict::NotSent),
+            Self::NoRoute => (501, Verdict::NotSent),
+            Self::CircuitOpen | Self::Overloaded | Self::ConnectFailed | Self::RateLimited => (503, Verdict::NotSent),
+            Self::Duplicate => (409, Verdict::Unknown),
+            Self::SentBefore | Self::KeyUnchecked => (503, Verdict::Unknown),
+            Self::Timeout | Self::ConnectionLost | Self::BadResponse => (504, Verdict::Unknown),
         }
     }
 }
 
 impl Verdict {
     pub fn name(self) -> &'static str {
-        match self {
-            Self::NotSent => "not_sent",
-            Self::Unknown => "unknown",
-        }
+        self.into()
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
+use smart_default::SmartDefault;
 
 /// A generation spans at most an eighth of `keep`, so an item is remembered for up to an eighth longer than that.
 const SLICES: u64 = 8;
@@ -13,10 +14,12 @@ const BUCKETS: usize = 256;
 const BLOCK: usize = 1024;
 
 /// Items in 256 buckets, grouped into generations by when they were added. Times are Unix milliseconds.
+#[derive(SmartDefault)]
 pub struct Generations<T> {
     /// The oldest generation comes first.
     closed: VecDeque<Closed<T>>,
     /// This is the newest generation. Its buckets are used again, because growing new ones leaves holes in the heap.
+    #[default((0..BUCKETS).map(|_| Vec::new()).collect())]
     open: Vec<Vec<T>>,
     open_count: usize,
     open_latest: u64,
@@ -88,16 +91,7 @@ pub struct Cursor {
 
 impl<T: Copy> Generations<T> {
     pub fn new(most_bytes: usize) -> Self {
-        Self {
-            closed: VecDeque::new(),
-            open: vec![Vec::new(); BUCKETS],
-            open_count: 0,
-            open_latest: 0,
-            first_number: 0,
-            bytes: 0,
-            most_bytes,
-            loss: Loss::default(),
-        }
+        Self { most_bytes, ..Self::default() }
     }
 
     /// Returns how many items are sure to fit in this many bytes.

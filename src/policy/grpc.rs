@@ -1,7 +1,5 @@
 //! gRPC's status codes: which of them count against a gateway, and which stand for breakerd's own errors.
 
-use std::fmt;
-
 use super::code::{Code, Verdict};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,13 +90,6 @@ impl FromIterator<Status> for Statuses {
     }
 }
 
-/// Shows the set as a TOML array of codes.
-impl fmt::Display for Statuses {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_list().entries(Status::all().filter(|&status| self.contains(status)).map(Status::code)).finish()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -116,6 +107,6 @@ mod tests {
     fn the_usual_failures_are_the_statuses_whose_http_equivalents_are() {
         let failures: Statuses = Status::all().filter(|status| is_default_failure(status.as_http())).collect();
         assert_eq!(failures, Statuses::usual_failures());
-        assert_eq!(failures.to_string(), "[2, 4, 13, 14, 15]");
+        assert!(Status::all().filter(|&status| failures.contains(status)).map(Status::code).eq([2, 4, 13, 14, 15]));
     }
 }

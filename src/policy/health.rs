@@ -1,13 +1,13 @@
 //! What a call says about its gateway's health. What became of its payment is a separate question, for the `outcome` module.
 
-use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 /// What a call counts as for the breaker. Users see this as `outcome` in the access log and the metrics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum CallOutcome {
     Success,
     Failure,
@@ -21,12 +21,7 @@ impl CallOutcome {
     pub const ALL: [Self; 4] = [Self::Success, Self::Failure, Self::Ignored, Self::Blocked];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Success => "success",
-            Self::Failure => "failure",
-            Self::Ignored => "ignored",
-            Self::Blocked => "blocked",
-        }
+        self.into()
     }
 }
 
@@ -62,21 +57,6 @@ impl FromIterator<u16> for Statuses {
     }
 }
 
-/// Shows the set as a TOML array, with whole classes as "5xx".
-impl fmt::Display for Statuses {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let classes: Vec<u16> =
-            (3..6).filter(|&class| Self::class(class).all(|status| self.contains(status))).collect();
-        let covered: Self = classes.iter().flat_map(|&class| Self::class(class)).collect();
-        let numbers = Self::RANGE.filter(|&status| self.contains(status) && !covered.contains(status));
-        let items: Vec<String> = numbers
-            .map(|status| status.to_string())
-            .chain(classes.iter().map(|class| format!("\"{class}xx\"")))
-            .collect();
-        write!(formatter, "[{}]", items.join(", "))
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -85,6 +65,6 @@ mod tests {
     fn the_4xx_class_spares_declines() {
         let failures: Statuses = Statuses::class(4).chain([503]).collect();
         assert_eq!([401, 402, 422].map(|status| failures.contains(status)), [true, false, false]);
-        assert_eq!(failures.to_string(), r#"[503, "4xx"]"#);
+        assert_eq!([399, 400, 499, 500, 503].map(|status| failures.contains(status)), [false, true, true, false, true]);
     }
 }

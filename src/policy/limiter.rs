@@ -11,6 +11,8 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use smart_default::SmartDefault;
+
 use super::Moment;
 
 pub const DEFAULT_MAX_IN_FLIGHT: u32 = 512;
@@ -48,6 +50,11 @@ impl SharedPermits {
         let free_or_spare = limit.saturating_add(spare).saturating_sub(used);
         Self { free: limit.saturating_sub(used), free_or_spare, has_other_routes }
     }
+
+    /// Returns whether a route that has this many calls `in_flight` may take another of the permits.
+    fn allow_another(self, in_flight: usize) -> bool {
+        if self.has_other_routes { in_flight < self.free.saturating_mul(PERMITS_PER_FREE) } else { self.free > 0 }
+    }
 }
 
 /// The limiter's handle on a call that is waiting for the upstream.
@@ -81,7 +88,8 @@ struct WaitingCall<W> {
 ///
 /// For each call, use [`admit`](Self::admit) first and [`release`](Self::release) last. The call counts as waiting for
 /// the upstream from its admission. In between, use [`stop_waiting`](Self::stop_waiting) whenever that stops being so,
-/// and [`start_waiting`](Self::start_waiting) or [`send_late`](Self::send_late) when it is so again.
+/// and [`start_waiting`](Self::start_waiting) or [`restart_timing`](Self::restart_timing) when it is so again.
+#[derive(SmartDefault)]
 pub struct Limiter<W> {
     max_in_flight: usize,
     in_flight: usize,
@@ -107,16 +115,7 @@ struct AdmitPlan {
 
 impl<W: Deref<Target: Waiter>> Limiter<W> {
     pub fn new(max_in_flight: u32) -> Self {
-        Self {
-            max_in_flight: max_in_flight as usize,
-            in_flight: 0,
-            waits: VecDeque::new(),
-            next_number: 0,
-            healthy_at: Moment::ZERO,
-            latest_response: Moment::ZERO,
-            quickest: None,
-            next_trial: Moment::ZERO,
-        }
+        Self { max_in_flight: max_in_flight as usize, ..Self::default() }
     }
 
     pub fn set_max_in_flight(&mut self, max_in_flight: u32) {
@@ -207,34 +206,22 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
 
     /// Returns how one more call can be admitted, or `None` if it can't.
     fn plan(&self, shared: SharedPermits, now: Moment) -> Option<AdmitPlan> {
-        let has_share = if shared.has_other_routes {
-            self.in_flight < shared.free.saturating_mul(PERMITS_PER_FREE)
-        } else {
-            shared.free > 0
-        };
-        if has_share && self.in_flight < self.max_in_flight {
+        if shared.allow_another(self.in_flight) && self.in_flight < self.max_in_flight {
             return Some(AdmitPlan::default());
         }
         // Hung calls put no load on a gateway that is responding to later ones, so they don't count.
         let overdue = self.overdue(now);
         let hung = overdue.min(self.waits.partition_point(|wait| wait.since < self.healthy_at));
-        let trial = || self.plan_past(overdue, true, has_share, shared, now).filter(|_| now >= self.next_trial);
-        self.plan_past(hung, false, has_share, shared, now).or_else(trial)
+        let trial = || self.plan_past(overdue, true, shared, now).filter(|_| now >= self.next_trial);
+        self.plan_past(hung, false, shared, now).or_else(trial)
     }
 
     /// Returns how a call can be admitted if the oldest `calls` waiting calls don't count against `max_in_flight`.
-    /// `has_share` tells whether the route may take another of the shared permits.
-    fn plan_past(
-        &self,
-        calls: usize,
-        is_trial: bool,
-        has_share: bool,
-        shared: SharedPermits,
-        now: Moment,
-    ) -> Option<AdmitPlan> {
+    fn plan_past(&self, calls: usize, is_trial: bool, shared: SharedPermits, now: Moment) -> Option<AdmitPlan> {
         if calls == 0 || self.in_flight - calls >= self.max_in_flight {
             return None;
         }
+        let has_share = shared.allow_another(self.in_flight);
         // A call whose caller has left is in doubt already, so it is the first to be cut off.
         let abandoned = || self.waits.range(..calls).position(|wait| wait.waiter.is_abandoned());
         let cut_off = if has_share { None } else { abandoned() };
@@ -255,45 +242,5 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
     /// Returns how long a call must wait to be overdue.
     fn overdue_after(&self) -> Duration {
         self.quickest.map_or(SOONEST_OVERDUE, |quickest| (quickest * OVERDUE_FACTOR).max(SOONEST_OVERDUE))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    struct Awaited;
-
-    impl Waiter for Awaited {
-        fn is_abandoned(&self) -> bool {
-            false
-        }
-
-        fn cut_off(&self) {
-            panic!("a call that would have been answered was cut off");
-        }
-
-        fn release_body(&self) {}
-    }
-
-    #[test]
-    fn a_route_that_is_full_of_slow_calls_among_quick_ones_refuses_and_cuts_none_off() {
-        [6000, 12_000].into_iter().for_each(refuses_and_cuts_none_off);
-    }
-
-    fn refuses_and_cuts_none_off(slow: u64) {
-        let (mut limiter, mut calls, mut refused) = (Limiter::new(128), Vec::new(), 0);
-        for step in 0..3000 {
-            let now = Duration::from_millis(10) * step;
-            for (_, permit) in calls.extract_if(.., |(ends, _)| *ends <= now) {
-                limiter.release(permit, true, now);
-            }
-            let takes = Duration::from_millis(if step.is_multiple_of(2) { slow } else { 50 });
-            match limiter.admit(&Awaited, SharedPermits::of(calls.len(), 256, SPARE, true), now) {
-                Some(permit) => calls.push((now + takes, permit)),
-                None => refused += 1,
-            }
-        }
-        assert!((1..2000).contains(&refused), "the route must fill, and still serve calls: {refused}");
     }
 }

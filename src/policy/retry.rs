@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use smart_default::SmartDefault;
+
 use super::Moment;
 use super::health::Statuses;
 use super::window::{Window, WindowCounts};
@@ -10,25 +12,18 @@ const BUDGET_WINDOW: Duration = Duration::from_secs(10);
 /// This many retries in each window are allowed on top of the budget, so that a quiet route can retry too.
 const FREE_RETRIES: f64 = 100.0;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, SmartDefault)]
 pub struct Settings {
+    #[default(3)]
     pub max_attempts: u32,
+    #[default(Duration::from_millis(100))]
     pub backoff: Duration,
+    #[default(Duration::from_secs(2))]
     pub max_backoff: Duration,
+    #[default(0.2)]
     pub budget: f64,
+    #[default([502, 503, 504].into_iter().collect())]
     pub statuses: Statuses,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            max_attempts: 3,
-            backoff: Duration::from_millis(100),
-            max_backoff: Duration::from_secs(2),
-            budget: 0.2,
-            statuses: [502, 503, 504].into_iter().collect(),
-        }
-    }
 }
 
 /// The state of the call, its caller and its route at the moment when a retry is considered.
@@ -52,14 +47,8 @@ pub(super) fn backoff(settings: &Settings, call: &Conditions, attempts: u32, ask
 }
 
 /// Limits retries to a share of recent calls, so that they don't multiply the load on a gateway in trouble.
-#[derive(Debug)]
-pub struct Budget(Window);
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self(Window::new(BUDGET_WINDOW))
-    }
-}
+#[derive(Debug, SmartDefault)]
+pub struct Budget(#[default(Window::new(BUDGET_WINDOW))] Window);
 
 impl Budget {
     pub fn count_call(&mut self, now: Moment) {

@@ -8,7 +8,7 @@ use super::Moment;
 const BUCKETS: usize = 20;
 
 /// A number of calls and a number of events. The breaker's events are failures, and the retry budget's are retries.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, derive_more::AddAssign, derive_more::SubAssign)]
 pub struct WindowCounts {
     pub calls: u64,
     pub events: u64,
@@ -31,10 +31,8 @@ impl Window {
 
     pub fn add(&mut self, counts: WindowCounts, now: Moment) {
         self.slide(now);
-        for sum in [&mut self.buckets[self.newest], &mut self.total] {
-            sum.calls += counts.calls;
-            sum.events += counts.events;
-        }
+        self.buckets[self.newest] += counts;
+        self.total += counts;
     }
 
     pub fn total(&mut self, now: Moment) -> WindowCounts {
@@ -50,9 +48,7 @@ impl Window {
             }
             self.newest = (self.newest + 1) % BUCKETS;
             self.newest_ends += self.width;
-            let expired = std::mem::take(&mut self.buckets[self.newest]);
-            self.total.calls -= expired.calls;
-            self.total.events -= expired.events;
+            self.total -= std::mem::take(&mut self.buckets[self.newest]);
         }
         // Every bucket has expired, so the newest one can simply start now.
         self.newest_ends = now + self.width;

@@ -8,16 +8,18 @@ use axum::{Extension, Json};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
+use smart_default::SmartDefault;
 
 use super::refusal::Refusal;
 use crate::units;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, SmartDefault)]
 #[serde(default, deny_unknown_fields)]
 pub struct Faults {
     #[serde(deserialize_with = "read_share")]
     errors: f64,
     #[serde(deserialize_with = "read_status")]
+    #[default(500)]
     status: u16,
     #[serde(deserialize_with = "read_duration", serialize_with = "write_duration")]
     pub latency: Duration,
@@ -27,20 +29,6 @@ pub struct Faults {
     resets: f64,
     pub after_charging: bool,
     pub ignore_keys: bool,
-}
-
-impl Default for Faults {
-    fn default() -> Self {
-        Self {
-            errors: 0.0,
-            status: 500,
-            latency: Duration::ZERO,
-            hang: 0.0,
-            resets: 0.0,
-            after_charging: false,
-            ignore_keys: false,
-        }
-    }
 }
 
 impl Faults {

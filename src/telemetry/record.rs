@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use hyper::Method;
 use hyper::header::HeaderValue;
-use serde::Serialize;
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use smart_default::SmartDefault;
 
 use crate::clock::{self, Reading};
 use crate::key::{KeyHash, TraceId};
@@ -21,12 +22,14 @@ pub const UNHEARD_TARGET: &str = "breakerd::unheard";
 const NO_RESPONSE: u16 = 499;
 const LONGEST_REQUEST_ID: usize = 64;
 
+#[derive(SmartDefault)]
 pub struct CallRecord {
     pub started: Reading,
     pub duration: Duration,
     pub method: &'static str,
     pub status: Option<u16>,
     pub grpc_status: Option<grpc::Status>,
+    #[default(CallOutcome::Ignored)]
     pub outcome: CallOutcome,
     pub attempts: u32,
     pub error: Option<Code>,
@@ -51,39 +54,11 @@ pub struct CallRecord {
 }
 
 /// A line of the access log.
-#[derive(Serialize)]
 pub struct Line<'a> {
+    /// The time of day at which the call arrived.
     time: String,
     route: Option<&'a str>,
-    method: &'static str,
-    status: u16,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    grpc_status: Option<u8>,
-    duration_ms: f64,
-    outcome: CallOutcome,
-    attempts: u32,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    error: Option<Code>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    delivery: Option<&'static str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    caller_left: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    would_block: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    would_wait: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    waited_ms: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    trace_id: Option<TraceId>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    upstream_request_id: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    key_hash: Option<KeyHash>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    reference: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    tenant: Option<&'a str>,
+    call: &'a CallRecord,
 }
 
 impl CallRecord {
@@ -98,28 +73,7 @@ impl CallRecord {
             Method::DELETE => "DELETE",
             _ => "OTHER",
         };
-        Self {
-            started: clock::read(),
-            duration: Duration::ZERO,
-            method,
-            status: None,
-            grpc_status: None,
-            outcome: CallOutcome::Ignored,
-            attempts: 0,
-            error: None,
-            verdict: None,
-            is_in_doubt: false,
-            caller_left: false,
-            would_block: false,
-            would_wait: false,
-            waited: None,
-            retry_after: None,
-            trace_id,
-            upstream_request_id: None,
-            key: None,
-            reference: None,
-            tenant: None,
-        }
+        Self { started: clock::read(), method, trace_id, ..Self::default() }
     }
 
     /// Returns what the breaker needs to know about how the call ended.
@@ -140,50 +94,63 @@ impl CallRecord {
     }
 
     pub fn line<'a>(&'a self, route: Option<&'a str>) -> Line<'a> {
-        Line {
-            time: clock::rfc3339(clock::ago(self.duration)),
-            route,
-            method: self.method,
-            status: self.status.unwrap_or(NO_RESPONSE),
-            grpc_status: self.grpc_status.map(grpc::Status::code),
-            duration_ms: millis(self.duration),
-            outcome: self.outcome,
-            attempts: self.attempts,
-            error: self.error,
-            delivery: self.verdict.map(Verdict::name),
-            caller_left: self.caller_left.then_some(true),
-            would_block: self.would_block.then_some(true),
-            would_wait: self.would_wait.then_some(true),
-            waited_ms: self.waited.map(millis),
-            trace_id: self.trace_id,
-            upstream_request_id: self.request_id(),
-            key_hash: self.key,
-            reference: self.reference.as_deref(),
-            tenant: self.tenant.as_deref(),
-        }
+        Line { time: clock::rfc3339(clock::ago(self.duration)), route, call: self }
     }
 }
 
+impl Serialize for Line<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let call = self.call;
+        let mut line = serializer.serialize_map(None)?;
+        line.serialize_entry("time", &self.time)?;
+        line.serialize_entry("route", &self.route)?;
+        line.serialize_entry("method", call.method)?;
+        line.serialize_entry("status", &call.status.unwrap_or(NO_RESPONSE))?;
+        add_if_any(&mut line, "grpc_status", call.grpc_status.map(grpc::Status::code))?;
+        line.serialize_entry("duration_ms", &millis(call.duration))?;
+        line.serialize_entry("outcome", &call.outcome)?;
+        line.serialize_entry("attempts", &call.attempts)?;
+        add_if_any(&mut line, "error", call.error)?;
+        add_if_any(&mut line, "delivery", call.verdict.map(Verdict::name))?;
+        add_if_any(&mut line, "caller_left", call.caller_left.then_some(true))?;
+        add_if_any(&mut line, "would_block", call.would_block.then_some(true))?;
+        add_if_any(&mut line, "would_wait", call.would_wait.then_some(true))?;
+        add_if_any(&mut line, "waited_ms", call.waited.map(millis))?;
+        add_if_any(&mut line, "trace_id", call.trace_id)?;
+        add_if_any(&mut line, "upstream_request_id", call.request_id())?;
+        add_if_any(&mut line, "key_hash", call.key)?;
+        add_if_any(&mut line, "reference", call.reference.as_deref())?;
+        add_if_any(&mut line, "tenant", call.tenant.as_deref())?;
+        line.end()
+    }
+}
+
+fn add_if_any<M: SerializeMap>(line: &mut M, name: &str, value: Option<impl Serialize>) -> Result<(), M::Error> {
+    value.map_or(Ok(()), |value| line.serialize_entry(name, &value))
+}
+
 impl Line<'_> {
+    /// Warns in breakerd's own log of a write whose caller never learned how it ended.
     pub fn warn_unheard(&self) {
+        let call = self.call;
         tracing::warn!(
             target: UNHEARD_TARGET,
             time = self.time,
             route = self.route,
-            method = self.method,
-            status = self.status,
-            grpc_status = self.grpc_status,
-            duration_ms = self.duration_ms,
-            outcome = self.outcome.name(),
-            attempts = self.attempts,
-            error = self.error.map(Code::name),
-            delivery = self.delivery,
-            caller_left = self.caller_left,
-            trace_id = self.trace_id.map(tracing::field::display),
-            upstream_request_id = self.upstream_request_id,
-            key_hash = self.key_hash.map(tracing::field::display),
-            reference = self.reference,
-            tenant = self.tenant,
+            method = call.method,
+            status = call.status.unwrap_or(NO_RESPONSE),
+            grpc_status = call.grpc_status.map(grpc::Status::code),
+            duration_ms = millis(call.duration),
+            outcome = call.outcome.name(),
+            attempts = call.attempts,
+            error = call.error.map(Code::name),
+            delivery = call.verdict.map(Verdict::name),
+            caller_left = call.caller_left.then_some(true),
+            trace_id = call.trace_id.map(tracing::field::display),
+            upstream_request_id = call.request_id(),
+            key_hash = call.key.map(tracing::field::display),
+            reference = call.reference.as_deref(),
+            tenant = call.tenant.as_deref(),
             "a write was sent, and its caller did not hear how it ended: reconcile it",
         );
     }

@@ -1,25 +1,35 @@
 //! Explains why a line of a log could not be read as a call, and how to convert the log.
 
-use std::fmt;
-
 use serde_json::Value;
 
 /// A reason why a line is not a call. When several apply to a file, the earliest variant explains it best.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+///
+/// Its text completes a sentence that begins with a line's number, such as "line 3".
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
 pub enum NearMiss {
+    #[display("is compressed data: unpack it first, as zcat does")]
     Compressed,
+    #[display("is part of a JSON array: jq -c '.[]' gives one call a line")]
     Array,
+    #[display("has {_0} as text, not as a number: jq -c '.{_0} |= tonumber' converts it")]
     NumberAsText(&'static str),
     /// The call is inside another JSON object.
+    #[display("has the call inside another object: take its field out, as with jq -r .log")]
     Wrapped,
     /// The log is CSV or plain text.
+    #[display("is CSV or plain text: export the log as JSON lines")]
     Table,
     /// The call's JSON is spread over several lines.
+    #[display("is part of an object on several lines: jq -c . gives one call a line")]
     Spread,
+    #[display("has no {_0}: export every field, under its own name")]
     Missing(&'static str),
+    #[display("has {_0} in another form than breakerd writes: export it unchanged")]
     BadValue(&'static str),
+    #[display("is not text: save the log as UTF-8")]
     Binary,
     /// The line is from a program's own log, not from an access log.
+    #[display("has a level, so it is from a program's own log and not from the access log")]
     OwnLog,
 }
 
@@ -79,26 +89,4 @@ impl NearMiss {
 
 fn is<T: serde::de::DeserializeOwned>(value: &Value) -> bool {
     T::deserialize(value).is_ok()
-}
-
-/// The text completes a sentence that begins with a line's number, such as "line 3".
-impl fmt::Display for NearMiss {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Compressed => write!(out, "is compressed data: unpack it first, as zcat does"),
-            Self::Array => write!(out, "is part of a JSON array: jq -c '.[]' gives one call a line"),
-            Self::NumberAsText(field) => {
-                write!(out, "has {field} as text, not as a number: jq -c '.{field} |= tonumber' converts it")
-            }
-            Self::Wrapped => write!(out, "has the call inside another object: take its field out, as with jq -r .log"),
-            Self::Table => write!(out, "is CSV or plain text: export the log as JSON lines"),
-            Self::Spread => write!(out, "is part of an object on several lines: jq -c . gives one call a line"),
-            Self::Missing(field) => write!(out, "has no {field}: export every field, under its own name"),
-            Self::BadValue(field) => {
-                write!(out, "has {field} in another form than breakerd writes: export it unchanged")
-            }
-            Self::Binary => write!(out, "is not text: save the log as UTF-8"),
-            Self::OwnLog => write!(out, "has a level, so it is from a program's own log and not from the access log"),
-        }
-    }
 }

@@ -1,6 +1,5 @@
 //! Values that name a file or a folder.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -37,17 +36,12 @@ pub enum AccessLog {
 }
 
 /// The access log's file. Its `Display` is safe to log.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}", set_by.as_deref().unwrap_or(&path.to_string_lossy()))]
 pub struct LogFile {
     pub path: PathBuf,
     /// Messages show this text instead of a path that came from a variable.
     pub set_by: Option<String>,
-}
-
-impl fmt::Display for LogFile {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.write_str(self.set_by.as_deref().unwrap_or(&self.path.to_string_lossy()))
-    }
 }
 
 impl Kind for AccessLog {

@@ -1,15 +1,16 @@
 //! A route's `path`.
 
-use std::fmt;
-
 use percent_encoding::percent_decode_str;
+use smart_default::SmartDefault;
 use toml::Value;
 
 use super::kind::{Kind, normalized_name, text};
 use crate::config::limits::PATH_SEGMENTS;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, derive_more::Display, SmartDefault)]
+#[display("{typed}")]
 pub struct Pattern {
+    #[default("/")]
     typed: String,
     pub segments: Vec<Segment>,
 }
@@ -77,11 +78,5 @@ fn segment(typed: &str) -> Result<Segment, String> {
         Err("a request with a . or .. segment is refused, so this would never match: remove it".to_owned())
     } else {
         Ok(Segment::Literal(percent_decode_str(typed).collect()))
-    }
-}
-
-impl fmt::Display for Pattern {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(if self.typed.is_empty() { "/" } else { &self.typed })
     }
 }

@@ -2,7 +2,6 @@
 //!
 //! No message here repeats what was typed, since it may hold credentials.
 
-use std::fmt;
 use std::str::FromStr;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -14,7 +13,8 @@ use toml::Value;
 
 use super::kind::{Kind, text};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{}://{authority}{base_path}", origin.scheme_str().unwrap_or_default())]
 pub struct Url {
     /// This has the scheme, the host and the port.
     pub origin: Uri,
@@ -83,13 +83,6 @@ impl Kind for Url {
 
     fn show(url: &Self) -> Value {
         url.to_string().into()
-    }
-}
-
-impl fmt::Display for Url {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let scheme = self.origin.scheme_str().unwrap_or_default();
-        write!(formatter, "{scheme}://{}{}", self.host_header.to_str().unwrap_or_default(), self.base_path)
     }
 }
 

@@ -6,6 +6,8 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use proptest::prelude::*;
+use proptest::sample::select;
+use smart_default::SmartDefault;
 
 use super::*;
 use crate::policy::breaker::{Auto, Settings};
@@ -40,29 +42,22 @@ impl Waiter for Flags {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 struct Scenario {
+    #[default(8)]
     max_in_flight: u32,
+    #[default(2048)]
     max_connections: usize,
+    #[default(32 << 20)]
     max_buffered: usize,
+    #[default(1024)]
     body: usize,
+    #[default(seconds(60))]
     timeout: Duration,
+    #[default(seconds(600))]
     callers_leave_after: Duration,
+    #[default(Settings { slow_call: None, ..Settings::default() })]
     settings: Settings,
-}
-
-impl Default for Scenario {
-    fn default() -> Self {
-        Self {
-            max_in_flight: 8,
-            max_connections: 2048,
-            max_buffered: 32 << 20,
-            body: 1024,
-            timeout: seconds(60),
-            callers_leave_after: seconds(600),
-            settings: Settings { slow_call: None, ..Settings::default() },
-        }
-    }
 }
 
 struct InFlight {
@@ -74,6 +69,7 @@ struct InFlight {
 }
 
 /// A model of one process with two routes. Every call keeps its body, as one that may be resent does.
+#[derive(Default)]
 struct Sidecar {
     setup: Scenario,
     routes: [(Limiter<Rc<Flags>>, Breaker); 2],
@@ -91,16 +87,7 @@ struct Sidecar {
 impl Sidecar {
     fn new(setup: Scenario) -> Self {
         let routes = [1, 2].map(|seed| (Limiter::new(setup.max_in_flight), Breaker::new(setup.settings.clone(), seed)));
-        Self {
-            setup,
-            routes,
-            calls: BTreeMap::new(),
-            waiting: Vec::new(),
-            takes: [LATENCY; 2],
-            numbered: 0,
-            now: Moment::ZERO,
-            cut_off_while_awaited: 0,
-        }
+        Self { setup, routes, takes: [LATENCY; 2], ..Self::default() }
     }
 
     fn admission(&mut self, route: usize) -> Admission<'_, Rc<Flags>> {
@@ -220,6 +207,27 @@ fn an_abandoned_call_is_cut_off_before_an_older_one_that_is_awaited() {
 }
 
 #[test]
+fn a_route_that_is_full_of_slow_calls_among_quick_ones_refuses_and_cuts_none_off() {
+    for slow in [seconds(6), seconds(12)] {
+        let (mut limiter, mut calls, mut refused) = (Limiter::new(128), Vec::new(), 0);
+        let awaited = Flags::default();
+        for step in 0..3000 {
+            let now = STEP * step;
+            for (_, permit) in calls.extract_if(.., |(ends, _)| *ends <= now) {
+                limiter.release(permit, true, now);
+            }
+            let takes = if step.is_multiple_of(2) { slow } else { LATENCY };
+            match limiter.admit(&awaited, SharedPermits::of(calls.len(), 256, SPARE, true), now) {
+                Some(permit) => calls.push((now + takes, permit)),
+                None => refused += 1,
+            }
+        }
+        assert!(!awaited.cut_off.get(), "a call that would have been answered was cut off");
+        assert!((1..2000).contains(&refused), "the route must fill, and still serve calls: {refused}");
+    }
+}
+
+#[test]
 fn timeouts_count_while_the_hang_goes_on() {
     let settings = Settings { consecutive_failures: Auto::Exactly(5), ..Settings::default() };
     let mut sidecar =
@@ -232,21 +240,19 @@ fn timeouts_count_while_the_hang_goes_on() {
     assert!((0..3000).find(nine_in_ten_hang).is_some(), "the circuit never opened");
 }
 
-fn setups() -> impl Strategy<Value = Scenario> {
-    use prop::sample::select;
-    let limits = (select(&[16u32, 128, 512][..]), select(&[64, 256, 2048][..]), select(&[1 << 20, 32 << 20][..]));
-    let times = (select(&[5, 10, 25, 60][..]), select(&[1, 5, 30, 600][..]));
-    (limits, times, select(&[512, 16 << 10][..]), any::<bool>()).prop_map(
-        |((max_in_flight, max_connections, max_buffered), (timeout, leave_after), body, watches_for_stalls)| Scenario {
-            max_in_flight,
-            max_connections,
-            max_buffered,
-            body,
-            timeout: seconds(timeout),
-            callers_leave_after: seconds(leave_after),
-            settings: if watches_for_stalls { Settings::default() } else { Scenario::default().settings },
-        },
-    )
+prop_compose! {
+    fn setups()(
+        max_in_flight in select(&[16u32, 128, 512]),
+        max_connections in select(&[64usize, 256, 2048]),
+        max_buffered in select(&[1usize << 20, 32 << 20]),
+        timeout in select(&[5, 10, 25, 60]).prop_map(seconds),
+        callers_leave_after in select(&[1, 5, 30, 600]).prop_map(seconds),
+        body in select(&[512usize, 16 << 10]),
+        watches_for_stalls in any::<bool>(),
+    ) -> Scenario {
+        let settings = if watches_for_stalls { Settings::default() } else { Scenario::default().settings };
+        Scenario { max_in_flight, max_connections, max_buffered, body, timeout, callers_leave_after, settings }
+    }
 }
 
 proptest! {
@@ -255,10 +261,10 @@ proptest! {
     #[test]
     fn once_the_gateway_is_healthy_payments_flow_within_a_cooldown_and_three_seconds(
         setup in setups(),
-        steps_between_calls in prop::sample::select(&[1u32, 2, 10, 50][..]),
-        (warm_up, hang) in (prop::sample::select(&[0u32, 600][..]), 1..3000u32),
-        (burst, burst_at) in (prop::sample::select(&[0, 40, 600, 3000][..]), 0.0..1.0),
-// Hung calls get their responses either when the gateway recovers or never.
+        steps_between_calls in select(&[1u32, 2, 10, 50][..]),
+        (warm_up, hang) in (select(&[0u32, 600][..]), 1..3000u32),
+        (burst, burst_at) in (select(&[0, 40, 600, 3000][..]), 0.0..1.0),
+        // Hung calls get their responses either when the gateway recovers or never.
         hung_calls_are_answered in prop::bool::weighted(0.25),
         both_routes_hang: bool,
     ) {

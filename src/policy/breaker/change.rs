@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use crate::policy::Moment;
 
 /// A circuit's state as users see it. The variants are ordered from best to worst.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
 pub enum State {
     Closed,
     HalfOpen,
@@ -19,16 +20,13 @@ impl State {
     pub const ALL: [Self; 3] = [Self::Closed, Self::HalfOpen, Self::Open];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Closed => "closed",
-            Self::HalfOpen => "half_open",
-            Self::Open => "open",
-        }
+        self.into()
     }
 }
 
 /// A command that an operator can give a circuit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Control {
     ForceOpen,
     ForceClose,
@@ -39,11 +37,7 @@ impl Control {
     pub const ALL: [Self; 3] = [Self::ForceOpen, Self::ForceClose, Self::Reset];
 
     pub fn name(self) -> &'static str {
-        match self {
-            Self::ForceOpen => "force-open",
-            Self::ForceClose => "force-close",
-            Self::Reset => "reset",
-        }
+        self.into()
     }
 }
 

@@ -2,21 +2,18 @@
 
 use std::time::Duration;
 
+use smart_default::SmartDefault;
+
 /// The number of buckets. There are four for each doubling of latency, from a millisecond to about four minutes.
 const BUCKETS: usize = 68;
 /// When the histogram holds this many latencies, every count is halved, so that recent calls weigh most.
 const KEPT: u16 = 512;
 
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub struct Latencies {
+    #[default([0; BUCKETS])]
     counts: [u16; BUCKETS],
     total: u16,
-}
-
-impl Default for Latencies {
-    fn default() -> Self {
-        Self { counts: [0; BUCKETS], total: 0 }
-    }
 }
 
 impl Latencies {

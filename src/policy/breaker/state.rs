@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use smart_default::SmartDefault;
+
 use super::fleet::{FleetView, Observations};
 use super::{
     Auto, Blocked, Change, Effects, Evidence, FailedKeys, Mode, OngoingOutage, RecentResults, Settings, SlowCalls,
@@ -51,7 +53,8 @@ pub(super) struct Probe {
 /// 2. [`admit`](Self::admit), which returns a [`CircuitPermit`].
 /// 3. [`proceed`](Self::proceed), repeatedly, while the permit [must wait](super::CircuitPermit::must_wait).
 /// 4. [`confirm`](Self::confirm) after connecting, and [`may_retry`](Self::may_retry) before each further attempt.
-/// 5. [`answer_began`](Self::answer_began) and [`answer_flows`](Self::answer_flows), if the response streams.
+/// 5. [`response_began`](Self::response_began) and [`response_flows`](Self::response_flows), if the response
+///    streams.
 /// 6. [`finish`](Self::finish), once for every permit.
 ///
 /// After each step, act on [`take_changes`](Self::take_changes) and [`take_effects`](Self::take_effects), and set a
@@ -61,12 +64,14 @@ pub(super) struct Probe {
 /// started calls [`join`](Self::join) in place of its first `hear`.
 ///
 /// [`CircuitPermit`]: super::CircuitPermit
-#[derive(Debug)]
+#[derive(Debug, SmartDefault)]
 pub struct Breaker {
     pub(super) settings: Settings,
+    #[default(Phase::Closed)]
     pub(super) phase: Phase,
     /// The number of the first call since the last change of state. Earlier calls' results can't change the state.
     pub(super) first_current_call: u64,
+    #[default(Evidence::new(&Settings::default()))]
     pub(super) evidence: Evidence,
     /// The present outage. It is out of date while the circuit is closed or held.
     pub(super) outage: OngoingOutage,
@@ -86,6 +91,7 @@ pub struct Breaker {
     pub(super) fleet: Option<Box<FleetView>>,
     /// The requests that [`Self::take_effects`] has yet to return.
     pub(super) effects: Effects,
+    #[default(fastrand::Rng::with_seed(0))]
     pub(super) jitter: fastrand::Rng,
     /// The changes of state that [`Self::take_changes`] has yet to return.
     pub(super) changes: Vec<Change>,
@@ -104,26 +110,7 @@ pub(super) struct Silence {
 impl Breaker {
     /// Creates a closed breaker. `seed` decides its random jitter.
     pub fn new(settings: Settings, seed: u64) -> Self {
-        Self {
-            phase: Phase::Closed,
-            first_current_call: 0,
-            evidence: Evidence::new(&settings),
-            outage: OngoingOutage::default(),
-            results: RecentResults::default(),
-            traffic: TrafficStats::default(),
-            stall: Stall::default(),
-            silence: None,
-            slow_calls: SlowCalls::default(),
-            failed_keys: FailedKeys::default(),
-            latest_fresh_call: None,
-            tenants: None,
-            own: Observations::default(),
-            fleet: None,
-            effects: Effects::default(),
-            jitter: fastrand::Rng::with_seed(seed),
-            changes: Vec::new(),
-            settings,
-        }
+        Self { evidence: Evidence::new(&settings), settings, jitter: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
     pub fn state(&self) -> State {

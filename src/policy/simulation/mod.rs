@@ -7,6 +7,7 @@ pub(super) mod valkey;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use smart_default::SmartDefault;
 use valkey::FakeValkey;
 pub use valkey::Network;
 
@@ -24,31 +25,21 @@ const DELAYED: Duration = Duration::from_millis(250);
 const SHARED: SharedPermits = SharedPermits { free: usize::MAX, free_or_spare: usize::MAX, has_other_routes: false };
 
 /// The configuration of the simulated replicas.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub struct Setup {
     pub settings: Settings,
+    #[default(DEFAULT_MAX_IN_FLIGHT)]
     pub max_in_flight: u32,
+    #[default(Duration::from_secs(30))]
     pub timeout: Duration,
+    #[default(1)]
     pub replicas: usize,
     /// The replicas' network to Valkey. With `None` there is no fleet, and each replica judges alone.
     pub network: Option<Network>,
     /// Whether the last replica starts only when its first call arrives.
     pub last_starts_late: bool,
+    #[default(1)]
     pub seed: u64,
-}
-
-impl Default for Setup {
-    fn default() -> Self {
-        Self {
-            settings: Settings::default(),
-            max_in_flight: DEFAULT_MAX_IN_FLIGHT,
-            timeout: Duration::from_secs(30),
-            replicas: 1,
-            network: None,
-            last_starts_late: false,
-            seed: 1,
-        }
-    }
 }
 
 /// A call that arrives at one of the simulated replicas.
@@ -134,6 +125,7 @@ enum Action {
     Hear(Vec<Heard<Report>>),
 }
 
+#[derive(Default)]
 struct Sidecar {
     breaker: Breaker,
     limiter: Limiter<&'static Awaited>,
@@ -164,12 +156,9 @@ impl Sidecar {
         Self {
             breaker: Breaker::new(setup.settings.clone(), setup.seed.wrapping_add((index as u64) << 32)),
             limiter: Limiter::new(setup.max_in_flight),
-            waiting: VecDeque::new(),
             has_started: !setup.last_starts_late || index + 1 < setup.replicas,
-            wake_at: None,
-            latest_round: Moment::ZERO,
             next_round: Moment::MAX,
-            cost: Cost::default(),
+            ..Self::default()
         }
     }
 

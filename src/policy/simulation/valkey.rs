@@ -2,24 +2,21 @@
 
 use std::time::Duration;
 
+use smart_default::SmartDefault;
+
 use crate::policy::Moment;
 use crate::policy::gossip::Heard;
 
 /// The quality of the network between the replicas and Valkey.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, SmartDefault)]
 pub struct Network {
     /// The longest that a response from Valkey takes. Its values then seem younger than they are by that delay.
+    #[default(Duration::from_millis(5))]
     pub delay: Duration,
     /// The share of gossip rounds that are lost, half on the way to Valkey and half on the way back.
     pub loss: f64,
     /// The time from which Valkey can't be reached at all.
     pub gone_from: Option<Moment>,
-}
-
-impl Default for Network {
-    fn default() -> Self {
-        Self { delay: Duration::from_millis(5), loss: 0.0, gone_from: None }
-    }
 }
 
 pub struct FakeValkey<T> {

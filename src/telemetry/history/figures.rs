@@ -22,18 +22,12 @@ const ENTRY_BYTES: usize = 2 * size_of::<(Arc<str>, Vec<Bucket>)>() + 48;
 const GROWTH: usize = 4;
 
 /// One route's counts over one stretch of time. It is stored as an array of its fields, which serde reads in order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, derive_more::Into)]
 #[serde(into = "(u32, u16, CallCounts)")]
 pub struct Bucket {
     start: u32,
     seconds: u16,
     pub counts: CallCounts,
-}
-
-impl From<Bucket> for (u32, u16, CallCounts) {
-    fn from(Bucket { start, seconds, counts }: Bucket) -> Self {
-        (start, seconds, counts)
-    }
 }
 
 impl Bucket {

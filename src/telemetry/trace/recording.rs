@@ -33,8 +33,9 @@ pub(super) struct Recording {
     pub attempts: Vec<AttemptRecord>,
 }
 
-/// Something that a call can wait for. Each wait becomes an event on a span.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// Something that a call can wait for. Each wait becomes an event on a span, with its `Display` as the name.
+#[derive(Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(prefix = "breakerd.wait.", serialize_all = "snake_case")]
 pub enum Wait {
     Upload,
     RateLimit,

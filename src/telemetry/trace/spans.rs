@@ -137,19 +137,11 @@ impl FinishedCall {
     /// Returns an event for each of the call's waits that `is_wanted` accepts.
     fn events(&self, is_wanted: impl Fn(&&WaitInterval) -> bool) -> Vec<Event> {
         let event = |&WaitInterval { wait, began, ended }: &WaitInterval| {
-            let name = match wait {
-                Wait::Upload => "breakerd.wait.upload",
-                Wait::RateLimit => "breakerd.wait.rate_limit",
-                Wait::Silence => "breakerd.wait.silence",
-                Wait::Journal => "breakerd.wait.journal",
-                Wait::Connect => "breakerd.wait.connect",
-                Wait::Backoff => "breakerd.wait.backoff",
-            };
             let millis = ended.saturating_sub(began).as_micros() as f64 / 1000.0;
             let mut attributes = Attributes::default();
             attributes.add("breakerd.duration_ms", Some(Value::DoubleValue(millis)));
             let time_unix_nano = self.unix_nanos(began);
-            Event { time_unix_nano, name: name.to_owned(), attributes: attributes.0, ..Event::default() }
+            Event { time_unix_nano, name: wait.to_string(), attributes: attributes.0, ..Event::default() }
         };
         self.recording.waits.iter().filter(is_wanted).map(event).collect()
     }

@@ -59,11 +59,7 @@ impl Story {
 
     /// Makes one instant call for each outcome, and returns the state after the last.
     fn calls(&mut self, outcomes: &[CallOutcome]) -> State {
-        for &outcome in outcomes {
-            let permit = self.admit().unwrap();
-            self.finish(permit, outcome);
-        }
-        self.breaker.state()
+        self.steadily(outcomes.iter().copied(), Duration::ZERO)
     }
 
     fn wait(&mut self, time: Duration) -> State {

@@ -24,29 +24,23 @@ fn operations() -> impl Strategy<Value = Vec<Operation>> {
     prop::collection::vec(operation, 0..300)
 }
 
-fn settings() -> impl Strategy<Value = Settings> {
-    let or_auto = |range: std::ops::Range<u32>| {
-        prop::option::of(range).prop_map(|value| value.map_or(Auto::Fitted, Auto::Exactly))
-    };
-    let time =
-        |value| if let Auto::Exactly(value) = value { Auto::Exactly(seconds(u64::from(value))) } else { Auto::Fitted };
-    let opening =
-        (or_auto(1..6), prop::option::of(0.1..1.0), 1..10u32, prop::option::of(or_auto(1..20).prop_map(time)));
-    (opening, or_auto(1..5).prop_map(time), 1..4u32, 1..4u32).prop_map(
-        |((consecutive_failures, failure_rate, min_calls, slow_call), cooldown, factor, successes_to_close)| {
-            let usual = Settings::default().with_cooldown(cooldown);
-            let max_cooldown = usual.max_cooldown * factor;
-            Settings {
-                consecutive_failures,
-                failure_rate,
-                min_calls,
-                slow_call,
-                max_cooldown,
-                successes_to_close,
-                ..usual
-            }
-        },
-    )
+/// Draws either `auto` or one of these `values`.
+fn or_auto<T: std::fmt::Debug>(values: impl Strategy<Value = T>) -> impl Strategy<Value = Auto<T>> {
+    prop::option::of(values).prop_map(|value| value.map_or(Auto::Fitted, Auto::Exactly))
+}
+
+prop_compose! {
+    fn settings()(
+        consecutive_failures in or_auto(1..6u32),
+        (failure_rate, min_calls) in (prop::option::of(0.1..1.0), 1..10u32),
+        slow_call in prop::option::of(or_auto((1..20u64).prop_map(seconds))),
+        (cooldown, factor) in (or_auto((1..5u64).prop_map(seconds)), 1..4u32),
+        successes_to_close in 1..4u32,
+    ) -> Settings {
+        let usual = Settings::default().with_cooldown(cooldown);
+        let max_cooldown = usual.max_cooldown * factor;
+        Settings { consecutive_failures, failure_rate, min_calls, slow_call, max_cooldown, successes_to_close, ..usual }
+    }
 }
 
 /// A call in flight, with what the test can know about it without looking inside the breaker.
@@ -103,8 +97,8 @@ proptest! {
                 Operation::Confirm(_) | Operation::Finish(..) => {}
             }
         }
-// The circuit must never be stuck. Whatever calls are still in flight, a healthy upstream closes it one cooldown after
-// the last slow call.
+        // The circuit must never be stuck. Whatever calls are still in flight, a healthy upstream closes it one cooldown
+        // after the last slow call.
         let slow_call = story.breaker.thresholds(story.now).slow_call.unwrap_or_default();
         story.wait(slow_call.max(seconds(20)) + longest.mul_f64(1.1));
         if story.breaker.state() != State::Closed {
