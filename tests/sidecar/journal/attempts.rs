@@ -4,9 +4,13 @@ use serde_json::json;
 
 use super::*;
 
+fn replayed() -> Reply {
+    Reply::new(200, &["Idempotent-Replayed: true"], "")
+}
+
 fn failing(gateway: &Gateway) -> Sidecar {
     gateway.always(Reply::status(500));
-    let config = upstream(&gateway.url(), &["key_lifetime = '24h'\n", NEVER_OPENS].concat());
+    let config = upstream(&gateway.url(), NEVER_OPENS);
     Sidecar::start_in(Folder::with_config(format!("state_dir = 'journal'\nmax_memory = '48MiB'\n{config}")))
 }
 
@@ -44,7 +48,7 @@ fn a_flood_of_one_key_is_one_row_and_pushes_no_doubt_out() {
     assert_eq!(sidecar.metric("breakerd_writes_in_doubt{route=\"gateway\"}"), 2.0);
     assert_mentions(&sidecar.run(&["doubts"]).stdout, &["ATTEMPTS", " 12401 "]);
     assert_mentions(&sidecar.run(&["doubts", "--csv"]).stdout, &[",attempts,", ",12401,"]);
-    gateway.always(Reply::status(200));
+    gateway.always(replayed());
     assert_eq!(pay(&sidecar, "/", "flooded").status(), 200);
     assert_eq!(doubts(&sidecar, 1)[0], before[0]);
 }
@@ -58,7 +62,7 @@ fn a_flood_with_new_credentials_each_time_takes_few_rows_that_no_response_clears
     flood(&sidecar, signed);
     assert_eq!(sidecar.metric("breakerd_doubts_dropped_total"), 0.0);
     wait_until("every attempt to be counted", || attempts(&sidecar).iter().sum::<u64>() == 12_401);
-    gateway.always(Reply::status(200));
+    gateway.always(replayed());
     let mut client = sidecar.connect();
     assert_eq!([signed(12_399), get("/")].map(|call| client.call(call).status()), [200, 200]);
     assert_eq!((attempts(&sidecar).len(), attempts(&sidecar).iter().sum()), (10, 12_401_u64));
@@ -69,7 +73,7 @@ fn a_final_response_does_not_clear_an_attempt_that_began_after_it_was_sent() {
     let (gateway, respond) = (Gateway::http(), Gate::default());
     let sidecar = failing(&gateway);
     assert_eq!([(); 2].map(|()| pay(&sidecar, "/", "a").status()), [500, 500]);
-    gateway.once(Reply::status(200).after(&respond));
+    gateway.once(replayed().after(&respond));
     let mut repeat = sidecar.begin(keyed("/", "a"));
     gateway.wait_for_requests(3);
     assert_eq!(pay(&sidecar, "/", "a").status(), 500);
