@@ -1,10 +1,8 @@
 //! Feeds the history from the routes' counters, in the background.
 
-use std::path::PathBuf;
-
 use crate::call::Proxy;
 use crate::clock::unix_millis;
-use crate::config::{self, Config, StateDir};
+use crate::config::Config;
 use crate::telemetry::history::{Bucket, SAMPLE_EVERY};
 
 /// Old figures are removed once in this many seconds.
@@ -14,16 +12,8 @@ const TIDY_EVERY: u64 = 60;
 pub fn open(proxy: &Proxy, config: &Config) {
     proxy.common.history.set_limit(config.max_memory, config.routes.len());
     // Only a folder that the journal has locked is this process's to write in.
-    if let Some(folder) = folder(config).filter(|_| proxy.journal.state().on_disk) {
+    if let Some(folder) = proxy.journal.folder() {
         proxy.common.history.open(folder);
-    }
-}
-
-fn folder(config: &Config) -> Option<PathBuf> {
-    match &config.state_dir {
-        StateDir::Off => None,
-        StateDir::Named(path) => Some(path.clone()),
-        StateDir::Default => config::default_state_dir(config.addresses[0].address),
     }
 }
 
@@ -34,6 +24,7 @@ pub fn end_interrupted(proxy: &Proxy) {
     }
 }
 
+/// Ends the outages of routes that a reload has removed.
 pub fn end_removed(proxy: &Proxy) {
     end_abandoned(proxy, unix_millis(), "the route was removed");
 }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -48,6 +49,11 @@ impl Journal {
             committers.push(committer);
         }
         Ok(Self { store, fleet: None.into(), fallback, committers, serial: fastrand::u64(..1 << 37).into() })
+    }
+
+    /// Returns the folder that the journal has locked, if it has one.
+    pub fn folder(&self) -> Option<PathBuf> {
+        self.store.disk.as_ref().map(|disk| disk.folder.path.clone())
     }
 
     pub fn next_id(&self) -> Id {

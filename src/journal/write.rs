@@ -1,8 +1,10 @@
 //! What the journal keeps of a request: names and hashes, but never a body, a path, a key or a credential.
 
 use std::borrow::Cow;
+use std::cell::RefCell;
 use std::sync::Arc;
 
+use aws_lc_rs::constant_time::verify_slices_are_equal;
 use hyper::header::{AUTHORIZATION, HeaderName};
 use hyper::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
@@ -12,6 +14,12 @@ use crate::key::{Claim, Id, KeyHash, TraceId};
 use crate::policy::repeat::WriteIdentity;
 
 static CREDENTIALS: [HeaderName; 2] = [AUTHORIZATION, HeaderName::from_static("x-api-key")];
+
+thread_local! {
+    /// A service sends most writes to one path with the same credentials, so each worker keeps its latest fingerprint
+    /// with the parts that it was made from.
+    static LATEST: RefCell<Option<(Vec<u8>, Fingerprint)>> = const { RefCell::new(None) };
+}
 
 /// What a call tells the journal about its request.
 pub struct RequestFacts<'a> {
@@ -59,7 +67,7 @@ pub struct Write {
 /// Hashes that tell apart the requests that share a key, such as a capture and its void.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// This is a SHA-256 of the method, the path, the whole tenant, the credentials and the key's hash.
+    /// This is a SHA-256 of the method, the path, the whole tenant and the credentials.
     pub operation: KeyHash,
     /// This is a CRC-32 of the method and the path. It is cheap, and a collision could only refuse a write.
     pub endpoint: u32,
@@ -72,7 +80,7 @@ impl Write {
         Self {
             id,
             claim: facts.claimed_key.map(|key| facts.claim(key)),
-            fingerprint: facts.keys.first().map(|&key| facts.fingerprint(key)),
+            fingerprint: (!facts.keys.is_empty()).then(|| facts.fingerprint()),
             route: facts.route.clone(),
             upstream: facts.upstream,
             replica: facts.replica.clone(),
@@ -133,22 +141,36 @@ impl RequestFacts<'_> {
         Claim::of(parts.into_iter().map(Cow::from).chain(self.segments()))
     }
 
-    fn fingerprint(&self, key: KeyHash) -> Fingerprint {
+    fn fingerprint(&self) -> Fingerprint {
+        let mut parts = Vec::with_capacity(256);
+        add_part(&mut parts, b'M', self.method.as_str().as_bytes());
+        add_part(&mut parts, b'P', self.path.as_bytes());
+        let caller_start = parts.len();
+        let tenant = self.whole_tenant.unwrap_or_default().as_bytes();
+        add_part(&mut parts, b'T', tenant);
+        for (name, label) in CREDENTIALS.iter().zip(*b"AK") {
+            for value in self.headers.get_all(name) {
+                add_part(&mut parts, label, value.as_bytes());
+            }
+        }
+        LATEST.with_borrow_mut(|latest| match latest {
+            Some((known, fingerprint)) if verify_slices_are_equal(known, &parts).is_ok() => *fingerprint,
+            _ => {
+                let fingerprint = self.hash(tenant, &parts[caller_start..]);
+                latest.insert((parts, fingerprint)).1
+            }
+        })
+    }
+
+    /// Makes a fingerprint. `caller` has the tenant and the credentials, already as parts.
+    fn hash(&self, tenant: &[u8], caller: &[u8]) -> Fingerprint {
         let mut text = Vec::with_capacity(256);
         add_part(&mut text, b'M', self.method.as_str().as_bytes());
         for segment in self.segments() {
             add_part(&mut text, b'P', &segment);
         }
         let endpoint = crc32fast::hash(&text);
-        let tenant = self.whole_tenant.unwrap_or_default().as_bytes();
-        add_part(&mut text, b'T', tenant);
-        for (name, label) in CREDENTIALS.iter().zip(*b"AK") {
-            for value in self.headers.get_all(name) {
-                add_part(&mut text, label, value.as_bytes());
-            }
-        }
-        // The key is a salt, so that the hashes don't show which writes have the same credentials.
-        text.extend_from_slice(&key.0.to_be_bytes());
+        text.extend_from_slice(caller);
         let tenant = (!tenant.is_empty()).then(|| crc32fast::hash(tenant));
         Fingerprint { operation: KeyHash::of(&text), endpoint, tenant }
     }
@@ -156,7 +178,7 @@ impl RequestFacts<'_> {
 
 /// Adds a part after its label and its length, so that no two lists of parts make the same text.
 fn add_part(text: &mut Vec<u8>, label: u8, part: &[u8]) {
-    text.push(label);
-    text.extend_from_slice(&(part.len() as u32).to_be_bytes());
+    let [a, b, c, d] = (part.len() as u32).to_be_bytes();
+    text.extend_from_slice(&[label, a, b, c, d]);
     text.extend_from_slice(part);
 }

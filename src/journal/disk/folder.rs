@@ -69,7 +69,7 @@ enum Part {
 }
 
 pub struct Folder {
-    path: PathBuf,
+    pub path: PathBuf,
     /// The folder stays locked through this handle for as long as the process lives.
     handle: File,
     /// The journal's id stays the same across restarts.

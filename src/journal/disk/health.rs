@@ -19,7 +19,7 @@ use crate::threads::spawn_vital;
 
 /// What the calls and the journal's threads share about the folder.
 pub struct Disk {
-    pub(super) folder: Folder,
+    pub folder: Folder,
     pub(super) writer: OnceLock<Thread>,
     /// The writer has written the records up to this one, or has reported that it couldn't.
     written: AtomicU64,

@@ -253,6 +253,32 @@ fn no_changed_byte_in_a_record_with_a_good_checksum_causes_a_panic() {
     }
 }
 
+/// A folder's doubts can be matched with later repeats only while these hashes stay the same.
+#[test]
+fn a_fingerprint_is_made_as_format_2_says() {
+    let (name, method) = (&Arc::from("pay"), &hyper::Method::POST);
+    let headers = &[(hyper::header::AUTHORIZATION, "Bearer a".parse().unwrap())].into_iter().collect();
+    let facts = super::RequestFacts {
+        route: name,
+        upstream: KeyHash(7),
+        replica: name,
+        method,
+        method_name: "POST",
+        path: "/v1/%61",
+        headers,
+        keys: vec![KeyHash(1)],
+        claimed_key: None,
+        reference: None,
+        tenant: None,
+        whole_tenant: Some("t"),
+        trace_id: None,
+    };
+    let endpoint = b"M\0\0\0\x04POSTP\0\0\0\x02v1P\0\0\0\x01a";
+    let operation = KeyHash::of(&[&endpoint[..], b"T\0\0\0\x01tA\0\0\0\x08Bearer a"].concat());
+    let expected = Fingerprint { operation, endpoint: crc32fast::hash(endpoint), tenant: Some(crc32fast::hash(b"t")) };
+    assert_eq!(Write::new(Id(1), facts).fingerprint, Some(expected));
+}
+
 #[test]
 fn frequent_restarts_do_not_keep_a_key_for_longer() {
     let mut state = State::new(limits(128 * MIB));
