@@ -1,7 +1,7 @@
 //! Reads the configuration and the files that it names, and can tell later whether any of them has changed.
 
 use std::collections::BTreeMap;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -56,7 +56,5 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn fingerprint(contents: &io::Result<Vec<u8>>) -> Option<u64> {
-    let mut hasher = DefaultHasher::new();
-    contents.as_ref().ok()?.hash(&mut hasher);
-    Some(hasher.finish())
+    contents.as_deref().ok().map(|bytes| BuildHasherDefault::<DefaultHasher>::new().hash_one(bytes))
 }

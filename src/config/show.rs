@@ -49,12 +49,8 @@ pub fn settings(mut file: File, config: &Config) -> impl fmt::Display {
         }
         for hold in &file.holds {
             let is_past = hold.until.value <= Some(jiff::Timestamp::now());
-            write!(
-                out,
-                "\n[[holds]]{}\n{}",
-                if is_past { "  # past: it can be removed" } else { "" },
-                lines(hold, None)
-            )?;
+            let comment = if is_past { "  # past: it can be removed" } else { "" };
+            write!(out, "\n[[holds]]{comment}\n{}", lines(hold, None))?;
         }
         Ok(())
     })

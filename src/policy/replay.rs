@@ -1,7 +1,6 @@
 //! Plays calls whose outcomes are known through a breaker on a virtual clock, and counts what its decisions cost.
 
 use std::collections::BTreeMap;
-
 use std::time::Duration;
 
 use super::Moment;

@@ -69,20 +69,16 @@ impl Budget {
 mod tests {
     use super::*;
 
-    const fn millis(millis: u64) -> Duration {
-        Duration::from_millis(millis)
-    }
-
     #[test]
     fn the_budget_is_a_share_of_recent_calls_and_ten_a_second() {
         let mut budget = Budget::default();
-        (0..1000).for_each(|_| budget.count_call(millis(0)));
+        (0..1000).for_each(|_| budget.count_call(Moment::ZERO));
         let mut retries = 0;
-        while budget.has_room(0.2, millis(1)) {
-            budget.count_retry(millis(1));
+        while budget.has_room(0.2, Moment::from_millis(1)) {
+            budget.count_retry(Moment::from_millis(1));
             retries += 1;
         }
         assert_eq!(retries, 300);
-        assert!(budget.has_room(0.2, millis(10_500)));
+        assert!(budget.has_room(0.2, Moment::from_millis(10_500)));
     }
 }

@@ -35,9 +35,7 @@ impl Faults {
     pub fn parse(json: &[u8]) -> Result<Self, String> {
         // serde would also accept an array, and read its items as the fields in order.
         if !json.trim_ascii_start().starts_with(b"{") {
-            return Err(
-                r#"Faults are a JSON object, such as {"errors": 0.5}. An empty one clears them all."#.to_owned()
-            );
+            return Err(r#"Faults are a JSON object, such as {"errors": 0.5}. An empty one clears them all."#.into());
         }
         let Json(faults) = Json::<Self>::from_bytes(json).map_err(|rejection| {
             let cause = std::error::Error::source(&rejection).map_or(rejection.body_text(), ToString::to_string);
@@ -75,14 +73,11 @@ impl Fault {
             Self::Error(status) => Refusal::gateway(status, "simulated_fault", "A simulated fault.").into_response(),
             // hyper drops this future when the client leaves.
             Self::Hang => std::future::pending().await,
-            Self::Reset => Extension(Reset).into_response(),
+            // A response that carries the fault is never sent. Its connection is reset instead.
+            Self::Reset => Extension(self).into_response(),
         }
     }
 }
-
-/// This marks a response that must not be sent. Its connection is reset instead.
-#[derive(Clone, Copy, Debug)]
-pub struct Reset;
 
 fn read_share<'de, D: Deserializer<'de>>(input: D) -> Result<f64, D::Error> {
     let share = Value::deserialize(input)?.as_f64().filter(|share| (0.0..=1.0).contains(share));

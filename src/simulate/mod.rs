@@ -24,7 +24,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 
 use crate::net::{self, Listen};
-use faults::Reset;
+use faults::Fault;
 use gateway::MAX_CONNECTIONS;
 
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 8490);
@@ -69,12 +69,12 @@ impl Simulator {
 async fn serve_connection(mut stream: TcpStream, router: Router) {
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);
-    // A router can't fail, so it marks a response with `Reset`. Failing here makes hyper stop without writing.
+    // A router can't fail, so it marks a response with the fault. Failing here makes hyper stop without writing.
     let service = service_fn(move |request| {
         let response = router.call(request);
         async move {
             let Ok(response) = response.await;
-            if response.extensions().get::<Reset>().is_some() { Err("a simulated reset") } else { Ok(response) }
+            if response.extensions().get() == Some(&Fault::Reset) { Err("a simulated reset") } else { Ok(response) }
         }
     });
     let result = http1::Builder::new()

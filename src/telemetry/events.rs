@@ -46,17 +46,11 @@ impl Events {
     pub fn publish(&self, route: &Arc<str>, &Change { from, to, at, reason }: &Change) {
         self.0.send_modify(|recent| {
             let id = recent.latest_id() + 1;
+            let time = clock::time_of_day(at);
             if recent.0.len() == KEPT {
                 recent.0.pop_front();
             }
-            recent.0.push_back(CircuitEvent {
-                id,
-                time: clock::time_of_day(at),
-                route: route.clone(),
-                from,
-                to,
-                reason,
-            });
+            recent.0.push_back(CircuitEvent { id, time, route: route.clone(), from, to, reason });
         });
     }
 

@@ -54,6 +54,11 @@ impl LoggedCall {
         !self.is_guessed() && self.outcome != CallOutcome::Ignored
     }
 
+    /// Returns whether the call ended with this outcome in the log itself, and not by a guess.
+    pub fn really_had(&self, outcome: CallOutcome) -> bool {
+        !self.is_guessed() && self.outcome == outcome
+    }
+
     pub fn is_guessed(&self) -> bool {
         self.handling == Handling::Blocked
     }
@@ -117,20 +122,16 @@ impl RouteCalls {
 
     /// Guesses that each blocked call would have ended like the nearest call in time that succeeded or failed.
     fn guess_from_nearest(&mut self) {
-        let calls = &mut self.all;
-        // Each pass covers the calls from `start` up to the next real outcome. `before` is the previous real one.
-        let (mut before, mut start) = (None, 0);
-        while start < calls.len() {
-            let end =
-                calls[start..].iter().position(LoggedCall::is_evidence).map_or(calls.len(), |offset| start + offset);
-            let after = calls.get(end).copied();
-            for call in calls[start..end].iter_mut().filter(|call| call.is_guessed()) {
-                if let Some(nearest) = before.into_iter().chain(after).min_by_key(|made: &LoggedCall| call.since(made))
-                {
+        // Each stretch ends with a real outcome, unless it is the last. `before` ended the previous stretch.
+        let mut before = None;
+        for stretch in self.all.split_inclusive_mut(LoggedCall::is_evidence) {
+            let after = stretch.last().copied().filter(LoggedCall::is_evidence);
+            for call in stretch.iter_mut().filter(|call| call.is_guessed()) {
+                if let Some(nearest) = before.into_iter().chain(after).min_by_key(|made| call.since(made)) {
                     call.end_like(&nearest);
                 }
             }
-            (before, start) = (after, end + 1);
+            before = after;
         }
     }
 

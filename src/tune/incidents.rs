@@ -9,10 +9,9 @@ const CALLS_IN_A_SAMPLE: usize = 200;
 /// Returns the share of calls that fail while nothing is wrong. It is the lower quartile over stretches of 200 calls,
 /// so that incidents don't raise it.
 fn usual_share(calls: &[LoggedCall]) -> f64 {
-    let failed: Vec<bool> =
-        calls.iter().filter(|call| call.is_evidence()).map(|call| call.outcome == CallOutcome::Failure).collect();
-    let mut failures: Vec<usize> =
-        failed.chunks_exact(CALLS_IN_A_SAMPLE).map(|sample| sample.iter().filter(|&&failed| failed).count()).collect();
+    let outcomes: Vec<_> = calls.iter().filter(|call| call.is_evidence()).map(|call| call.outcome).collect();
+    let failures_in = |sample: &[CallOutcome]| sample.iter().filter(|&&call| call == CallOutcome::Failure).count();
+    let mut failures: Vec<_> = outcomes.chunks_exact(CALLS_IN_A_SAMPLE).map(failures_in).collect();
     failures.sort_unstable();
     failures.get(failures.len() / 4).map_or(0.0, |&failures| failures as f64 / CALLS_IN_A_SAMPLE as f64)
 }

@@ -162,7 +162,7 @@ impl Study<'_> {
         let step = span(calls).as_micros() / TIMELINE_WIDTH as u128 + 1;
         let mut columns = [Tally::default(); TIMELINE_WIDTH];
         for call in calls {
-            columns[(call.since(&calls[0]).as_micros() / step) as usize].add(call);
+            columns[(call.since(&calls[0]).as_micros() / step) as usize] += Tally::of(call);
         }
         let busiest = columns.iter().map(|tally| tally.calls).max().unwrap_or(1) as f64;
         let mut row = |name: &str, height: &dyn Fn(&Tally) -> f64| {
@@ -242,19 +242,18 @@ impl Display for Study<'_> {
             write!(out, "\n  With the {settings}, {delayed} ")?;
             writeln!(out, "would have waited over 0.25 s on a silence before being sent.")?;
         }
-        match Tally::among(&self.calls.all).blocked {
-            0 => Ok(()),
-            blocked => writeln!(
-                out,
-                "\n  A blocked call has no outcome, and this log has {blocked}. Each is guessed to have ended like the nearest\n  \
-                 call that was made. A log taken with mode = \"shadow\" needs no guesses."
-            ),
+        let blocked = Tally::among(&self.calls.all).blocked;
+        if blocked > 0 {
+            write!(out, "\n  A blocked call has no outcome, and this log has {blocked}. ")?;
+            writeln!(out, "Each is guessed to have ended like the nearest")?;
+            writeln!(out, "  call that was made. A log taken with mode = \"shadow\" needs no guesses.")?;
         }
+        Ok(())
     }
 }
 
 /// Counts of calls by what the log says happened to them. Guessed outcomes are not used.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, derive_more::Add, derive_more::AddAssign, derive_more::Sum)]
 struct Tally {
     calls: u64,
     successes: u64,
@@ -264,21 +263,13 @@ struct Tally {
 
 impl Tally {
     fn among(calls: &[LoggedCall]) -> Self {
-        let mut tally = Self::default();
-        for call in calls {
-            tally.add(call);
-        }
-        tally
+        calls.iter().map(Self::of).sum()
     }
 
-    fn add(&mut self, call: &LoggedCall) {
-        self.calls += 1;
-        match call.outcome {
-            _ if call.is_guessed() => self.blocked += 1,
-            CallOutcome::Success => self.successes += 1,
-            CallOutcome::Failure => self.failures += 1,
-            CallOutcome::Ignored | CallOutcome::Blocked => {}
-        }
+    fn of(call: &LoggedCall) -> Self {
+        let had = |outcome| u64::from(call.really_had(outcome));
+        let blocked = call.is_guessed().into();
+        Self { calls: 1, successes: had(CallOutcome::Success), failures: had(CallOutcome::Failure), blocked }
     }
 
     /// Returns the share that failed, of the calls that succeeded or failed.
@@ -289,8 +280,7 @@ impl Tally {
 
 /// Returns the formatted latencies at these `shares` (0 to 1), among the calls that really had this outcome.
 fn percentiles<const N: usize>(calls: &[LoggedCall], outcome: CallOutcome, shares: [f64; N]) -> Option<[String; N]> {
-    let mut millis: Vec<f32> =
-        calls.iter().filter(|call| !call.is_guessed() && call.outcome == outcome).map(|call| call.millis).collect();
+    let mut millis: Vec<f32> = calls.iter().filter(|call| call.really_had(outcome)).map(|call| call.millis).collect();
     millis.sort_unstable_by(f32::total_cmp);
     let last = millis.len().checked_sub(1)?;
     Some(shares.map(|share| roughly(Duration::from_secs_f32(millis[(last as f64 * share).round() as usize] / 1000.0))))

@@ -30,10 +30,10 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Reads files that are named outside the configuration, in the same way as an upstream's.
-    pub fn from_files(url: &Url, ca: Option<&Path>, cert: Option<&Path>, key: Option<&Path>) -> Result<Self, String> {
+    /// Reads files that are named outside the configuration, as [`TlsReader::read`] reads an upstream's.
+    pub fn from_files(url: &Url, paths: [Option<&Path>; 3]) -> Result<Self, String> {
         let server_name = ServerName::try_from(url.host().to_owned()).map_err(|cause| cause.to_string())?;
-        let tls = TlsReader::new(&mut Files::default()).read(server_name, [ca, cert, key]);
+        let tls = TlsReader::new(&mut Files::default()).read(server_name, paths);
         // The advice to set `ca_file` doesn't apply here.
         tls.map_err(|problem| if problem.key == ["url"] { NO_SYSTEM_ROOTS.to_owned() } else { problem.message })
     }

@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use parking_lot::{MappedMutexGuard, MutexGuard};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::to_vec;
@@ -131,16 +132,13 @@ impl History {
     }
 
     pub(super) fn save_outages(&self, folder: &Path, stopped: bool) -> io::Result<u64> {
-        let mut after = Bound::Unbounded;
-        let fill = |batch: &mut _| encode(&self.outages.lock().all, &mut after, batch, |_, outage| to_vec(outage));
-        replace(&folder.join(OUTAGES), stopped, fill)
+        let all = || MutexGuard::map(self.outages.lock(), |outages| &mut outages.all);
+        replace(&folder.join(OUTAGES), stopped, all, |_, outage| to_vec(outage))
     }
 
     pub(super) fn save_figures(&self, folder: &Path, stopped: bool) -> io::Result<u64> {
-        let mut after = Bound::Unbounded;
-        let line = |route: &_, buckets: &_| to_vec(&(route, buckets));
-        let fill = |batch: &mut _| encode(&self.figures.lock().routes, &mut after, batch, line);
-        replace(&folder.join(FIGURES), stopped, fill)
+        let routes = || MutexGuard::map(self.figures.lock(), |figures| &mut figures.routes);
+        replace(&folder.join(FIGURES), stopped, routes, |route, buckets| to_vec(&(route, buckets)))
     }
 }
 
@@ -179,36 +177,32 @@ impl SaveSchedule {
     }
 }
 
-/// Appends to `batch` a line for each entry past `after`, until the batch is full, and moves `after` past them.
-fn encode<K: Ord + Clone, V>(
-    map: &BTreeMap<K, V>,
-    after: &mut Bound<K>,
-    batch: &mut Vec<u8>,
+/// Writes a new file with a `line` for each entry of a map, and returns its size in bytes. `lock_map` is called once for
+/// each batch of lines, so the map is never locked during a write. The file is renamed into place, so a kill at any
+/// instant leaves either the old file or the new.
+fn replace<'a, K: Ord + Clone + 'a, V: 'a>(
+    path: &Path,
+    stopped: bool,
+    lock_map: impl Fn() -> MappedMutexGuard<'a, BTreeMap<K, V>>,
     line: impl Fn(&K, &V) -> serde_json::Result<Vec<u8>>,
-) -> io::Result<()> {
-    for (key, value) in map.range((after.clone(), Bound::Unbounded)) {
-        batch.extend(line(key, value)?);
-        batch.push(b'\n');
-        *after = Bound::Excluded(key.clone());
-        if batch.len() >= BATCH_BYTES {
-            break;
-        }
-    }
-    Ok(())
-}
-
-/// Writes a new file from the batches that `fill` produces, until one is empty, and returns its size in bytes. The file
-/// is renamed into place, so a kill at any instant leaves either the old file or the new.
-fn replace(path: &Path, stopped: bool, mut fill: impl FnMut(&mut Vec<u8>) -> io::Result<()>) -> io::Result<u64> {
+) -> io::Result<u64> {
     let draft = path.with_extension("draft");
-    let mut write = || {
+    let write = || {
         let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
         let heading = serde_json::to_string(&PreviousRun { saved: unix_millis(), stopped })?;
         let mut batch = format!("{FIRST_LINE}{heading}\n").into_bytes();
+        let mut after = Bound::Unbounded;
         while !batch.is_empty() {
             file.write_all(&batch)?;
             batch.clear();
-            fill(&mut batch)?;
+            for (key, value) in lock_map().range((after.clone(), Bound::Unbounded)) {
+                batch.extend(line(key, value)?);
+                batch.push(b'\n');
+                after = Bound::Excluded(key.clone());
+                if batch.len() >= BATCH_BYTES {
+                    break;
+                }
+            }
         }
         file.sync_data()?;
         fs::rename(&draft, path)?;

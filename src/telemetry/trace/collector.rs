@@ -4,7 +4,6 @@
 use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
-
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,7 +17,6 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use opentelemetry_proto::tonic::trace::v1::Span;
-
 use tokio::time::timeout;
 
 use super::otlp::Encoding;
@@ -39,9 +37,8 @@ pub struct Endpoint {
     pub encoding: Encoding,
     pub gzip: bool,
     pub timeout: Duration,
-    pub ca_file: Option<PathBuf>,
-    pub client_cert: Option<PathBuf>,
-    pub client_key: Option<PathBuf>,
+    /// The files of the trusted certificates, the client's certificate and the client's key, in that order.
+    pub tls_files: [Option<PathBuf>; 3],
 }
 
 pub struct CollectorClient {
@@ -97,15 +94,14 @@ impl CollectorClient {
     /// Makes one attempt to export `body`. Returns the number of spans that the collector rejected.
     pub async fn send(&mut self, body: Bytes) -> Result<u64, ExportError> {
         let transport = self.transport.take().map_or_else(|| self.connect(), Ok)?;
-        let result = timeout(self.endpoint.timeout, self.post(&transport, body)).await;
-        let rejected =
-            result.map_err(|_| ExportError::retryable("the collector did not answer in time".to_owned()))??;
+        let too_late = |_| ExportError::retryable("the collector did not answer in time".to_owned());
+        let rejected = timeout(self.endpoint.timeout, self.post(&transport, body)).await.map_err(too_late)??;
         self.transport = Some(transport);
         Ok(rejected)
     }
 
     fn connect(&self) -> Result<HttpClient, ExportError> {
-        let Endpoint { origin, ca_file, client_cert, client_key, .. } = &self.endpoint;
+        let Endpoint { origin, tls_files, .. } = &self.endpoint;
         let client = Client::builder(TokioExecutor::new());
         let mut tcp = HttpConnector::new();
         tcp.set_nodelay(true);
@@ -113,7 +109,7 @@ impl CollectorClient {
             return Ok(HttpClient::Plain(client.build(tcp)));
         }
         tcp.enforce_http(false);
-        let tls = Tls::from_files(origin, ca_file.as_deref(), client_cert.as_deref(), client_key.as_deref());
+        let tls = Tls::from_files(origin, tls_files.each_ref().map(Option::as_deref));
         let tls = crate::tls::connector(&tls.map_err(ExportError::retryable)?).config().clone();
         Ok(HttpClient::Tls(client.build(HttpsConnector::from((tcp, tls)))))
     }

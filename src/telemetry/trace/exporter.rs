@@ -9,7 +9,6 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::collector::{CollectorClient, ExportError};
-
 use super::queue::SpanQueue;
 use super::recording::FinishedCall;
 use super::{TraceSettings, spans};

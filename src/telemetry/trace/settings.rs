@@ -97,9 +97,7 @@ impl VariableReader {
             encoding,
             gzip: gzip == Some("gzip"),
             timeout: self.millis(&exporter_variable("TIMEOUT")).unwrap_or(Duration::from_secs(10)),
-            ca_file: file("CERTIFICATE"),
-            client_cert: file("CLIENT_CERTIFICATE"),
-            client_key: file("CLIENT_KEY"),
+            tls_files: ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"].map(file),
         })
     }
 

@@ -136,11 +136,8 @@ fn crowd_of(tenants: u64) {
     let mut story = Story::new(Settings::default().with_cooldown(Auto::Exactly(seconds(100))));
     story.try_call(of(2), Success);
     while story.try_call(of(1), Failure) {}
-    let name: std::sync::Arc<str> = "any".into();
     for id in 3..3 + tenants {
-        let permit = story
-            .offer(CallIdentity { tenant: Some(Tenant { id, name: name.clone() }), ..CallIdentity::default() })
-            .unwrap();
+        let permit = story.offer(of(id)).unwrap();
         story.finish(permit, if id % 5 == 0 { Failure } else { Success });
     }
     assert!(story.breaker.tenants.as_ref().unwrap().failing.len() <= MOST_TENANTS);
