@@ -1,4 +1,4 @@
-// Requests to the sidecar. The admin token is kept only here, until the page is closed or it is refused.
+// Sends requests to the sidecar. The admin token is kept only here, until the page closes or the token is refused.
 
 let token = "";
 
@@ -11,10 +11,10 @@ export class Refusal extends Error {
   }
 }
 
-async function request(method, path, query, headers, patience) {
+async function request(method, path, query, headers, timeout) {
   const search = new URLSearchParams(query).toString();
   const url = `internal/${path}${search && `?${search}`}`;
-  const response = await fetch(url, { method, headers, cache: "no-store", signal: AbortSignal.timeout(patience) });
+  const response = await fetch(url, { method, headers, cache: "no-store", signal: AbortSignal.timeout(timeout) });
   const json = await response.json();
   if (!response.ok) throw new Refusal(response.status, json.error);
   return json;
@@ -22,7 +22,7 @@ async function request(method, path, query, headers, patience) {
 
 export const get = (path, query = {}) => request("GET", path, query, {}, 3000);
 
-/** With the token that was just typed, or else the last one that wasn't refused. */
+/** Sends a request with the token that was just typed, or else with the last token that wasn't refused. */
 export async function guarded(method, path, query, typed = "") {
   const offered = (token = typed || token);
   try {

@@ -1,4 +1,4 @@
-// One route's card.
+// Draws the card that shows one route.
 
 import { changes } from "./changes.js";
 import { confirmControl } from "./controls.js";
@@ -8,7 +8,7 @@ import { ago, capital, count, element, fromTemplate, number, rate, sentences, so
 const TENANTS_NAMED = 3;
 const ANY_OF = new Intl.ListFormat("en", { type: "disjunction" });
 
-/** By card, what its lists were last drawn from. */
+/** This maps each card to the data that its lists were last drawn from. */
 const drawn = new WeakMap();
 
 export function newCard(name) {
@@ -26,7 +26,7 @@ export function drawCard(card, route, now) {
   write(part(".state"), words(route.state));
   part(".held").hidden = !route.forced;
   part(".shadow").hidden = route.mode !== "shadow";
-  // Probes change the state all through an outage, and it is the outage that is of interest.
+  // Probes change the state all through an outage, so the card shows the start of the outage instead.
   const { since, reason } = route.outage && !route.forced ? route.outage : route;
   write(part(".reason"), reason === "started" ? "has not opened since the start" : reason);
   write(Object.assign(part(".since"), { dateTime: since, title: since }), `Since ${stamp(since)}, ${ago(since, now)}`);
@@ -59,7 +59,7 @@ function drawPresent({ present, in_flight: inFlight, waiting }, part) {
   ]));
 }
 
-/** What is wrong, or keeps calls back, although the route's circuit may be closed. */
+/** Returns notes on what is wrong with a route or delays its calls, even though its circuit may be closed. */
 function notes({ warnings, silent, waiting, tenants }) {
   const names = some(tenants.map(({ tenant }) => `“${tenant}”`), TENANTS_NAMED);
   return sentences([
@@ -69,7 +69,7 @@ function notes({ warnings, silent, waiting, tenants }) {
   ]);
 }
 
-/** There may be a thousand, so they are listed only on request. */
+/** Lists the tenants whose circuits are open. There may be a thousand, so it does so only while the list is expanded. */
 function drawTenants(card) {
   const [details, { tenants }] = [card.querySelector(".tenants"), drawn.get(card)];
   details.hidden = tenants.length === 0;
@@ -90,8 +90,8 @@ function outage(latest, now) {
 }
 
 function rules({ would_block: wouldBlock, mode, thresholds }) {
-  const run = thresholds.consecutive_failures;
-  const ways = [run === 1 ? "the first failure" : `${run} failures in a row`];
+  const inARow = thresholds.consecutive_failures;
+  const ways = [inARow === 1 ? "the first failure" : `${inARow} failures in a row`];
   if (thresholds.failure_rate !== null) ways.push(`${Math.round(thresholds.failure_rate * 100)}% failing`);
   if (thresholds.slow_call_ms !== null) ways.push(`calls waiting ${span(thresholds.slow_call_ms)}`);
   return sentences([mode === "shadow" && `${number(wouldBlock)} would have been blocked.`, `Opens at ${ANY_OF.format(ways)}.`]);

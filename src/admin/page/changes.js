@@ -1,28 +1,32 @@
-// Each route's recent changes of state, from the event stream.
+// Collects each route's recent changes of state from the event stream.
 
 const SHOWN = 3;
 
-/** By route, newest first. */
+/** This maps a route's name to its changes, newest first. */
 export const changes = new Map();
 let stream = null;
-/** The number of the latest event that the stream has brought, and the one that it should have by the next poll. */
-let heard = 0;
-let awaited = 0;
-let run = null;
+/** This is the number of the latest event that the stream has delivered. */
+let received = 0;
+/** The stream should have delivered the event with this number by the next poll. */
+let expected = 0;
+let sidecarStarted = null;
 
-/** Call it at each poll. A connection that has gone silent gives no error: it shows only by falling behind. */
+/**
+ * Opens the event stream, or reopens it if it has fallen behind. Call this at each poll, because a dead connection
+ * raises no error.
+ */
 export function listen({ started, latest_event: latest }) {
-  if (started !== run) changes.clear();
+  if (started !== sidecarStarted) changes.clear();
   // A browser allows six connections to one address, and tabs in the background must not hold them all.
-  if (started !== run || heard < awaited || document.hidden) stopListening();
-  [run, awaited] = [started, stream ? latest : 0];
+  if (started !== sidecarStarted || received < expected || document.hidden) stopListening();
+  [sidecarStarted, expected] = [started, stream ? latest : 0];
   if (stream || document.hidden) return;
-  heard = 0;
+  received = 0;
   stream = new EventSource("internal/events");
   stream.onmessage = ({ data, lastEventId }) => {
     // Each new stream begins with the recent changes, so it replaces what was known.
-    if (heard === 0) changes.clear();
-    heard = Number(lastEventId.split("-").at(-1));
+    if (received === 0) changes.clear();
+    received = Number(lastEventId.split("-").at(-1));
     const change = JSON.parse(data);
     changes.set(change.route, withChange(changes.get(change.route) ?? [], change));
   };
@@ -34,7 +38,7 @@ export function stopListening() {
   stream = null;
 }
 
-/** A run of probes folds into one line, or it would push out all else within seconds. */
+/** Returns `known` with `change` added. Repeated failed probes share one line, or they would push out all others. */
 function withChange(known, change) {
   if (change.to === "half_open") return known;
   const [latest, ...earlier] = known;

@@ -1,14 +1,14 @@
-// A route's charts, from the figures that the sidecar keeps.
+// Draws a route's charts from the figures that the sidecar keeps.
 
 import { byId, number, rate, span, write } from "./text.js";
 
 const WIDTH = 600;
 const OUTCOMES = ["success", "ignored", "failure", "blocked"];
 const RANGES = [120e3, 600e3, 3600e3];
-/** Before an outage, to show what was usual. */
+/** A chart starts this many milliseconds before an outage, to show what was usual. */
 const MARGIN = 15e3;
 
-/** The reader's choice, or the shortest that takes in each route's last outage within the hour. */
+/** Returns the range that the reader chose, or else the shortest that covers each route's last outage within the hour. */
 export function chartRange(routes, { sidecar }, now) {
   const ages = routes.flatMap(({ last_outage: outage }) => {
     const isRecent = outage && (!outage.ended || now - Date.parse(outage.ended) < RANGES.at(-1));
@@ -23,7 +23,7 @@ export function drawChart(card, figures, outages, range, now) {
   const part = (selector) => card.querySelector(selector);
   const x = (time) => (WIDTH * Math.max(0, 1 + (time - now) / range)).toFixed(1);
   const buckets = figures.map((figure) => {
-    // The latest is still filling.
+    // The latest bucket is still filling, so it ends at the present.
     const start = Date.parse(figure.time);
     const end = Math.min(start + figure.seconds * 1e3, Math.max(now, start + 1e3));
     const rates = OUTCOMES.map((outcome) => (figure[outcome] * 1e3) / (end - start));

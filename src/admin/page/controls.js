@@ -1,4 +1,4 @@
-// Holding a circuit open or closed, and letting it go.
+// The buttons that hold a circuit open or closed, end a hold, or reset the circuit.
 
 import { guarded } from "./api.js";
 import { ask } from "./dialog.js";
@@ -20,7 +20,7 @@ export function confirmControl(name, action) {
     effect: `${effect} ${byId("fleet").hidden ? "Other replicas are not affected." : "It acts on every replica in the fleet."}`,
     label,
     fields: isHold && holdFields(),
-    send: (form, token) => guarded("POST", path, isHold ? terms(form.elements) : {}, token),
+    send: (form, token) => guarded("POST", path, isHold ? holdQuery(form.elements) : {}, token),
   });
 }
 
@@ -34,8 +34,8 @@ function holdFields() {
   return fields;
 }
 
-/** The sidecar reads the length, so that it is spelt as on the command line. */
-function terms({ duration, other, reason }) {
+/** Returns a hold's query. The sidecar parses the duration, so that it is spelt as on the command line. */
+function holdQuery({ duration, other, reason }) {
   const length = duration.value === "other" ? other.value : duration.value;
   return { ...(duration.value && { for: length }), ...(reason.value && { reason: reason.value }) };
 }

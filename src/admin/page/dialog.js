@@ -1,9 +1,12 @@
-// Asks before anything is changed. Each question has a dialog of its own, so a late answer can't touch another.
+// Asks for confirmation before a change. Each question has its own dialog, so a late response can't affect another.
 
 import { Refusal } from "./api.js";
 import { byId, fromTemplate, plain, write } from "./text.js";
 
-/** `send` takes the form and the token that was typed, and throws if it is refused. `fields` go in the form. */
+/**
+ * Shows a dialog with any extra `fields`. On confirmation it calls `send` with the form and the token that was typed,
+ * and `send` throws if the request is refused.
+ */
 export function ask({ subject, effect, label, fields, needsToken = false, send }) {
   const dialog = fromTemplate("dialog");
   const part = (selector) => dialog.querySelector(selector);
@@ -46,7 +49,7 @@ export function ask({ subject, effect, label, fields, needsToken = false, send }
   if (needsToken) token.focus();
 }
 
-/** Gives what went wrong, or nothing. */
+/** Calls `send`, and returns its error, or null if it succeeded. */
 async function attempt(send, typed) {
   if (/[^!-~]/.test(typed)) return new Refusal(401, "");
   return send().then(() => null, (error) => error);

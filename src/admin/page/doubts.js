@@ -1,4 +1,4 @@
-// The payments in doubt, and resolving them.
+// Lists the payments in doubt, with buttons to resolve them.
 
 import { guarded, hasToken } from "./api.js";
 import { ask } from "./dialog.js";
@@ -16,9 +16,9 @@ const VERDICTS = {
 const section = byId("doubts");
 const [note, unlock, more] = [".note", ".unlock", ".more"].map((selector) => section.querySelector(selector));
 let limit = FIRST;
-/** What the list was last asked for with. */
-let asked = {};
-/** Why this browser may not see it. Each refusal is logged, so it doesn't ask again. */
+/** This holds the total, the limit and the time of the last request for the list. */
+let lastRequest = {};
+/** This says why the sidecar refused to show the list. It logs each refusal, so the page doesn't ask again. */
 let forbidden = null;
 
 export async function updateDoubts({ journal, sidecar }, now) {
@@ -27,13 +27,13 @@ export async function updateDoubts({ journal, sidecar }, now) {
   const isLocked = sidecar.needs_token && !hasToken();
   unlock.hidden = !isLocked;
   if (total === 0 || isLocked || forbidden?.run === sidecar.started) {
-    asked = {};
+    lastRequest = {};
     return draw([], isLocked ? "The list holds your references, so it needs the admin token." : (forbidden?.note ?? ""), false);
   }
-  if (asked.total === total && asked.limit === limit && now < asked.at + STALE_AFTER) return;
+  if (lastRequest.total === total && lastRequest.limit === limit && now < lastRequest.at + STALE_AFTER) return;
   try {
     const { doubts, next, is_current: isCurrent } = await guarded("GET", "doubts", { limit });
-    asked = { total, limit, at: now };
+    lastRequest = { total, limit, at: now };
     const part = next ? ` These are the oldest ${number(doubts.length)} of ${number(total)}; “breakerd doubts --csv” lists them all.` : "";
     const fleet = isCurrent ? "" : " The fleet can't be reached, so other replicas may have more.";
     draw(doubts, `Each may or may not have been made: look it up at the gateway, then say which.${part}${fleet}`, next && limit < MOST);
@@ -56,7 +56,7 @@ function draw(doubts, text, hasMore) {
   });
   write(note, text);
   more.hidden = !hasMore;
-  // Not to the next row's button, where a second Enter would be about another payment.
+  // Focus goes to the section and not to the next row's button, where a second Enter would resolve another payment.
   if (hadFocus && !section.contains(document.activeElement)) section.focus({ preventScroll: true });
 }
 
@@ -64,7 +64,7 @@ function repeats({ attempts, got_2xx: got2xx }) {
   return attempts > 1 ? `\n${number(attempts)} attempts${got2xx ? ", and one got a 2xx" : ""}` : "";
 }
 
-/** What it can be found by. */
+/** Returns the identifiers by which a payment can be looked up, one on each line. */
 function payment({ id, reference, tenant, upstream_request_id: request, key_hash: key, trace_id: trace }) {
   const ids = [["tenant", tenant], ["request", request], ["key hash", key], ["trace", trace], ["id", id]];
   return [reference, ...ids.map(([name, value]) => value && `${name} ${value}`)].filter(Boolean).join("\n");
@@ -76,7 +76,7 @@ function confirmVerdict(doubt, verdict) {
     subject: `Resolve “${doubt.reference ?? doubt.id}” as ${verdict.replace("_", " ")}`,
     effect: `${doubt.method} on “${doubt.route}” at ${stamp(doubt.time)}. ${effect} This can't be undone.`,
     label,
-    send: (form, token) => guarded("POST", `doubts/${doubt.id}/resolve`, { as: verdict, attempts: doubt.attempts }, token).finally(() => (asked = {})),
+    send: (form, token) => guarded("POST", `doubts/${doubt.id}/resolve`, { as: verdict, attempts: doubt.attempts }, token).finally(() => (lastRequest = {})),
   });
 }
 

@@ -1,4 +1,4 @@
-// The fleet's replicas.
+// Draws the table of the fleet's replicas.
 
 import { get } from "./api.js";
 import { byId, count, fillTable, sentences, some, span, words, write } from "./text.js";
@@ -10,9 +10,9 @@ export async function updateFleet({ journal, sidecar }) {
   section.hidden = byId("to-fleet").hidden = journal.fleet_connected === null;
   if (section.hidden) return;
   const { name, connected, error, replicas } = await get("fleet");
-  const inTouch = replicas.filter((replica) => replica.in_touch).length;
+  const connectedCount = replicas.filter((replica) => replica.in_touch).length;
   write(section.querySelector(".note"), connected
-    ? `“${name}” has ${count(replicas.length, "replica")}, ${inTouch} in touch. The routes and outages above are this one's.`
+    ? `“${name}” has ${count(replicas.length, "replica")}, ${connectedCount} in touch. The routes and outages above are this one's.`
     : `“${name}” can't be reached, so this replica works alone: ${error ?? "it doesn't answer"}.`);
   const listed = connected ? replicas : [];
   const rows = fillTable(section, "replica-row", listed, (replica) => `${listed.indexOf(replica)}`, (replica) => [

@@ -1,4 +1,4 @@
-// The line that is always in view, and the notices under it.
+// Draws the summary line, which is always in view, and the notices under it.
 
 import { ago, byId, count, number, sentences, some, stamp, write } from "./text.js";
 
@@ -39,8 +39,8 @@ function show(text, state, title) {
   document.title = title ? `${title} · breakerd` : "breakerd";
 }
 
-export function drawLoss(isLost, heardAt) {
-  const shown = heardAt && `This is how things stood at ${stamp(heardAt)}.`;
+export function drawConnectionLost(isLost, lastResponseAt) {
+  const shown = lastResponseAt && `This is how things stood at ${stamp(lastResponseAt)}.`;
   write(byId("lost"), isLost ? sentences(["The sidecar is not answering.", shown, "Trying again…"]) : "");
   byId("lost").hidden = !isLost;
   document.body.classList.toggle("is-lost", isLost);
@@ -62,7 +62,7 @@ export function drawNotices({ sidecar, journal }, now) {
     journal.fallback && `The journal is only in memory: ${journal.fallback}.`,
     journal.disk_failing && "The journal's disk is full or stalled.",
     journal.fleet_connected === false && "The fleet can't be reached.",
-    // A fleet that is away leaves a gap too, and one cause needs one note.
+    // An unreachable fleet also causes a gap, which then needs no notice of its own.
     journal.gap && journal.fleet_connected !== false && "The journal has a gap, so it can't vouch that a key is new.",
   ]));
 }

@@ -1,4 +1,4 @@
-// The table of outages.
+// Draws the table of outages.
 
 import { get } from "./api.js";
 import { byId, fillTable, number, span, stamp } from "./text.js";
@@ -16,7 +16,7 @@ const refused = ({ refused, mode, would_refuse: would }) => number(refused) + (m
 
 export const cost = (outage) => `${number(outage.failed)} failed, ${refused(outage)} refused, ${number(outage.in_doubt)} put in doubt`;
 
-/** Those of a route that are known here. */
+/** Returns a route's outages that the page knows of: those in the table, and the route's latest. */
 export function outagesOf({ name, last_outage: latest }) {
   return [...listed.filter(({ route, began }) => route === name && began !== latest?.began), ...(latest ? [latest] : [])];
 }

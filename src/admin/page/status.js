@@ -6,7 +6,7 @@ import { listen, stopListening } from "./changes.js";
 import { chartRange, drawChart } from "./chart.js";
 import { updateDoubts } from "./doubts.js";
 import { updateFleet } from "./fleet.js";
-import { drawHeadline, drawLoss, drawNotices, isBlocking } from "./headline.js";
+import { drawHeadline, drawConnectionLost, drawNotices, isBlocking } from "./headline.js";
 import { outagesOf, updateOutages } from "./outages.js";
 import { arrange, byId, count, write } from "./text.js";
 
@@ -15,13 +15,13 @@ const FEW_ROUTES = 6;
 const MOST_CHARTS = 48;
 
 const byName = new Intl.Collator([], { numeric: true }).compare;
-/** Without case or accents. */
-const plain = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
+/** Returns text in lower case and without accents, for the filter to compare. */
+const searchable = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 
 let overview = null;
-let heardAt = null;
-let mostCards = CARDS_AT_A_TIME;
-/** In the order of the page. */
+let lastResponseAt = null;
+let maxCards = CARDS_AT_A_TIME;
+/** These are the routes in the order in which the page shows them. */
 let routes = [];
 let cards = new Map();
 
@@ -30,38 +30,38 @@ async function poll() {
     overview = await get("circuit-breaker");
   } catch {
     stopListening();
-    return drawLoss(true, heardAt);
+    return drawConnectionLost(true, lastResponseAt);
   }
-  heardAt = Date.now();
+  lastResponseAt = Date.now();
   const now = Date.parse(overview.time);
   listen(overview.sidecar);
-  drawLoss(false);
+  drawConnectionLost(false);
   drawNotices(overview, now);
   drawHeadline(drawRoutes(), overview);
   if (document.hidden) return;
-  // One that fails is asked for again at the next poll.
+  // An update that fails is tried again at the next poll.
   await Promise.allSettled([updateOutages(now), updateCharts(now), updateDoubts(overview, now), updateFleet(overview)]);
 }
 
-// Open and half-open alternate all through an outage, and a card must not jump under the pointer each time.
+// Returns a route's sort key. Open and half-open rank the same, or a card would jump at every probe of an outage.
 function rank(route) {
   const isTroubled = route.warnings.length > 0 || route.tenants.length > 0;
   return [isBlocking(route), route.state !== "closed", isTroubled, route.forced, true].indexOf(true);
 }
 
-/** Gives all the routes, worst first. */
+/** Draws the cards of the routes that match the filter, and returns all the routes, worst first. */
 function drawRoutes() {
   const all = Object.entries(overview.routes).map(([name, route]) => ({ ...route, name }));
   all.sort((one, other) => rank(one) - rank(other) || byName(one.name, other.name));
   // Whoever has scrolled down is reading something, so the order waits until they are back at the top.
-  const places = new Map(scrollY > 0 ? routes.map((route, index) => [route.name, index]) : []);
-  const place = (route) => places.get(route.name) ?? places.size;
-  routes = all.toSorted((one, other) => place(one) - place(other));
+  const positions = new Map(scrollY > 0 ? routes.map((route, index) => [route.name, index]) : []);
+  const position = (route) => positions.get(route.name) ?? positions.size;
+  routes = all.toSorted((one, other) => position(one) - position(other));
 
-  const wanted = plain(byId("filter").value.trim());
-  const matching = wanted ? routes.filter((route) => plain(route.name).includes(wanted)) : routes;
+  const wanted = searchable(byId("filter").value.trim());
+  const matching = wanted ? routes.filter((route) => searchable(route.name).includes(wanted)) : routes;
   const hasFocus = (route) => cards.get(route.name)?.contains(document.activeElement);
-  const shown = matching.filter((route, index) => index < mostCards || hasFocus(route));
+  const shown = matching.filter((route, index) => index < maxCards || hasFocus(route));
   cards = new Map(shown.map(({ name }) => [name, cards.get(name) ?? newCard(name)]));
   shown.forEach((route) => drawCard(cards.get(route.name), route, Date.parse(overview.time)));
   arrange(byId("routes"), [...cards.values()]);
@@ -73,7 +73,7 @@ function drawRoutes() {
   return all;
 }
 
-/** Of the cards nearest to the screen. */
+/** Updates the charts of the cards that are nearest to the middle of the screen. */
 async function updateCharts(now) {
   const distance = (route) => Math.abs(cards.get(route.name).getBoundingClientRect().top - innerHeight / 2);
   const near = routes.filter(({ name }) => cards.has(name)).map((route) => [distance(route), route]);
@@ -86,23 +86,23 @@ async function updateCharts(now) {
   }
 }
 
-/** Ends the pause between two polls. Only one is ever in flight, so an old answer can't follow a newer one. */
-let hurry = () => {};
-document.addEventListener("refresh", () => hurry());
-document.onvisibilitychange = () => (document.hidden ? stopListening() : hurry());
-byId("range").onchange = () => hurry();
+/** Ends the pause between two polls. Only one poll is ever in flight, so an old response can't follow a newer one. */
+let pollNow = () => {};
+document.addEventListener("refresh", () => pollNow());
+document.onvisibilitychange = () => (document.hidden ? stopListening() : pollNow());
+byId("range").onchange = () => pollNow();
 byId("filter").oninput = () => {
   scrollTo(0, 0);
   drawRoutes();
 };
 byId("more").onclick = () => {
   const first = cards.size;
-  mostCards += CARDS_AT_A_TIME;
+  maxCards += CARDS_AT_A_TIME;
   drawRoutes();
   byId("routes").children[first]?.focus();
 };
 for (;;) {
-  const hurried = new Promise((resolve) => (hurry = resolve));
+  const woken = new Promise((resolve) => (pollNow = resolve));
   await poll();
-  await Promise.race([hurried, new Promise((resolve) => setTimeout(resolve, 1000))]);
+  await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, 1000))]);
 }

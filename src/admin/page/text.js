@@ -1,4 +1,4 @@
-// Numbers and times in words, and putting them in the page. Text from the sidecar only ever becomes text.
+// Formats numbers and times, and puts text in the page. Text from the sidecar is never parsed as HTML.
 
 const STAMP = new Intl.DateTimeFormat("en", {
   year: "numeric", month: "2-digit", day: "2-digit", hour: "2-digit", minute: "2-digit", second: "2-digit",
@@ -14,13 +14,13 @@ export const rate = (value) => (value < 10 ? value.toFixed(1) : number(Math.roun
 export const sentences = (parts) => parts.filter(Boolean).join(" ");
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
-/** In the reader's zone, which it names: it will be pasted to someone in another. */
+/** Formats a time in the reader's zone. The zone is named, because the time may be pasted to someone in another. */
 export function stamp(time) {
   const part = Object.fromEntries(STAMP.formatToParts(new Date(time)).map(({ type, value }) => [type, value]));
   return `${part.year}-${part.month}-${part.day} ${part.hour}:${part.minute}:${part.second} ${part.timeZoneName}`;
 }
 
-/** To the second, or from an hour on to the minute. */
+/** Formats a duration. One of an hour or more is rounded to the minute. */
 export function span(ms) {
   if (ms < 10) return `${Math.max(0, ms).toFixed(1)} ms`;
   if (ms < 1000) return `${Math.round(ms)} ms`;
@@ -30,18 +30,18 @@ export function span(ms) {
   return parts.filter(([amount]) => amount > 0).map((part) => part.join(" ")).join(" ");
 }
 
-/** Coarser than `span`, so that a line doesn't wrap anew each second. */
+/** Says how long ago `time` was. It is coarser than `span`, so that a line doesn't wrap anew each second. */
 export function ago(time, now) {
   const age = now - Date.parse(time);
   return `${age < 120e3 ? `${Math.max(1, Math.round(age / 1e3))} s` : span(age - (age % 60e3))} ago`;
 }
 
-/** The first few, and how many are left. */
+/** Lists the first `most` names, and says how many more there are. */
 export function some(names, most) {
   return names.slice(0, most).join(", ") + (names.length > most ? ` and ${number(names.length - most)} more` : "");
 }
 
-/** Without the controls of direction, by which a caller's text could read as another's. */
+/** Replaces the characters that set text direction, with which a caller's text could pass for another's. */
 export const plain = (text) => String(text ?? "").replace(/[\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
 
 export function element(tag, text = "") {
@@ -50,13 +50,13 @@ export function element(tag, text = "") {
 
 export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
-/** Leaves the same text alone, so that it can be selected and a screen reader doesn't repeat it. */
+/** Sets a node's text only if it has changed, so that a selection survives and a screen reader doesn't repeat it. */
 export function write(node, text) {
   const shown = plain(text);
   if (node.textContent !== shown) node.textContent = shown;
 }
 
-/** Makes these the children. The one with the focus is never moved, since it would lose it. */
+/** Makes `nodes` the children of `parent`, in order. The node with the focus is never moved, since it would lose it. */
 export function arrange(parent, nodes) {
   const wanted = new Set(nodes);
   for (const child of [...parent.children]) {
@@ -70,7 +70,7 @@ export function arrange(parent, nodes) {
   }
 }
 
-/** Keeps the row of each key, and writes its cells. Gives the rows. */
+/** Fills a section's table with a row for each item, and returns the rows. A row is reused while its key stays. */
 export function fillTable(section, template, items, key, cells) {
   const body = section.querySelector("tbody");
   const known = new Map([...body.rows].map((row) => [row.dataset.key, row]));
