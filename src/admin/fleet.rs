@@ -1,26 +1,23 @@
-//! The fleet's replicas, with their routes' states.
-
-use std::sync::Arc;
+//! The handler that lists the fleet's replicas, with the states of their routes.
 
 use axum::Json;
-use axum::extract::State;
 use serde::{Deserialize, Serialize};
 
-use super::Admin;
+use super::context::AdminRef;
 use crate::journal::Replica;
 
 #[derive(Serialize, Deserialize)]
 pub struct FleetState {
-    /// `None` for a sidecar that is in no fleet.
+    /// The name is `None` if the sidecar is in no fleet.
     pub name: Option<String>,
     pub connected: bool,
-    /// Why not, where that is known.
+    /// This says why the fleet can't be reached, if the cause is known.
     pub error: Option<String>,
-    /// Only this one, if the others can't be asked for.
+    /// If the fleet can't be reached, only this replica is listed.
     pub replicas: Vec<Replica>,
 }
 
-pub async fn list(State(admin): State<Arc<Admin>>) -> Json<FleetState> {
+pub async fn list(admin: AdminRef) -> Json<FleetState> {
     let listed = admin.proxy.journal.replicas().await;
     let routing = admin.proxy.routing.load();
     let connected = listed.is_some();

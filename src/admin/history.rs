@@ -1,4 +1,4 @@
-//! The routes' outages, and their figures for the last hour.
+//! The handlers that list the routes' outages, and the counts of their calls over the last hour.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -6,34 +6,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{Query, State};
-use axum::http::StatusCode;
-use axum::response::Response;
+use axum::extract::Query;
 use serde::{Deserialize, Serialize};
 
-use super::state::no_such_route;
-use super::{Admin, refusal};
+use super::context::{AdminRef, Params};
+use super::error::{ApiResult, bad_request, no_such_route};
+use crate::clock;
 use crate::config::normalized_name;
 use crate::policy::breaker::Mode;
 use crate::route::Route;
 use crate::telemetry::history::{Bucket, Counter, HOUR, OutageCost, OutageRecord, SAMPLE_EVERY};
-use crate::{clock, units};
+use crate::units::parse_period;
 
-/// What has been shown should outlast a kill, but a slow disk mustn't hold up the answer.
-const SAVE_WITHIN: Duration = Duration::from_millis(200);
-const MOST_ROUTES: usize = 100;
-/// A longer span gets wider buckets, so that a route has about 120 at most.
+/// An outage that has been shown should survive a kill, so the response waits this long for the history to be saved.
+const SAVE_TIMEOUT: Duration = Duration::from_millis(200);
+const MAX_ROUTES: usize = 100;
+/// A span of more seconds than this gets buckets of `WIDE_BUCKET` seconds, so that a route has at most about 120.
 const DETAILED_SPAN: u64 = 600;
 const WIDE_BUCKET: u64 = 30;
 
 #[derive(Serialize)]
 pub struct OutageList {
-    /// Newest first.
+    /// The newest outage comes first.
     outages: Vec<ListedOutage>,
-    /// With those past `limit`.
+    /// The total includes the outages that `limit` left out.
     total: usize,
 }
 
+/// An [`OutageRecord`] with its times formatted for JSON.
 #[derive(Serialize, Deserialize)]
 pub struct ListedOutage {
     pub route: Arc<str>,
@@ -49,16 +49,17 @@ pub struct ListedOutage {
 impl From<&OutageRecord> for ListedOutage {
     fn from(outage: &OutageRecord) -> Self {
         let OutageRecord { route, began, ended, reason, end_reason, mode, cost } = outage.clone();
-        Self { route, began: time(began), ended: ended.map(time), reason, end_reason, mode, cost }
+        Self { route, began: format_millis(began), ended: ended.map(format_millis), reason, end_reason, mode, cost }
     }
 }
 
 #[derive(Serialize)]
 pub struct FigureList {
-    /// Oldest first, and only where there were calls.
+    /// Each route's figures are oldest first. Periods without calls are left out.
     routes: BTreeMap<Arc<str>, Vec<Figure>>,
 }
 
+/// The counts of a route's calls in the period of `seconds` that starts at `time`.
 #[derive(Serialize)]
 struct Figure {
     time: String,
@@ -70,11 +71,9 @@ struct Figure {
     latency_ms: Option<f64>,
 }
 
-pub async fn outages(
-    State(admin): State<Arc<Admin>>,
-    Query(query): Query<Vec<(String, String)>>,
-) -> Result<Json<OutageList>, Response> {
-    let (mut route, mut limit) = (None::<Arc<str>>, usize::MAX);
+pub async fn outages(admin: AdminRef, Query(query): Params) -> ApiResult<Json<OutageList>> {
+    let mut route = None::<Arc<str>>;
+    let mut limit = usize::MAX;
     for (name, value) in &query {
         match &**name {
             "route" => route = Some(normalized_name(value).into()),
@@ -82,15 +81,18 @@ pub async fn outages(
             _ => return Err(bad_request("the parameters are route and limit, as in ?route=charge")),
         }
     }
-    let (routing, history) = (admin.proxy.routing.load_full(), &admin.proxy.common.history);
-    routing.routes.iter().for_each(|route| route.live.update_outage());
+    let routing = admin.proxy.routing.load_full();
+    for route in &routing.routes {
+        route.live.update_outage();
+    }
+    let history = &admin.proxy.common.history;
     let is_chosen = |outage: &&OutageRecord| route.as_ref().is_none_or(|name| *name == outage.route);
     let list = newest(history.outages.lock().iter().filter(is_chosen).collect(), limit);
-    // A misspelt name must not pass for a route with no outages.
+    // A misspelt name must not look like a route with no outages.
     if let Some(name) = route.filter(|name| list.total == 0 && routing.named(name).is_none()) {
         return Err(no_such_route(&name, &routing));
     }
-    let _ = tokio::time::timeout(SAVE_WITHIN, history.until_saved()).await;
+    let _ = tokio::time::timeout(SAVE_TIMEOUT, history.until_saved()).await;
     Ok(Json(list))
 }
 
@@ -99,37 +101,34 @@ fn newest(mut outages: Vec<&OutageRecord>, limit: usize) -> OutageList {
     OutageList { total: outages.len(), outages: outages.into_iter().take(limit).map(ListedOutage::from).collect() }
 }
 
-pub async fn figures(
-    State(admin): State<Arc<Admin>>,
-    Query(query): Query<Vec<(String, String)>>,
-) -> Result<Json<FigureList>, Response> {
-    let (routing, mut routes, mut span) = (admin.proxy.routing.load(), Vec::new(), HOUR);
+pub async fn figures(admin: AdminRef, Query(query): Params) -> ApiResult<Json<FigureList>> {
+    let routing = admin.proxy.routing.load();
+    let find_route = |name| routing.named(&normalized_name(name)).ok_or_else(|| no_such_route(name, &routing));
+    let mut routes = Vec::new();
+    let mut span = HOUR;
     for (name, value) in &query {
         match &**name {
-            "route" => {
-                routes.push(routing.named(&normalized_name(value)).ok_or_else(|| no_such_route(value, &routing))?)
-            }
-            "since" => {
-                span = units::parse_period(value).map_err(|cause| bad_request(&format!("since: {cause}")))?.as_secs();
-            }
+            "route" => routes.push(find_route(value)?),
+            "since" => span = parse_period(value).map_err(|cause| bad_request(format!("since: {cause}")))?.as_secs(),
             _ => return Err(bad_request("the parameters are route and since, as in ?route=charge&since=10m")),
         }
     }
     if routes.is_empty() {
         routes.extend(&routing.routes);
     }
-    if routes.len() > MOST_ROUTES {
-        return Err(bad_request(&format!("name up to {MOST_ROUTES} routes, as in ?route=charge&route=refund")));
+    if routes.len() > MAX_ROUTES {
+        return Err(bad_request(format!("name up to {MAX_ROUTES} routes, as in ?route=charge&route=refund")));
     }
     let routes = routes.into_iter().map(|route| (route.config.name.clone(), figures_of(route, span.min(HOUR))));
     Ok(Json(FigureList { routes: routes.collect() }))
 }
 
+/// Returns a route's figures for the last `span` seconds.
 fn figures_of(route: &Route, span: u64) -> Vec<Figure> {
     let mut buckets = route.live.buckets(span);
     Bucket::merge(&mut buckets, |_| if span > DETAILED_SPAN { WIDE_BUCKET } else { SAMPLE_EVERY });
     let figure = |bucket: &Bucket| Figure {
-        time: time(bucket.start() * 1000),
+        time: format_millis(bucket.start() * 1000),
         seconds: bucket.end() - bucket.start(),
         success: bucket.counts[Counter::Success],
         failure: bucket.counts[Counter::Failure],
@@ -140,10 +139,7 @@ fn figures_of(route: &Route, span: u64) -> Vec<Figure> {
     buckets.iter().map(figure).collect()
 }
 
-fn time(unix_millis: u64) -> String {
+/// Formats a Unix time in milliseconds as RFC 3339.
+pub fn format_millis(unix_millis: u64) -> String {
     clock::rfc3339(clock::from_unix_millis(unix_millis))
-}
-
-fn bad_request(problem: &str) -> Response {
-    refusal(StatusCode::BAD_REQUEST, problem)
 }

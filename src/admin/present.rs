@@ -1,4 +1,5 @@
-//! How a route is doing now, and the trouble that its circuit's state doesn't show. The page and `status` both say this.
+//! Works out how a route is doing now, and warns of trouble that its circuit's state doesn't show. The status page and
+//! `breakerd status` both display the result. "The present" means the last five to ten seconds.
 
 use std::time::Duration;
 
@@ -6,134 +7,139 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock;
 use crate::policy::breaker::State;
-use crate::route::{Route, View};
+use crate::route::{CircuitSnapshot, Route};
 use crate::telemetry::history::{CallCounts, Counter, History, SAMPLE_EVERY};
 use crate::units::{self, count};
 
 const MINUTE: u64 = 60;
-/// One or two may be chance.
-const FEWEST: u64 = 3;
-/// The present is short, so it takes more to start a warning that the minute doesn't bear out yet.
-const FEWEST_IN_PRESENT: u64 = 10;
-/// A warning ends before its minute does once this many calls in the present have been free of its trouble.
+/// A warning needs this many bad calls, because one or two may be chance.
+const MIN_COUNT: u64 = 3;
+/// A warning that rests on the present alone, and not on the whole minute, needs this many bad calls.
+const MIN_COUNT_IN_PRESENT: u64 = 10;
+/// A warning ends early if the present has this many calls, and none of them had the trouble.
 const ALL_CLEAR: u64 = 20;
-/// For a route with no `slow_call`.
+/// A wait counts as long after this time, unless the route has a `slow_call`.
 const LONG_WAIT: Duration = Duration::from_secs(10);
 
-/// A kind of trouble: `counter` has reached `fewest`, and `percent` of `among`.
+/// A kind of trouble that is worth a warning. It is detected by the share that one counter has in a total.
 struct Trouble {
     counter: Counter,
-    among: fn(&CallCounts) -> u64,
+    total: fn(&CallCounts) -> u64,
+    /// This names what `total` counts.
     noun: &'static str,
-    fewest: u64,
-    percent: u64,
-    what: &'static str,
+    min_count: u64,
+    min_percent: u64,
+    /// The warning ends with these words.
+    predicate: &'static str,
 }
 
-const FAILING: Trouble =
-    Trouble { counter: Counter::Failure, among: judged, noun: "call", fewest: FEWEST, percent: 20, what: "failed" };
-const REFUSALS: [Trouble; 4] = [
-    Trouble {
-        counter: Counter::Overloaded,
-        among: CallCounts::calls,
-        noun: "call",
-        fewest: 1,
-        percent: 0,
-        what: "were refused as overloaded",
-    },
-    Trouble {
-        counter: Counter::RateLimited,
-        among: CallCounts::calls,
-        noun: "call",
-        fewest: 1,
-        percent: 5,
-        what: "were refused by rate_limit",
-    },
-    Trouble {
-        counter: Counter::Throttled,
-        among: answers,
-        noun: "answer",
-        fewest: FEWEST,
-        percent: 20,
-        what: "were 429 (the gateway's rate limit)",
-    },
-    Trouble {
-        counter: Counter::Denied,
-        among: answers,
-        noun: "answer",
-        fewest: FEWEST,
-        percent: 50,
-        what: "were 401 or 403 (credentials refused)",
-    },
-];
+const FAILING: Trouble = Trouble {
+    counter: Counter::Failure,
+    total: judged,
+    noun: "call",
+    min_count: MIN_COUNT,
+    min_percent: 20,
+    predicate: "failed",
+};
+const OVERLOADED: Trouble = Trouble {
+    counter: Counter::Overloaded,
+    total: CallCounts::calls,
+    noun: "call",
+    min_count: 1,
+    min_percent: 0,
+    predicate: "were refused as overloaded",
+};
+const RATE_LIMITED: Trouble =
+    Trouble { counter: Counter::RateLimited, min_percent: 5, predicate: "were refused by rate_limit", ..OVERLOADED };
+const THROTTLED: Trouble = Trouble {
+    counter: Counter::Throttled,
+    total: |counts| counts[Counter::Answers].into(),
+    noun: "answer",
+    min_count: MIN_COUNT,
+    min_percent: 20,
+    predicate: "were 429 (the gateway's rate limit)",
+};
+const DENIED: Trouble = Trouble {
+    counter: Counter::Denied,
+    min_percent: 50,
+    predicate: "were 401 or 403 (credentials refused)",
+    ..THROTTLED
+};
 
-/// Over the last five to ten seconds.
+/// A route's traffic over the last five to ten seconds.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Present {
+pub struct PresentStats {
     pub calls_per_second: f64,
-    /// Of the calls that succeeded or failed. `None` if there were none.
+    /// This is the share of failures among the calls that succeeded or failed, or `None` if there were no such calls.
     pub failure_share: Option<f64>,
-    /// The mean of the calls that ended.
+    /// This is the mean latency of the calls that ended.
     pub latency_ms: Option<f64>,
-    /// Of those that have not.
+    /// This is the longest wait among the calls that are still in flight.
     pub longest_wait_ms: Option<u64>,
 }
 
-pub fn assess(route: &Route, view: &View, history: &History) -> (Present, Vec<String>) {
-    let (now, (overdue, longest_wait)) = (route.live.present(), route.live.overdue());
-    let present = Present {
+/// Returns a route's present traffic, and the warnings that apply to the route.
+pub fn assess(route: &Route, circuit: &CircuitSnapshot, history: &History) -> (PresentStats, Vec<String>) {
+    let now = route.live.present();
+    let (overdue, longest_wait) = route.live.overdue();
+    let present = PresentStats {
         calls_per_second: (now.calls() as f64 / history.present_span().as_secs_f64() * 100.0).round() / 100.0,
         failure_share: (judged(&now) > 0).then(|| f64::from(now[Counter::Failure]) / judged(&now) as f64),
         latency_ms: now.mean_latency_ms(),
         longest_wait_ms: longest_wait.map(|wait| wait.as_millis() as u64),
     };
-    // A bucket that memory has made wider than the minute would bring in older calls.
+    // The history merges buckets to save memory. One that is wider than a minute would bring in older calls.
     let buckets = route.live.buckets(MINUTE).into_iter().filter(|bucket| bucket.end() - bucket.start() <= MINUTE);
     let minute = buckets.fold(CallCounts::default(), |sum, bucket| sum + bucket.counts);
     let minute = if minute.calls() < now.calls() { now } else { minute };
 
-    let failures = match view.state {
+    let failures = match circuit.state {
         State::Open | State::HalfOpen => None,
         // The breaker's own window leaves out the failures of an outage that is over, and those of an open tenant.
-        State::Closed if !view.is_held && (!view.open_tenants.is_empty() || follows_outage(route, history)) => {
-            FAILING.tell(view.window.1, view.window.0, &units::duration(route.config.breaker.window))
+        State::Closed if !circuit.is_held && (!circuit.open_tenants.is_empty() || follows_outage(route, history)) => {
+            FAILING.describe(
+                circuit.window.failures,
+                circuit.window.calls,
+                &units::duration(route.config.breaker.window),
+            )
         }
         State::Closed => FAILING.warning(&minute, &now),
     };
-    let refusals = REFUSALS.iter().filter_map(|trouble| trouble.warning(&minute, &now));
-    let has_waited_long = longest_wait >= Some(view.thresholds.slow_call.unwrap_or(LONG_WAIT));
-    let hang = (overdue as u64 >= FEWEST && has_waited_long && now[Counter::Success] == 0)
+    let refusals =
+        [OVERLOADED, RATE_LIMITED, THROTTLED, DENIED].iter().filter_map(|trouble| trouble.warning(&minute, &now));
+    let has_waited_long = longest_wait >= Some(circuit.thresholds.slow_call.unwrap_or(LONG_WAIT));
+    let hang = (overdue as u64 >= MIN_COUNT && has_waited_long && now[Counter::Success] == 0)
         .then(|| format!("{overdue} calls are overdue, and none is succeeding"));
     (present, failures.into_iter().chain(refusals).chain(hang).collect())
 }
 
+/// Returns whether the last minute's counts may include calls from an outage that has ended.
 fn follows_outage(route: &Route, history: &History) -> bool {
     let ended = history.outages.lock().of(&route.config.name).next_back().and_then(|outage| outage.ended);
     ended.is_some_and(|ended| ended / 1000 + MINUTE + SAMPLE_EVERY >= clock::unix_millis() / 1000)
 }
 
 impl Trouble {
+    /// Returns the warning for this trouble, if the counts of the last minute or of the present call for one.
     fn warning(&self, minute: &CallCounts, now: &CallCounts) -> Option<String> {
-        let over = |counts: &CallCounts, span| self.tell(counts[self.counter].into(), (self.among)(counts), span);
+        let over = |counts: &CallCounts, span| self.describe(counts[self.counter].into(), (self.total)(counts), span);
         match u64::from(now[self.counter]) {
-            0 if (self.among)(now) >= ALL_CLEAR => None,
-            ..FEWEST_IN_PRESENT => over(minute, "minute"),
+            0 if (self.total)(now) >= ALL_CLEAR => None,
+            ..MIN_COUNT_IN_PRESENT => over(minute, "minute"),
             _ => over(minute, "minute").or_else(|| over(now, "few seconds")),
         }
     }
 
-    fn tell(&self, some: u64, all: u64, span: &str) -> Option<String> {
-        (some >= self.fewest && some * 100 >= all * self.percent)
-            .then(|| format!("{some} of {} in the last {span} {}", count(all, self.noun), self.what))
+    /// Returns the warning's text, if `affected` reaches both thresholds.
+    fn describe(&self, affected: u64, total: u64, span: &str) -> Option<String> {
+        (affected >= self.min_count && affected * 100 >= total * self.min_percent)
+            .then(|| format!("{affected} of {} in the last {span} {}", count(total, self.noun), self.predicate))
     }
 }
 
+/// Counts the calls that the breaker judged as a success or a failure.
 fn judged(counts: &CallCounts) -> u64 {
     u64::from(counts[Counter::Success]) + u64::from(counts[Counter::Failure])
-}
-
-fn answers(counts: &CallCounts) -> u64 {
-    counts[Counter::Answers].into()
 }
 
 #[cfg(test)]

@@ -1,115 +1,154 @@
-//! Serves the admin port's pages, so that no use of them can hold up a health check.
+//! The admin port's paths and its HTTP server. The server makes sure that no other request can delay a health check.
 
 use std::convert::Infallible;
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Router;
 use axum::body::{Body, HttpBody};
 use axum::http::header::{CONNECTION, CONTENT_TYPE};
-use axum::http::{HeaderValue, Request};
+use axum::http::{HeaderValue, Request, StatusCode};
 use axum::response::Response;
+use axum::routing::{get, post};
 use bytes::Bytes;
 use hyper::body::Incoming;
 use hyper::server::conn::http1::Builder;
-use hyper::service::{Service, service_fn};
+use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
+use tower_service::Service;
 
-use super::connections::{Connection, Connections};
-use super::guard::Ends;
-use crate::call::Proxy;
+use super::connections::{AdminConnection, AdminConnections};
+use super::context::{Admin, AdminRef};
+use super::guard::{self, Sender};
+use super::{controls, doubts, error, events, fleet, history, metrics, page, state};
 
-/// The pages that grow with the number of routes.
-const COSTLY: [&str; 3] = ["/metrics", "/internal/circuit-breaker", "/internal/figures"];
-const LARGE_ANSWER: u64 = 128 << 10;
+/// These pages grow with the number of routes, so they are rendered one at a time.
+const COSTLY_PAGES: [&str; 3] = ["/metrics", "/internal/circuit-breaker", "/internal/figures"];
+const LARGE_RESPONSE_BYTES: u64 = 128 << 10;
 
-pub struct Server {
-    router: TowerToHyperService<Router>,
-    connections: Connections,
+/// Starts to serve the admin port on the current runtime, and returns at once.
+pub fn serve(listeners: Vec<TcpListener>, admin: Arc<Admin>) {
+    let router = page::routes()
+        .route("/internal/circuit-breaker", get(state::all))
+        .route("/internal/circuit-breaker/{route}", get(state::one))
+        .route("/internal/circuit-breaker/{route}/{control}", post(controls::on_route))
+        .route("/internal/controls/{control}", post(controls::on_many))
+        .route("/internal/accept-gap", post(controls::accept_gap))
+        .route("/internal/doubts", get(doubts::list))
+        .route("/internal/doubts/{id}/resolve", post(doubts::resolve))
+        .route("/internal/fleet", get(fleet::list))
+        .route("/internal/outages", get(history::outages))
+        .route("/internal/figures", get(history::figures))
+        .route("/internal/events", get(events::stream))
+        .route("/metrics", get(metrics::scrape))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", get(ready))
+        .fallback(async || error::not_found("no such page: this is breakerd's admin port"))
+        .with_state(admin.clone());
+    let connections = AdminConnections::new(admin.max_connections);
+    let server = Arc::new(AdminServer { admin, router, connections, rendering: Mutex::new(()) });
+    for listener in listeners {
+        tokio::spawn(server.clone().accept(listener));
+    }
+}
+
+/// Reports readiness. It ignores the circuits, since a gateway's outage is no reason to take the service out of use.
+async fn ready(admin: AdminRef) -> (StatusCode, &'static str) {
+    if admin.stopping.load(Relaxed) {
+        (StatusCode::SERVICE_UNAVAILABLE, "stopping\n")
+    } else {
+        (StatusCode::OK, "ok\n")
+    }
+}
+
+struct AdminServer {
+    admin: Arc<Admin>,
+    router: Router,
+    connections: AdminConnections,
+    /// This lock is held while one of [`COSTLY_PAGES`] is rendered.
     rendering: Mutex<()>,
 }
 
-impl Server {
-    pub fn new(router: Router, most_connections: usize) -> Arc<Self> {
-        let (router, connections) = (TowerToHyperService::new(router), Connections::new(most_connections));
-        Arc::new(Self { router, connections, rendering: Mutex::new(()) })
-    }
-
-    pub async fn accept(self: Arc<Self>, listener: TcpListener, proxy: Arc<Proxy>) {
+impl AdminServer {
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
         loop {
-            let accepted = listener.accept().await;
-            match accepted.and_then(|(stream, peer)| Ok((Ends { local: stream.local_addr()?, peer }, stream))) {
-                Ok((ends, stream)) => {
+            match listener.accept().await.and_then(|(stream, peer)| Ok((stream.local_addr()?, peer, stream))) {
+                Ok((local, peer, stream)) => {
                     let connection = self.connections.admit().await;
-                    tokio::spawn(self.clone().serve(stream, ends, connection));
+                    tokio::spawn(self.clone().serve(stream, local, peer, connection));
                 }
                 Err(cause) => {
-                    proxy.accept_errors.note(&cause);
+                    self.admin.proxy.accept_errors.note(&cause);
                     tokio::time::sleep(crate::net::PAUSE_AFTER_ERROR).await;
                 }
             }
         }
     }
 
-    async fn serve(self: Arc<Self>, stream: TcpStream, ends: Ends, connection: Arc<Connection>) {
+    async fn serve(
+        self: Arc<Self>,
+        stream: TcpStream,
+        local: SocketAddr,
+        peer: SocketAddr,
+        open: Arc<AdminConnection>,
+    ) {
         let _ = stream.set_nodelay(true);
-        let service = service_fn(|request| self.answer(request, ends, &connection));
+        let service = service_fn(|mut request: Request<Incoming>| {
+            let access = guard::check(self.admin.token.load().as_deref(), local, peer, request.headers());
+            request.extensions_mut().insert(Sender { peer, access });
+            self.respond(request, &open)
+        });
         let serving = Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(Duration::from_secs(5))
             .max_buf_size(32 << 10)
             .serve_connection(TokioIo::new(stream), service);
         tokio::select! {
-            // A request that has arrived is still answered.
+            // The connection is polled first, so that a request which has already arrived gets its response.
             biased;
             _ = serving => {}
-            () = connection.until_displaced() => {}
+            () = open.evicted.notified() => {}
         }
     }
 
-    async fn answer(
-        &self,
-        mut request: Request<Incoming>,
-        ends: Ends,
-        connection: &Connection,
-    ) -> Result<Response, Infallible> {
+    async fn respond(&self, request: Request<Incoming>, connection: &AdminConnection) -> Result<Response, Infallible> {
         connection.note_activity(false);
-        request.extensions_mut().insert(ends);
-        let _one_at_a_time = if COSTLY.contains(&request.uri().path()) {
+        let _one_at_a_time = if COSTLY_PAGES.contains(&request.uri().path()) {
             let guard = self.rendering.lock().await;
-            // Lets this thread serve everything else between two of them.
+            // The pause lets this thread serve all other requests between two costly pages.
             tokio::time::sleep(Duration::from_millis(1)).await;
             Some(guard)
         } else {
             None
         };
-        let (mut head, mut body) = self.router.call(request).await?.into_parts();
+        let (mut head, mut body) = self.router.clone().call(request).await?.into_parts();
         let is_stream = head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
         connection.note_activity(is_stream);
-        // A stream's connection ends with it, so that none keeps a stream's right to stay.
+        // Event streams are exempt from eviction, so a stream's connection must not be reused after the stream.
         if is_stream || self.connections.is_crowded() {
             head.headers.insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        if body.size_hint().exact().is_some_and(|size| size > LARGE_ANSWER) {
-            // It is one piece in memory already, so this can't fail.
+        if body.size_hint().exact().is_some_and(|size| size > LARGE_RESPONSE_BYTES) {
+            // The body is already in memory in one piece, so this can't fail.
             let bytes = axum::body::to_bytes(body, usize::MAX).await.unwrap_or_default();
-            body =
-                Body::from(Bytes::from_owner(Held { bytes, _count: self.connections.hold_large_answer(connection) }));
+            let _tracker = self.connections.track_large_response(connection);
+            body = Body::from(Bytes::from_owner(TrackedBody { bytes, _tracker }));
         }
         Ok(Response::from_parts(head, body))
     }
 }
 
-/// hyper drops this once it has written the last byte.
-struct Held {
+/// A large response's body. hyper drops it after writing the last byte, which releases the tracker.
+struct TrackedBody {
     bytes: Bytes,
-    _count: Arc<()>,
+    _tracker: Arc<()>,
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for TrackedBody {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }

@@ -1,4 +1,4 @@
-//! The circuits' states as JSON.
+//! The handlers that report the circuits' states, and the shape of their JSON. The command line reads the same types.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -6,27 +6,28 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{Path, State as Shared};
-use axum::http::StatusCode;
+use axum::extract::Path;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::present::{self, Present};
-use super::{Admin, ListedOutage, refusal};
+use super::context::{Admin, AdminRef};
+use super::error::{ApiResult, no_such_route};
+use super::history::ListedOutage;
+use super::present::{self, PresentStats};
 use crate::clock::{self, rfc3339};
-use crate::config::{closest, normalized_name};
+use crate::config::normalized_name;
 use crate::journal::JournalState;
 use crate::policy::breaker::{Mode, OpenTenant, State};
-use crate::policy::code::Code;
 use crate::policy::health::CallOutcome;
-use crate::route::{Route, Routing};
+use crate::route::{LastFailure, Route, WindowCounts};
 use crate::telemetry::Count;
 
+/// The body of `/internal/circuit-breaker`. The server fills the type parameters with lazy forms of their defaults.
 #[derive(Serialize, Deserialize)]
 pub struct Overview<Routes = BTreeMap<Arc<str>, RouteState>, Worst = State> {
     pub time: String,
     pub routes: Routes,
-    /// After `routes`, since writing those finds it.
+    /// This is the worst state of any route. It must follow `routes`, because serializing them is what computes it.
     pub state: Worst,
     pub journal: JournalState,
     #[serde(default)]
@@ -37,13 +38,13 @@ pub struct Overview<Routes = BTreeMap<Arc<str>, RouteState>, Worst = State> {
 pub struct SidecarState {
     pub replica: Arc<str>,
     pub started: String,
-    /// How the run before this one ended, if the folder knows of one.
+    /// This says how the previous run ended, if the state folder records one.
     pub previous_run: Option<RunEnd>,
-    /// When, if the latest reload did.
+    /// This is the time of the latest reload, if that reload failed.
     pub reload_failed: Option<String>,
-    /// For the controls and the list of doubts.
+    /// This is true if the controls and the list of doubts need the admin token.
     pub needs_token: bool,
-    /// The number of the latest event, by which a listener can tell that its stream has gone silent.
+    /// This is the latest event's number. A client whose event stream stays behind it knows that the stream is dead.
     pub latest_event: u64,
 }
 
@@ -56,17 +57,14 @@ pub enum RunEnd {
 
 impl SidecarState {
     fn of(admin: &Admin) -> Self {
-        let common = &admin.proxy.common;
+        let previous_run = admin.proxy.common.history.previous_run();
         Self {
             replica: admin.proxy.routing.load().replica.clone(),
             started: rfc3339(admin.started),
-            previous_run: common
-                .history
-                .previous_run()
-                .map(|run| if run.stopped { RunEnd::Stopped } else { RunEnd::Died }),
+            previous_run: previous_run.map(|run| if run.stopped { RunEnd::Stopped } else { RunEnd::Died }),
             reload_failed: admin.reloads.failed_at.lock().map(rfc3339),
             needs_token: admin.token.load().is_some(),
-            latest_event: common.events.latest_id(),
+            latest_event: admin.proxy.common.events.latest_id(),
         }
     }
 }
@@ -80,60 +78,60 @@ pub struct RouteState {
     pub hold_reason: Option<Arc<str>>,
     pub since: String,
     pub reason: String,
-    pub outage: Option<Outage>,
+    pub outage: Option<OutageStart>,
     pub retry_in_ms: Option<u64>,
     pub in_flight: u32,
     pub silent: bool,
     pub waiting: usize,
-    pub tenants: Vec<Tenant>,
+    pub tenants: Vec<TenantState>,
     pub in_doubt: usize,
-    pub counts: Counts,
+    pub counts: OutcomeCounts,
     pub would_block: u64,
     pub would_wait: u64,
-    pub latency: Latency,
+    pub latency: LatencyTotals,
     pub failures_in_a_row: u32,
-    pub window: Window,
+    pub window: WindowCounts,
     pub last_failure: Option<LastFailure>,
-    pub thresholds: Thresholds,
+    pub thresholds: ThresholdsInForce,
     #[serde(default)]
-    pub present: Present,
-    /// Trouble that the state doesn't show, in words.
+    pub present: PresentStats,
+    /// These sentences describe trouble that the circuit's state doesn't show.
     #[serde(default)]
     pub warnings: Vec<String>,
     pub last_outage: Option<ListedOutage>,
 }
 
-/// One whose own circuit is not closed.
+/// A tenant whose own circuit is not closed.
 #[derive(Serialize, Deserialize)]
-pub struct Tenant {
+pub struct TenantState {
     pub tenant: Arc<str>,
     pub since: String,
     pub retry_in_ms: u64,
 }
 
-impl From<OpenTenant> for Tenant {
+impl From<OpenTenant> for TenantState {
     fn from(OpenTenant { name, since, next_probe_in }: OpenTenant) -> Self {
         Self { tenant: name, since: rfc3339(clock::time_of_day(since)), retry_in_ms: millis(next_probe_in) }
     }
 }
 
-/// When and why the circuit left the closed state. `since` and `reason` move with every probe.
+/// When and why the circuit left the closed state. The route's own `since` and `reason` change with every probe.
 #[derive(Serialize, Deserialize)]
-pub struct Outage {
+pub struct OutageStart {
     pub since: String,
     pub reason: String,
 }
 
-/// Of the calls that made an attempt, since the start.
+/// The number and the total duration of the calls that have made an attempt since the sidecar started.
 #[derive(Serialize, Deserialize)]
-pub struct Latency {
+pub struct LatencyTotals {
     pub calls: u64,
     pub total_ms: f64,
 }
 
-/// As they are now, with what `auto` has fitted.
+/// The breaker's thresholds, with the values that it has currently fitted for any `auto` settings.
 #[derive(Serialize, Deserialize)]
-pub struct Thresholds {
+pub struct ThresholdsInForce {
     pub consecutive_failures: u32,
     pub failure_rate: Option<f64>,
     pub window_ms: u64,
@@ -144,106 +142,91 @@ pub struct Thresholds {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Counts {
+pub struct OutcomeCounts {
     pub success: u64,
     pub failure: u64,
     pub ignored: u64,
     pub blocked: u64,
 }
 
-#[derive(Serialize, Deserialize)]
-pub struct Window {
-    pub calls: u64,
-    pub failures: u64,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct LastFailure {
-    pub time: String,
-    pub status: Option<u16>,
-    pub error: Option<Code>,
-}
-
 impl RouteState {
     pub fn of(route: &Route, admin: &Admin) -> Self {
         let counters = &route.live.counters;
-        let view = route.live.view();
-        let (calls, failures) = view.window;
+        let circuit = route.live.snapshot();
         let [success, failure, ignored, blocked] =
             CallOutcome::ALL.map(|outcome| counters.calls[outcome as usize].get());
-        let (settings, fitted) = (&route.config.breaker, view.thresholds);
+        let settings = &route.config.breaker;
         let history = &admin.proxy.common.history;
-        let (present, warnings) = present::assess(route, &view, history);
+        let (present, warnings) = present::assess(route, &circuit, history);
         route.live.update_outage();
         let last_outage = history.outages.lock().of(&route.config.name).next_back().map(ListedOutage::from);
         Self {
             present,
             warnings,
             last_outage,
-            state: view.state,
-            mode: route.config.breaker.mode,
-            forced: view.is_held,
-            hold_ends_in_ms: view.hold_ends.map(|end| millis(clock::until(end))),
-            outage: view.outage.map(|(since, reason)| Outage { since: rfc3339(since), reason: reason.to_string() }),
-            latency: Latency {
+            state: circuit.state,
+            mode: settings.mode,
+            forced: circuit.is_held,
+            hold_ends_in_ms: circuit.hold_ends.map(|end| millis(clock::until(end))),
+            outage: circuit
+                .outage
+                .map(|(since, reason)| OutageStart { since: rfc3339(since), reason: reason.to_string() }),
+            latency: LatencyTotals {
                 calls: counters.durations.iter().map(Count::get).sum(),
                 total_ms: counters.total_micros.get() as f64 / 1e3,
             },
-            since: rfc3339(view.since),
-            reason: view
-                .hold_note
-                .as_ref()
-                .map_or_else(|| view.reason.to_string(), |note| format!("{}: {note}", view.reason)),
-            hold_reason: view.hold_note,
+            since: rfc3339(circuit.since),
+            reason: circuit.describe_reason(),
+            hold_reason: circuit.hold_note,
             in_doubt: admin.proxy.journal.doubts_on_route(&route.config.name),
-            retry_in_ms: view.next_probe_in.map(millis),
+            retry_in_ms: circuit.next_probe_in.map(millis),
             in_flight: route.live.in_flight() as u32,
-            counts: Counts { success, failure, ignored, blocked },
-            silent: view.is_silent,
+            counts: OutcomeCounts { success, failure, ignored, blocked },
+            silent: circuit.is_silent,
             waiting: route.live.waiting(),
-            tenants: view.open_tenants.into_iter().map(Tenant::from).collect(),
+            tenants: circuit.open_tenants.into_iter().map(TenantState::from).collect(),
             would_wait: counters.would_wait.get(),
             would_block: counters.would_block.get(),
-            failures_in_a_row: view.failures_in_a_row,
-            window: Window { calls, failures },
-            thresholds: Thresholds {
-                consecutive_failures: fitted.consecutive_failures,
+            failures_in_a_row: circuit.failures_in_a_row,
+            window: circuit.window,
+            thresholds: ThresholdsInForce {
+                consecutive_failures: circuit.thresholds.consecutive_failures,
                 failure_rate: settings.failure_rate,
                 window_ms: millis(settings.window),
                 min_calls: settings.min_calls,
-                slow_call_ms: fitted.slow_call.map(millis),
-                cooldown_ms: millis(fitted.cooldown),
+                slow_call_ms: circuit.thresholds.slow_call.map(millis),
+                cooldown_ms: millis(circuit.thresholds.cooldown),
                 successes_to_close: settings.successes_to_close,
             },
-            last_failure: (view.last_failure).map(|failure| LastFailure {
-                time: rfc3339(failure.time),
-                status: failure.status,
-                error: failure.error,
-            }),
+            last_failure: circuit.last_failure,
         }
     }
 }
 
+/// Converts a duration to milliseconds, rounding up.
 fn millis(duration: Duration) -> u64 {
     duration.as_micros().div_ceil(1000) as u64
 }
 
-pub async fn all(Shared(admin): Shared<Arc<Admin>>) -> Response {
+pub async fn all(admin: AdminRef) -> Response {
     overview(admin.proxy.routing.load().routes.iter().collect(), &admin)
 }
 
+/// Returns the [`Overview`] of these routes as a response.
 pub fn overview(routes: Vec<&Arc<Route>>, admin: &Admin) -> Response {
     let worst = Cell::new(State::Closed);
-    let (journal, sidecar) = (admin.proxy.journal.state(), SidecarState::of(admin));
-    let (time, routes) = (rfc3339(jiff::Timestamp::now()), RouteStates { routes, admin, worst: &worst });
+    let journal = admin.proxy.journal.state();
+    let sidecar = SidecarState::of(admin);
+    let time = rfc3339(jiff::Timestamp::now());
+    let routes = RouteStates { routes, admin, worst: &worst };
     Json(Overview { time, routes, state: &worst, journal, sidecar }).into_response()
 }
 
-/// Makes each state as it is written out: 10,000 of them at once would take more memory than their JSON.
+/// Builds each route's state as it is serialized, because 10,000 at once would take more memory than their JSON.
 struct RouteStates<'a> {
     routes: Vec<&'a Arc<Route>>,
     admin: &'a Admin,
-    /// Of those so far that can block.
+    /// This is the worst state so far among the routes that can block calls.
     worst: &'a Cell<State>,
 }
 
@@ -259,20 +242,8 @@ impl Serialize for RouteStates<'_> {
     }
 }
 
-pub async fn one(Shared(admin): Shared<Arc<Admin>>, Path(name): Path<String>) -> Response {
+pub async fn one(admin: AdminRef, Path(name): Path<String>) -> ApiResult<Json<RouteState>> {
     let routing = admin.proxy.routing.load();
-    match routing.named(&normalized_name(&name)) {
-        Some(route) => Json(RouteState::of(route, &admin)).into_response(),
-        None => no_such_route(&name, &routing),
-    }
-}
-
-pub fn no_such_route(asked: &str, routing: &Routing) -> Response {
-    let names = || routing.routes.iter().map(|route| &*route.config.name);
-    let hint = match closest(asked, names()) {
-        Some(near) => format!("did you mean {near:?}?"),
-        None if routing.routes.len() <= 20 => format!("the routes are {}", names().collect::<Vec<_>>().join(", ")),
-        None => "/internal/circuit-breaker lists them".to_owned(),
-    };
-    refusal(StatusCode::NOT_FOUND, &format!("no such route: {hint}"))
+    let route = routing.named(&normalized_name(&name)).ok_or_else(|| no_such_route(&name, &routing))?;
+    Ok(Json(RouteState::of(route, &admin)))
 }

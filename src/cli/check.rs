@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use super::run::Input;
-use super::{Failure, say};
+use super::output::{Failure, say};
+use super::run::ConfigArgs;
 use crate::config::{Config, Origin, Source, settings};
 use crate::journal::Capacity;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     #[command(flatten)]
-    pub input: Input,
+    pub input: ConfigArgs,
     /// For a pipeline: read no certificate or token, need no variable, and list what is left unchecked
     #[arg(long)]
     no_secrets: bool,
 }
 
-pub fn run(args: &Args) -> Result<(), Failure> {
+pub fn run(args: &CheckArgs) -> Result<(), Failure> {
     let source = args.input.source()?;
     if args.no_secrets {
         return without_secrets(&source);
@@ -56,8 +56,9 @@ fn grace_report(grace: Duration) -> String {
 }
 
 fn memory_report(config: &Config) -> String {
-    let (plan, Capacity { keys, claims, doubts }) = (config.memory_plan(), Capacity::of(config.max_memory));
-    let [most, least] = [0, config.max_memory / 8 * 3].map(|remembered| plan.ordinary_calls(remembered));
+    let Capacity { keys, claims, doubts } = Capacity::of(config.max_memory);
+    let [most, least] =
+        [0, config.max_memory / 8 * 3].map(|remembered| config.memory_plan().ordinary_calls(remembered));
     format!(
         "# Memory: {} MiB, which holds {most} ordinary calls in flight, or {least} once the journal is full.\n\
          # The journal holds {keys} keys, {doubts} doubts, and {claims} writes of routes that refuse repeats.",

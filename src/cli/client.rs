@@ -1,28 +1,29 @@
 //! A small HTTP client, for the commands that talk to a running sidecar.
 
+use std::error::Error;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
+use http_body_util::BodyExt;
 use hyper::header::AUTHORIZATION;
+use hyper::http::request::Builder;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
-
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::de::DeserializeOwned;
 
-use super::Failure;
+use super::output::{Failure, is_control};
 use crate::admin::Overview;
-use crate::config::{self, Url, parse_address};
+use crate::config::{self, Token, Url, parse_address};
 use crate::http::causes;
 use crate::net::Listen;
 
 pub const TOKEN_HELP: &str =
     "The admin token comes from BREAKERD_ADMIN_TOKEN, or from the configuration's admin.token_file.";
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct AdminUrl {
@@ -35,121 +36,118 @@ pub struct AdminUrl {
 }
 
 impl AdminUrl {
-    /// With no slash at its end.
-    pub fn resolve(&self) -> Result<String, Failure> {
-        let Some(typed) = &self.admin_url else {
-            return Ok(format!("http://{}", reachable(self.configured()?.address)));
+    /// Returns a client for the pages that need no token.
+    pub fn client(&self) -> Result<AdminClient, Failure> {
+        let base = match &self.admin_url {
+            Some(typed) => parse_url(typed).map_err(|cause| Failure::usage(format!("--admin-url: {cause}")))?,
+            None => url_of(self.configured_address()?.address),
         };
-        let typed = if typed.contains("://") { typed.clone() } else { format!("http://{typed}") };
-        match typed.parse::<Url>() {
-            Ok(url) if url.is_https() => Err(Failure::usage("--admin-url: the admin port speaks http://")),
-            Ok(url) => Ok(url.to_string()),
-            Err(cause) => Err(Failure::usage(format!("--admin-url: {cause}"))),
-        }
+        Ok(AdminClient { base, token: None })
     }
 
-    pub async fn guarded(&self) -> Result<Guarded, Failure> {
-        let base = self.resolve()?;
-        // At a wrong port, such as the one that relays to the gateway, the token and a POST would reach a stranger.
-        json::<Overview>(&base, &get(&base, "/internal/circuit-breaker").await?)?;
-        Ok(Guarded { base, token: config::admin_token_for(self.file())? })
+    /// Returns a client with the admin token, after checking that the address really is an admin port. At a wrong port,
+    /// such as the one that relays to the gateway, the token and a POST would reach a third party.
+    pub async fn authorized_client(&self) -> Result<AdminClient, Failure> {
+        let client = self.client()?;
+        client.parse::<Overview>(&client.get("/internal/circuit-breaker").await?)?;
+        Ok(AdminClient { token: config::admin_token_for(self.file())?, ..client })
     }
 
-    /// With BREAKERD_UPSTREAM, `run` doesn't read a proxy.toml that happens to be here.
+    /// Returns the configuration file that `run` would read. With BREAKERD_UPSTREAM, `run` ignores a proxy.toml that
+    /// happens to be in this directory.
     fn file(&self) -> Option<&Path> {
         let has_upstream = std::env::var_os("BREAKERD_UPSTREAM").is_some_and(|url| !url.is_empty());
         if has_upstream { self.config.as_deref() } else { config::file_if_any(self.config.as_deref()) }
     }
 
-    fn configured(&self) -> Result<Listen, Failure> {
+    fn configured_address(&self) -> Result<Listen, Failure> {
         if let Some(address) = std::env::var("BREAKERD_ADMIN_LISTEN").ok().filter(|address| !address.is_empty()) {
             return parse_address(&address).map_err(|cause| Failure::usage(format!("BREAKERD_ADMIN_LISTEN: {cause}")));
         }
-        let file = self.file();
-        Ok(file.map(config::admin_listen_in).transpose()?.flatten().unwrap_or(config::DEFAULT_ADMIN_LISTEN))
+        Ok(self.file().map(config::admin_listen_in).transpose()?.flatten().unwrap_or(config::DEFAULT_ADMIN_LISTEN))
     }
 }
 
-/// An admin port that is known to be one, and the token for what it guards.
-pub struct Guarded {
-    base: String,
-    token: Option<config::Token>,
+fn parse_url(typed: &str) -> Result<String, Box<dyn Error>> {
+    let url: Url = if typed.contains("://") { typed.parse()? } else { format!("http://{typed}").parse()? };
+    if url.is_https() { Err("the admin port speaks http://".into()) } else { Ok(url.to_string()) }
 }
 
-/// Parameters with no value are left out.
-type Query<'a> = &'a [(&'a str, Option<String>)];
+pub struct AdminClient {
+    /// This is the admin port's URL, with no slash at its end.
+    pub base: String,
+    token: Option<Token>,
+}
 
-impl Guarded {
-    pub async fn get<T: DeserializeOwned>(&self, path: &str, query: Query<'_>) -> Result<T, Failure> {
-        self.ask(Method::GET, path, query).await
+/// A query's names and values. A parameter whose value is `None` is left out.
+type Params<'a> = &'a [(&'a str, Option<String>)];
+
+impl AdminClient {
+    /// Fetches a page that needs no token, whatever its status is.
+    pub async fn get(&self, path: &str) -> Result<Response<Bytes>, Failure> {
+        self.send(Request::get(format!("{}{path}", self.base))).await
     }
 
-    pub async fn post<T: DeserializeOwned>(&self, path: &str, query: Query<'_>) -> Result<T, Failure> {
-        self.ask(Method::POST, path, query).await
-    }
-
-    async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, query: Query<'_>) -> Result<T, Failure> {
+    /// Sends a request with the token, and parses the response.
+    pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, query: Params<'_>) -> Result<T, Failure> {
         let given = query.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
         let mut request = Request::builder().method(method).uri(format!("{}{path}?{query}", self.base));
         if let Some(token) = &self.token {
             request = request.header(AUTHORIZATION, token.as_bearer());
         }
-        let reply = send(request.body(Bytes::new())).await.map_err(|cause| no_sidecar(&self.base, &cause))?;
-        if reply.status() == StatusCode::UNAUTHORIZED {
-            return Err(Failure::new(
-                "the admin token is missing or wrong (401): put it in BREAKERD_ADMIN_TOKEN, or name the sidecar's file with --config",
-            ));
+        let response = self.send(request).await?;
+        if response.status() == StatusCode::UNAUTHORIZED {
+            let hint = "put it in BREAKERD_ADMIN_TOKEN, or name the sidecar's file with --config";
+            return Err(Failure::new(format!("the admin token is missing or wrong (401): {hint}")));
         }
-        json(&self.base, &reply)
+        self.parse(&response)
+    }
+
+    /// Parses a successful response's JSON. For any other response, returns the admin port's message as a failure.
+    pub fn parse<T: DeserializeOwned>(&self, response: &Response<Bytes>) -> Result<T, Failure> {
+        let status = response.status();
+        if let Some(parsed) = serde_json::from_slice(response.body()).ok().filter(|_| status.is_success()) {
+            return Ok(parsed);
+        }
+        let body = serde_json::from_slice::<serde_json::Value>(response.body()).unwrap_or_default();
+        Err(Failure::new(match body["error"].as_str() {
+            Some(message) => format!("{} ({})", message.replace(is_control, " "), status.as_u16()),
+            None => {
+                format!("{} answered {status}, but not as breakerd's admin port does: check --admin-url", self.base)
+            }
+        }))
+    }
+
+    async fn send(&self, request: Builder) -> Result<Response<Bytes>, Failure> {
+        let hint = "Is it running? --admin-url names another address";
+        let no_sidecar = |cause| Failure::new(format!("no sidecar answers at {}: {cause}. {hint}", self.base));
+        send(request, "").await.map_err(no_sidecar)
     }
 }
 
+/// Escapes text for use as one segment of a URL's path.
 pub fn segment(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, NON_ALPHANUMERIC)
 }
 
-/// Where to connect to reach a listener, which may be on every interface.
-pub fn reachable(mut address: SocketAddr) -> SocketAddr {
+/// Returns the URL that reaches a listener. A listener on every interface is reached through loopback.
+pub fn url_of(mut address: SocketAddr) -> String {
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
     }
-    address
+    format!("http://{address}")
 }
 
-/// Sends a request to a full URL. The error is the cause alone, for the command to put in its own sentence.
-pub async fn send(request: Result<Request<Bytes>, hyper::http::Error>) -> Result<Response<Bytes>, String> {
+/// Sends a request and reads its whole response. The error is the cause alone, for the caller to put in a sentence.
+pub async fn send(request: Builder, body: &str) -> Result<Response<Bytes>, String> {
     let exchange = async {
         let client = Client::builder(TokioExecutor::new()).build_http();
-        let (head, body) = client.request(request?.map(Full::new)).await?.into_parts();
-        Ok::<_, Box<dyn std::error::Error + Send + Sync>>(Response::from_parts(head, body.collect().await?.to_bytes()))
+        let (head, body) = client.request(request.body(body.to_owned())?).await?.into_parts();
+        Ok::<_, Box<dyn Error + Send + Sync>>(Response::from_parts(head, body.collect().await?.to_bytes()))
     };
-    match tokio::time::timeout(PATIENCE, exchange).await {
+    match tokio::time::timeout(TIMEOUT, exchange).await {
         Ok(result) => result.map_err(|error| causes(&*error).last().map(ToString::to_string).unwrap_or_default()),
-        Err(_) => Err(format!("no answer within {} seconds", PATIENCE.as_secs())),
+        Err(_) => Err(format!("no answer within {} seconds", TIMEOUT.as_secs())),
     }
-}
-
-/// Reads a page of the admin port at `base`.
-pub async fn get(base: &str, path: &str) -> Result<Response<Bytes>, Failure> {
-    send(Request::get(format!("{base}{path}")).body(Bytes::new())).await.map_err(|cause| no_sidecar(base, &cause))
-}
-
-/// What the admin port answered, or its reason for refusing.
-pub fn json<T: DeserializeOwned>(base: &str, reply: &Response<Bytes>) -> Result<T, Failure> {
-    let status = reply.status();
-    let refusal = serde_json::from_slice::<serde_json::Value>(reply.body()).unwrap_or_default();
-    match (serde_json::from_slice(reply.body()), refusal["error"].as_str()) {
-        (Ok(answer), _) if status.is_success() => Ok(answer),
-        (_, Some(reason)) => {
-            Err(Failure::new(format!("{} ({})", reason.replace(super::is_control, " "), status.as_u16())))
-        }
-        _ => Err(Failure::new(format!(
-            "{base} answered {status}, but not as breakerd's admin port does: check --admin-url"
-        ))),
-    }
-}
-
-pub fn no_sidecar(base: &str, cause: &str) -> Failure {
-    Failure::new(format!("no sidecar answers at {base}: {cause}. Is it running? --admin-url names another address"))
 }

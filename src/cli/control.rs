@@ -1,14 +1,19 @@
+//! The commands that hold circuits open or closed, reset them, and accept a gap in the journal.
+
 use std::time::Duration;
 
+use hyper::Method;
+
 use super::client::{self, AdminUrl};
-use super::{Failure, say};
-use crate::admin::{JournalState, Overview, RouteState};
+use super::output::{Failure, say};
+use crate::admin::{Overview, RouteState};
+use crate::journal::JournalState;
 use crate::policy::breaker::Control;
 use crate::units;
 
 #[derive(clap::Args)]
 #[command(after_help = client::TOKEN_HELP, group = clap::ArgGroup::new("routes").required(true))]
-pub struct Args {
+pub struct ControlArgs {
     /// The route's name
     #[arg(group = "routes")]
     route: Option<String>,
@@ -28,7 +33,7 @@ pub struct Args {
 #[derive(clap::Args)]
 pub struct HoldArgs {
     #[command(flatten)]
-    target: Args,
+    target: ControlArgs,
     /// End the hold after this long, as in 10m [default: at a reset]
     #[arg(long = "for", value_name = "DURATION", value_parser = units::parse_period)]
     duration: Option<Duration>,
@@ -41,8 +46,11 @@ pub async fn hold(control: Control, args: HoldArgs) -> Result<(), Failure> {
     run(control, args.target, vec![("for", args.duration.map(units::duration)), ("reason", args.reason)]).await
 }
 
-pub async fn run(control: Control, args: Args, mut query: Vec<(&str, Option<String>)>) -> Result<(), Failure> {
-    let (sidecar, action) = (args.admin.guarded().await?, control.name());
+/// Applies a control to the routes that `args` selects, and prints their new states. `query` has any further
+/// parameters.
+pub async fn run(control: Control, args: ControlArgs, mut query: Vec<(&str, Option<String>)>) -> Result<(), Failure> {
+    let sidecar = args.admin.authorized_client().await?;
+    let action = control.name();
     query.extend([
         ("scope", args.local.then(|| "local".to_owned())),
         ("all", args.all.then(|| "true".to_owned())),
@@ -51,21 +59,14 @@ pub async fn run(control: Control, args: Args, mut query: Vec<(&str, Option<Stri
     let routes = match args.route {
         Some(route) => {
             let path = format!("/internal/circuit-breaker/{}/{action}", client::segment(&route));
-            [(route.into(), sidecar.post::<RouteState>(&path, &query).await?)].into()
+            [(route.into(), sidecar.call::<RouteState>(Method::POST, &path, &query).await?)].into()
         }
-        None => sidecar.post::<Overview>(&format!("/internal/controls/{action}"), &query).await?.routes,
+        None => sidecar.call::<Overview>(Method::POST, &format!("/internal/controls/{action}"), &query).await?.routes,
     };
     routes.iter().try_for_each(|(name, route)| say(format_args!("{name} is {}: {}", route.state.name(), route.reason)))
 }
 
-#[derive(clap::Args)]
-#[command(after_help = client::TOKEN_HELP)]
-pub struct GapArgs {
-    #[command(flatten)]
-    admin: AdminUrl,
-}
-
-pub async fn accept_gap(args: GapArgs) -> Result<(), Failure> {
-    args.admin.guarded().await?.post::<JournalState>("/internal/accept-gap", &[]).await?;
+pub async fn accept_gap(admin: AdminUrl) -> Result<(), Failure> {
+    admin.authorized_client().await?.call::<JournalState>(Method::POST, "/internal/accept-gap", &[]).await?;
     say("accepted: a key that the journal doesn't have now counts as new")
 }

@@ -1,35 +1,23 @@
+//! `breakerd doubts` and `breakerd resolve`, which list the writes in doubt and take them off the list.
+
 use std::io::{self, Write};
 
+use hyper::Method;
 use serde_json::Value;
 
 use super::client::{self, AdminUrl};
-use super::{Failure, is_control, say, status};
-use crate::admin::{Page, Resolved};
+use super::output::{Failure, is_control, plain_table, say};
+use crate::admin::{DoubtList, ResolvedDoubt};
 use crate::units;
 
-/// The members of a doubt's JSON, in the order of the CSV's columns.
-const COLUMNS: [&str; 15] = [
-    "id",
-    "time",
-    "route",
-    "replica",
-    "method",
-    "cause",
-    "key_hash",
-    "reference",
-    "tenant",
-    "trace_id",
-    "upstream_request_id",
-    "status",
-    "attempts",
-    "last_ended",
-    "got_2xx",
-];
+/// The CSV's header. Each column is named after the field of a doubt's JSON that fills it.
+const CSV_HEADER: &str = "id,time,route,replica,method,cause,key_hash,reference,tenant,trace_id,upstream_request_id,\
+                          status,attempts,last_ended,got_2xx";
 const TABLE: [&str; 9] = ["id", "time", "route", "cause", "status", "attempts", "reference", "tenant", "key_hash"];
 
 #[derive(clap::Args)]
 #[command(after_help = client::TOKEN_HELP)]
-pub struct Args {
+pub struct DoubtsArgs {
     /// Only those of the last so long, as in 24h, or since a time in RFC 3339
     #[arg(long, value_name = "DURATION", value_parser = parse_since)]
     since: Option<String>,
@@ -46,7 +34,7 @@ pub struct Args {
     admin: AdminUrl,
 }
 
-/// It stays text, since a duration is counted back on the sidecar's clock.
+/// Checks the value of `--since`. The value stays text, because a duration must be counted back on the sidecar's clock.
 fn parse_since(typed: &str) -> Result<String, String> {
     if typed.parse::<jiff::Timestamp>().is_err() {
         units::parse_duration(typed)
@@ -55,17 +43,16 @@ fn parse_since(typed: &str) -> Result<String, String> {
     Ok(typed.to_owned())
 }
 
-pub async fn list(args: Args) -> Result<(), Failure> {
-    let (sidecar, mut all) = (args.admin.guarded().await?, Page { doubts: Vec::new(), next: None, is_current: true });
+pub async fn list(args: DoubtsArgs) -> Result<(), Failure> {
+    let sidecar = args.admin.authorized_client().await?;
+    let mut all = DoubtList { doubts: Vec::new(), next: None, is_current: true };
     loop {
-        let query = [
-            ("since", args.since.clone()),
-            ("route", args.route.clone()),
-            ("after", all.next.map(|id| id.to_string())),
-        ];
-        let page: Page = sidecar.get("/internal/doubts", &query).await?;
+        let after = all.next.map(|id| id.to_string());
+        let query = [("since", args.since.clone()), ("route", args.route.clone()), ("after", after)];
+        let page: DoubtList = sidecar.call(Method::GET, "/internal/doubts", &query).await?;
         all.doubts.extend(page.doubts);
-        (all.next, all.is_current) = (page.next, all.is_current && page.is_current);
+        all.is_current &= page.is_current;
+        all.next = page.next;
         if all.next.is_none() {
             break;
         }
@@ -73,23 +60,21 @@ pub async fn list(args: Args) -> Result<(), Failure> {
     if !all.is_current {
         let _ = writeln!(io::stderr(), "warning: the fleet could not be reached, so other replicas may have more");
     }
-    let rows = || all.doubts.iter().map(|doubt| serde_json::json!(doubt));
-    match (args.json, args.csv) {
-        (true, _) => say(serde_json::to_string(&all).map_err(Failure::new)?),
-        (_, true) => say(csv(rows()).map_err(Failure::new)?.trim_end_matches('\n')),
-        _ if all.doubts.is_empty() => say("no write is in doubt"),
-        _ => {
-            let cells = |doubt: Value| TABLE.map(|column| cell(&doubt[column]));
-            say(status::plain_table(
-                TABLE.map(|column| column.replace('_', " ").to_uppercase()),
-                rows().map(cells),
-                0..0,
-            ))
-        }
+    let doubts = all.doubts.iter().map(|doubt| serde_json::json!(doubt));
+    if args.json {
+        say(serde_json::to_string(&all).map_err(Failure::new)?)
+    } else if args.csv {
+        say(csv(doubts).map_err(Failure::new)?.trim_end_matches('\n'))
+    } else if all.doubts.is_empty() {
+        say("no write is in doubt")
+    } else {
+        let header = TABLE.map(|column| column.replace('_', " ").to_uppercase());
+        say(plain_table(header, doubts.map(|doubt| TABLE.map(|column| cell(&doubt[column]))), 0..0))
     }
 }
 
-/// A terminal would obey a control character. The JSON has the text as it is.
+/// Returns a field as text that is safe for a terminal, with its control characters replaced. `--json` keeps the
+/// original.
 fn cell(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
@@ -100,15 +85,15 @@ fn cell(value: &Value) -> String {
 
 fn csv(doubts: impl Iterator<Item = Value>) -> Result<String, Box<dyn std::error::Error>> {
     let mut sheet = csv::Writer::from_writer(Vec::new());
-    sheet.write_record(COLUMNS)?;
+    sheet.write_record(CSV_HEADER.split(','))?;
     for doubt in doubts {
-        sheet.write_record(COLUMNS.map(|column| as_text(cell(&doubt[column]))))?;
+        sheet.write_record(CSV_HEADER.split(',').map(|column| as_text(cell(&doubt[column]))))?;
     }
     Ok(String::from_utf8(sheet.into_inner()?)?)
 }
 
-/// A spreadsheet would run a formula, round a long number or drop its zeros, and take `12/2026` for a date. An
-/// apostrophe prevents all that.
+/// Puts an apostrophe before a cell that a spreadsheet would misread. A spreadsheet would run a formula, round a long
+/// number or drop its zeros, and take `12/2026` for a date.
 fn as_text(cell: String) -> String {
     let text = cell.trim();
     let is_formula = text.starts_with(['=', '+', '-', '@', '\'', '＝', '＋', '－', '＠']);
@@ -144,15 +129,15 @@ pub struct ResolveArgs {
     admin: AdminUrl,
 }
 
-/// One that fails doesn't keep the others from being resolved.
+/// Resolves each write in turn. A failure is reported at the end, and doesn't stop the others.
 pub async fn resolve(args: ResolveArgs) -> Result<(), Failure> {
-    let sidecar = args.admin.guarded().await?;
+    let sidecar = args.admin.authorized_client().await?;
     let verdict = if let Verdict::Made = args.verdict { "made" } else { "not_made" };
     let mut failures = Vec::new();
     for id in &args.ids {
         let path = format!("/internal/doubts/{}/resolve", client::segment(id.trim_start_matches('\'')));
         let query = [("as", Some(verdict.to_owned())), ("attempts", args.attempts.map(|count| count.to_string()))];
-        match sidecar.post::<Resolved>(&path, &query).await {
+        match sidecar.call::<ResolvedDoubt>(Method::POST, &path, &query).await {
             Ok(resolved) => say(format_args!("{} is resolved as {}", resolved.id, resolved.verdict.replace('_', " ")))?,
             Err(Failure { message, .. }) => failures.push(format!("{}: {message}", id.escape_debug())),
         }

@@ -1,42 +1,44 @@
+//! `breakerd run`, and the arguments that it shares with `check` and `demo`.
+
 use std::path::PathBuf;
 
 use clap::ArgMatches;
 use clap::parser::ValueSource;
 use tracing::level_filters::LevelFilter;
 
-use super::Failure;
+use super::output::Failure;
 use crate::app::Sidecar;
 use crate::config::{self, Origin, Source, StateDir, parse_address};
 use crate::net::Listen;
 use crate::telemetry::log;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RunArgs {
     #[command(flatten)]
-    pub input: Input,
+    pub input: ConfigArgs,
     /// error, warn, info, debug or trace
     #[arg(long, env = "BREAKERD_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
 }
 
 #[derive(clap::Args)]
-pub struct Input {
+pub struct ConfigArgs {
     /// The configuration file [default: proxy.toml]
     #[arg(long, short, env = "BREAKERD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Use no file: one upstream and one route, both named "default"
-    // Text, because clap would repeat a refused value with any credentials in it.
+    // This is parsed later, because clap would repeat a refused value with any credentials in it.
     #[arg(long, env = "BREAKERD_UPSTREAM", value_name = "URL", hide_env_values = true)]
     upstream: Option<String>,
     #[command(flatten)]
-    addresses: Addresses,
+    addresses: AddressArgs,
     /// The journal's folder, or "off" [default: one for the listen address, under ~/.local/state/breakerd]
     #[arg(long, env = "BREAKERD_STATE_DIR", value_name = "DIR")]
     state_dir: Option<StateDir>,
 }
 
 #[derive(clap::Args)]
-pub struct Addresses {
+pub struct AddressArgs {
     #[arg(help = format!("The address for calls [default: {}]", config::DEFAULT_LISTEN))]
     #[arg(long, env = "BREAKERD_LISTEN", value_name = "ADDR", value_parser = parse_address)]
     pub listen: Option<Listen>,
@@ -45,18 +47,18 @@ pub struct Addresses {
     pub admin_listen: Option<Listen>,
 }
 
-impl Addresses {
+impl AddressArgs {
     pub fn source(&self, origin: Origin) -> Source {
         Source { listen: self.listen, admin_listen: self.admin_listen, ..Source::new(origin) }
     }
 }
 
-impl Input {
+impl ConfigArgs {
     pub fn source(&self) -> Result<Source, Failure> {
         Ok(Source { state_dir: self.state_dir.clone(), ..self.addresses.source(self.origin()?) })
     }
 
-    /// A flag beats a variable, even that of the other flag.
+    /// If only one of `--config` and `--upstream` was typed, ignores the other one's environment variable.
     pub fn prefer_flag(&mut self, matches: &ArgMatches) {
         match ["config", "upstream"].map(|id| matches.value_source(id) == Some(ValueSource::CommandLine)) {
             [true, false] => self.upstream = None,
@@ -66,25 +68,21 @@ impl Input {
     }
 
     fn origin(&self) -> Result<Origin, Failure> {
-        match &self.upstream {
-            Some(_) if self.config.is_some() => Err(Failure::usage(
+        let Some(url) = &self.upstream else {
+            let missing = "there is no proxy.toml here: name a file with --config, or a gateway with --upstream";
+            let file = config::file_if_any(self.config.as_deref()).ok_or_else(|| Failure::usage(missing))?;
+            return Ok(Origin::File(file.to_owned()));
+        };
+        if self.config.is_some() {
+            return Err(Failure::usage(
                 "--config and --upstream can't be used together, nor BREAKERD_CONFIG and BREAKERD_UPSTREAM: give one",
-            )),
-            Some(url) => {
-                url.parse().map(Origin::Upstream).map_err(|cause| Failure::usage(format!("--upstream: {cause}")))
-            }
-            None => (config::file_if_any(self.config.as_deref()).map(|file| Origin::File(file.to_owned()))).ok_or_else(
-                || {
-                    Failure::usage(
-                        "there is no proxy.toml here: name a file with --config, or a gateway with --upstream",
-                    )
-                },
-            ),
+            ));
         }
+        url.parse().map(Origin::Upstream).map_err(|cause| Failure::usage(format!("--upstream: {cause}")))
     }
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
+pub async fn run(args: RunArgs) -> Result<(), Failure> {
     let source = args.input.source()?;
     let _log = log::start(args.log_level)?;
     Sidecar::start(source).await?.run_until_stopped().await;

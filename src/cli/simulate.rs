@@ -1,32 +1,35 @@
-use super::client::reachable;
-use super::{Failure, say};
+//! `breakerd simulate`, which runs a simulated payment gateway.
+
+use super::client::url_of;
+use super::output::{Failure, say};
 use crate::app::StopSignals;
 use crate::config::parse_address;
 use crate::net::Listen;
 use crate::simulate::{DEFAULT_LISTEN, Simulator};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct SimulateArgs {
     /// The gateway's address
-    // Not read from BREAKERD_LISTEN, which is the address of the sidecar in front of it.
+    // This is not read from BREAKERD_LISTEN, which is the address of the sidecar in front of the gateway.
     #[arg(long, value_name = "ADDR", value_parser = parse_address, default_value_t = Listen::only(DEFAULT_LISTEN))]
     listen: Listen,
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
-    // Each hung call holds a descriptor, and the usual soft limit would leave none for the call that ends them.
+pub async fn run(args: SimulateArgs) -> Result<(), Failure> {
+    // Each hung call holds a file descriptor. The usual soft limit would leave none for the request that clears the
+    // fault.
     crate::app::raise_descriptor_limit();
 
     let mut stop = StopSignals::listen()?;
     let simulator = Simulator::listen(args.listen)?;
-    let url = format!("http://{}", reachable(simulator.address));
+    let url = url_of(simulator.address);
     say(format_args!("simulated gateway listening on http://{}\n\n{}", simulator.address, examples(&url, &url)))?;
     tokio::spawn(simulator.serve());
     stop.next().await;
     Ok(())
 }
 
-/// Commands to pay at `front` and to control the simulator at `gateway`.
+/// Returns example commands that pay at `front`, and that control the simulator at `gateway`.
 pub fn examples(front: &str, gateway: &str) -> String {
     format!(
         r#"  pay      curl {front}/v1/charges -d amount=1200 -d currency=usd -d source=tok_visa

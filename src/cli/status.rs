@@ -1,24 +1,25 @@
+//! `breakerd status` and `breakerd health`, which report on a running sidecar.
+
 use std::io::{self, IsTerminal, Write};
-use std::ops::Range;
 use std::time::Duration;
 
-use comfy_table::{CellAlignment, Table, presets};
 use jiff::Timestamp;
 
-use super::client::{self, AdminUrl};
-use super::{Failure, is_control, say};
-use crate::admin::{FleetState, JournalState, ListedOutage, Overview, RouteState, RunEnd};
+use super::client::{AdminClient, AdminUrl};
+use super::output::{Failure, is_control, plain_table, say};
+use crate::admin::{FleetState, Overview, RouteState, RunEnd};
+use crate::journal::JournalState;
 use crate::policy::breaker::{Mode, State};
 use crate::units::{count, roughly, time_left};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";
 const TENANTS_NAMED: usize = 3;
 const OUTAGES_SHOWN: usize = 10;
-/// A restart is news for this long.
+/// A restart is mentioned for this long.
 const RECENT: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatusArgs {
     /// Keep watching: redraw on a terminal, and elsewhere print each change
     #[arg(long, short)]
     watch: bool,
@@ -34,63 +35,71 @@ pub struct Args {
 
 struct Reading {
     text: String,
-    /// Differs from one reading to the next only if some circuit has changed.
-    gist: String,
+    /// This changes between readings only when something worth printing has changed, and not when counters move.
+    fingerprint: String,
 }
 
-pub async fn run(args: Args) -> Result<(), Failure> {
-    let base = args.admin.resolve()?;
-    let mut reading = read(&base, &args).await?;
+pub async fn health(admin: &AdminUrl) -> Result<(), Failure> {
+    let client = admin.client()?;
+    match client.get("/readyz").await?.status() {
+        status if status.is_success() => say("ready"),
+        status => Err(Failure::new(format!("not ready: {}/readyz answered {status}", client.base))),
+    }
+}
+
+pub async fn run(args: StatusArgs) -> Result<(), Failure> {
+    let client = args.admin.client()?;
+    let mut reading = read(&client, &args).await?;
     if !args.watch {
         return say(reading.text);
     }
-    let (redraws, mut shown) = (io::stdout().is_terminal() && !args.json, None);
+    let redraws = io::stdout().is_terminal() && !args.json;
+    let before = if redraws { CLEAR_SCREEN } else { "" };
+    let after = if redraws || args.json { "" } else { "\n" };
+    let mut shown = None;
     loop {
-        if redraws || shown.as_ref() != Some(&reading.gist) {
-            let (before, after) = if redraws { (CLEAR_SCREEN, "") } else { ("", if args.json { "" } else { "\n" }) };
-            if writeln!(io::stdout(), "{before}{}{after}", reading.text).is_err() {
-                return Ok(());
-            }
+        let is_new = shown.as_ref() != Some(&reading.fingerprint);
+        if (redraws || is_new) && writeln!(io::stdout(), "{before}{}{after}", reading.text).is_err() {
+            return Ok(());
         }
-        shown = Some(reading.gist);
+        shown = Some(reading.fingerprint);
         tokio::time::sleep(Duration::from_millis(500)).await;
-        // A sidecar that restarts is just what someone may be watching for.
-        reading = read(&base, &args).await.unwrap_or_else(|Failure { message, .. }| Reading {
+        // A failure doesn't end the watch, since a restart may be just what someone is watching for.
+        reading = read(&client, &args).await.unwrap_or_else(|Failure { message, .. }| Reading {
             text: if args.json { serde_json::json!({ "error": message }).to_string() } else { message },
-            gist: String::new(),
+            fingerprint: String::new(),
         });
     }
 }
 
-async fn read(base: &str, &Args { json: as_json, fleet, .. }: &Args) -> Result<Reading, Failure> {
-    if fleet {
-        let reply = client::get(base, "/internal/fleet").await?;
-        let gist = fleet_table(&client::json(base, &reply)?);
-        return Ok(Reading {
-            text: if as_json { String::from_utf8_lossy(reply.body()).into_owned() } else { gist.clone() },
-            gist,
-        });
-    }
-    let reply = client::get(base, "/internal/circuit-breaker").await?;
-    let overview: Overview = client::json(base, &reply)?;
-    let gist = (overview.routes.iter())
-        .map(|(name, route)| format!("{name} {:?} {} {}\n", route.mode, route.since, route.reason))
-        .chain(overview.routes.values().map(|route| format!("{} {:?}\n", route.silent, open_tenants(route))))
-        // Without their counts, which move with every call.
-        .chain(overview.routes.values().map(|route| route.warnings.concat().replace(char::is_numeric, "")))
-        .chain([format!("{} {:?}", overview.sidecar.started, overview.sidecar.reload_failed)])
-        .chain(warnings(&overview.journal))
-        .collect();
+async fn read(client: &AdminClient, args: &StatusArgs) -> Result<Reading, Failure> {
+    let response = client.get(if args.fleet { "/internal/fleet" } else { "/internal/circuit-breaker" }).await?;
+    let (text, fingerprint) = if args.fleet {
+        let table = fleet_table(&client.parse(&response)?);
+        (table.clone(), table)
+    } else {
+        let overview = client.parse(&response)?;
+        (table(&overview), fingerprint(&overview))
+    };
     Ok(Reading {
-        text: if as_json { String::from_utf8_lossy(reply.body()).into_owned() } else { table(&overview) },
-        gist,
+        text: if args.json { String::from_utf8_lossy(response.body()).into_owned() } else { text },
+        fingerprint,
     })
+}
+
+fn fingerprint(Overview { routes, sidecar, journal, .. }: &Overview) -> String {
+    let routes = routes.iter().map(|(name, route @ RouteState { mode, since, reason, silent, .. })| {
+        // The numbers in a warning are left out, because they change with every call.
+        let warnings = route.warnings.concat().replace(char::is_numeric, "");
+        format!("{name} {mode:?} {since} {reason} {silent} {:?} {warnings}\n", open_tenants(route))
+    });
+    routes.chain([format!("{} {:?}", sidecar.started, sidecar.reload_failed)]).chain(warnings(journal)).collect()
 }
 
 fn table(overview: &Overview) -> String {
     let header = ["ROUTE", "STATE", "FOR", "NEXT PROBE", "IN FLIGHT", "SUCCESS", "FAILURE", "BLOCKED", "REASON"];
     let rows = overview.routes.iter().map(|(name, route)| {
-        // Open and half-open alternate all through an outage, and it is the outage that is of interest.
+        // Open and half-open alternate all through an outage, so the row shows the start of the outage instead.
         let (since, reason) = match &route.outage {
             Some(outage) if !route.forced => (&outage.since, &outage.reason),
             _ => (&route.since, &route.reason),
@@ -104,61 +113,51 @@ fn table(overview: &Overview) -> String {
         .chain(sidecar_notes(overview))
         .chain(warnings(&overview.journal));
     let notes = Some(notes.collect::<Vec<_>>().join("\n")).filter(|notes| !notes.is_empty());
-    let parts = [
-        Some(plain_table(header.map(String::from), rows, 2..8)),
-        present_table(overview),
-        outage_table(overview),
-        notes,
-    ];
+    let parts = [Some(plain_table(header, rows, 2..8)), present_table(overview), outage_table(overview), notes];
     parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
 }
 
-/// Of the routes that have calls.
+/// Returns the table of present traffic, or `None` if no route has any.
 fn present_table(overview: &Overview) -> Option<String> {
-    let busy = overview.routes.iter().filter(|(_, route)| route.present.calls_per_second > 0.0 || route.in_flight > 0);
+    let is_busy = |route: &RouteState| route.present.calls_per_second > 0.0 || route.in_flight > 0;
     let time =
         |millis: Option<f64>| millis.and_then(|millis| Duration::try_from_secs_f64(millis / 1e3).ok()).map(roughly);
-    let mut rows = busy
-        .map(|(name, RouteState { present, waiting, .. })| {
-            let cells = [
-                Some(name.to_string()),
-                Some(format!("{:.1}", present.calls_per_second)),
-                present.failure_share.map(|share| format!("{:.0}%", share * 100.0)),
-                time(present.latency_ms),
-                time(present.longest_wait_ms.map(|millis| millis as f64)),
-                Some(waiting.to_string()),
-            ];
-            cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
-        })
-        .peekable();
-    rows.peek()?;
+    let busy = overview.routes.iter().filter(|(_, route)| is_busy(route));
+    let rows = busy.map(|(name, RouteState { present, waiting, .. })| {
+        let cells = [
+            Some(name.to_string()),
+            Some(format!("{:.1}", present.calls_per_second)),
+            present.failure_share.map(|share| format!("{:.0}%", share * 100.0)),
+            time(present.latency_ms),
+            time(present.longest_wait_ms.map(|millis| millis as f64)),
+            Some(waiting.to_string()),
+        ];
+        cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned()))
+    });
     let header = ["NOW", "CALLS/S", "FAILING", "LATENCY", "LONGEST WAIT", "WAITING UNSENT"];
-    Some(plain_table(header.map(String::from), rows, 1..6))
+    overview.routes.values().any(is_busy).then(|| plain_table(header, rows, 1..6))
 }
 
-/// Each route's latest, newest first.
+/// Returns the table of each route's latest outage, newest first, or `None` if there has been no outage.
 fn outage_table(overview: &Overview) -> Option<String> {
     let mut outages: Vec<_> = overview.routes.values().filter_map(|route| route.last_outage.as_ref()).collect();
     outages.sort_by(|one, other| other.began.cmp(&one.began));
-    let rows =
-        outages.iter().take(OUTAGES_SHOWN).map(|ListedOutage { route, began, ended, reason, mode, cost, .. }| {
-            let lasted = age(began, ended.as_ref().unwrap_or(&overview.time)).unwrap_or_default();
-            [
-                route.to_string(),
-                began.clone(),
-                if ended.is_some() { lasted } else { format!("{lasted} so far") },
-                cost.failed.to_string(),
-                if *mode == Mode::Shadow {
-                    format!("{} ({} if enforced)", cost.refused, cost.would_refuse)
-                } else {
-                    cost.refused.to_string()
-                },
-                cost.in_doubt.to_string(),
-                reason.replace(is_control, " "),
-            ]
-        });
+    let rows = outages.iter().take(OUTAGES_SHOWN).map(|outage| {
+        let cost = outage.cost;
+        let lasted = age(&outage.began, outage.ended.as_ref().unwrap_or(&overview.time)).unwrap_or_default();
+        let if_enforced = format!(" ({} if enforced)", cost.would_refuse);
+        [
+            outage.route.to_string(),
+            outage.began.clone(),
+            if outage.ended.is_some() { lasted } else { format!("{lasted} so far") },
+            cost.failed.to_string(),
+            cost.refused.to_string() + if outage.mode == Mode::Shadow { &if_enforced } else { "" },
+            cost.in_doubt.to_string(),
+            outage.reason.replace(is_control, " "),
+        ]
+    });
     let header = ["LAST OUTAGE", "BEGAN", "LASTED", "FAILED", "REFUSED", "IN DOUBT", "REASON"];
-    (!outages.is_empty()).then(|| plain_table(header.map(String::from), rows, 2..6))
+    (!outages.is_empty()).then(|| plain_table(header, rows, 2..6))
 }
 
 fn sidecar_notes(Overview { sidecar, time, .. }: &Overview) -> impl Iterator<Item = String> {
@@ -167,15 +166,13 @@ fn sidecar_notes(Overview { sidecar, time, .. }: &Overview) -> impl Iterator<Ite
         let cause = if end == RunEnd::Died { ", after a crash or a kill" } else { "" };
         format!("the sidecar restarted {} ago{cause}", roughly(uptime))
     });
-    let reload = sidecar
-        .reload_failed
-        .as_ref()
-        .and_then(|failed| age(failed, time))
+    let failed_ago = sidecar.reload_failed.as_ref().and_then(|failed| age(failed, time));
+    let reload = failed_ago
         .map(|age| format!("a reload failed {age} ago, so the file is not what is in force: the log says why"));
     restart.into_iter().chain(reload)
 }
 
-/// What is wrong, or keeps calls back, although the route's circuit may be closed.
+/// Returns notes on what is wrong with a route or delays its calls, even though its circuit may be closed.
 fn notes(route: &RouteState) -> impl Iterator<Item = String> {
     let silence = match route.waiting {
         0 => "the gateway is silent".to_owned(),
@@ -185,14 +182,14 @@ fn notes(route: &RouteState) -> impl Iterator<Item = String> {
 }
 
 fn open_tenants(route: &RouteState) -> Option<String> {
-    // Quoted and escaped, since a name is a caller's text and a terminal would obey it.
+    // The names are quoted and escaped, because they come from callers and could hold terminal control codes.
     let names: Vec<_> = route.tenants.iter().take(TENANTS_NAMED).map(|open| format!("{:?}", open.tenant)).collect();
-    let more = match route.tenants.len() - names.len() {
-        0 => String::new(),
-        more => format!(" and {more} more"),
-    };
-    (!names.is_empty())
-        .then(|| format!("open for {}: {}{more}", count(route.tenants.len() as u64, "tenant"), names.join(", ")))
+    let list = format!("open for {}: {}", count(route.tenants.len() as u64, "tenant"), names.join(", "));
+    match route.tenants.len() - names.len() {
+        _ if names.is_empty() => None,
+        0 => Some(list),
+        more => Some(format!("{list} and {more} more")),
+    }
 }
 
 fn warnings(journal: &JournalState) -> impl Iterator<Item = String> {
@@ -208,44 +205,27 @@ fn warnings(journal: &JournalState) -> impl Iterator<Item = String> {
 
 fn fleet_table(fleet: &FleetState) -> String {
     let rows = fleet.replicas.iter().flat_map(|replica| {
-        let touch = if replica.in_touch { "yes" } else { "no" };
+        let connected = if replica.in_touch { "yes" } else { "no" };
         replica.status.routes.iter().map(move |(route, status)| {
             let state = format!("{}{}", status.state.name(), if status.forced { " (forced)" } else { "" });
-            [&replica.name, touch, &replica.status.version, route, &state].map(|cell| cell.replace(is_control, " "))
+            [&replica.name, connected, &replica.status.version, route, &state].map(|cell| cell.replace(is_control, " "))
         })
     });
-    let mut table = plain_table(["REPLICA", "IN TOUCH", "VERSION", "ROUTE", "STATE"].map(String::from), rows, 0..0);
+    let mut table = plain_table(["REPLICA", "IN TOUCH", "VERSION", "ROUTE", "STATE"], rows, 0..0);
     for replica in fleet.replicas.iter().filter(|replica| replica.awaited || replica.status.routes.is_empty()) {
         let name = replica.name.replace(is_control, " ");
-        table += &match replica.awaited {
-            true => format!("\nthe fleet has a gap until {name} gives back its keys, or they expire, or accept-gap"),
-            false => format!("\n{name} has not reported its routes"),
-        };
-    }
-    match (&fleet.name, &fleet.error) {
-        (None, _) => format!("{table}\nthis sidecar is in no fleet"),
-        _ if fleet.connected => table,
-        (_, cause) => {
-            format!("{table}\nthe fleet can't be reached: {}", cause.as_deref().unwrap_or("it doesn't answer"))
+        if replica.awaited {
+            table += &format!("\nthe fleet has a gap until {name} gives back its keys, or they expire, or accept-gap");
+        } else {
+            table += &format!("\n{name} has not reported its routes");
         }
     }
-}
-
-/// The columns in `numbers` are aligned to the right.
-pub fn plain_table<R: IntoIterator<Item = String>>(
-    header: impl IntoIterator<Item = String>,
-    rows: impl Iterator<Item = R>,
-    numbers: Range<usize>,
-) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((0, 2));
-        if numbers.contains(&index) {
-            column.set_cell_alignment(CellAlignment::Right);
-        }
+    if fleet.name.is_none() {
+        table += "\nthis sidecar is in no fleet";
+    } else if !fleet.connected {
+        table += &format!("\nthe fleet can't be reached: {}", fleet.error.as_deref().unwrap_or("it doesn't answer"));
     }
-    table.trim_fmt()
+    table
 }
 
 fn state(route: &RouteState) -> String {
@@ -258,7 +238,7 @@ fn state(route: &RouteState) -> String {
     format!("{}{note}", route.state.name())
 }
 
-/// By the sidecar's own clock.
+/// Returns the time between two of the sidecar's timestamps, in words. This machine's clock plays no part.
 fn age(since: &str, now: &str) -> Option<String> {
     elapsed(since, now).map(roughly)
 }

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::{Failure, say};
+use super::output::{Failure, say};
 use crate::config;
 use crate::policy::breaker::Settings;
 use crate::tune::{Advice, MOST_FILES, ParsedLog, Replicas, Study, TuneReport};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TuneArgs {
     /// An access log for each replica, or - for standard input
     #[arg(value_name = "LOG", required = true)]
     logs: Vec<PathBuf>,
@@ -30,7 +30,7 @@ pub struct Args {
     toml: bool,
 }
 
-pub fn run(args: &Args) -> Result<(), Failure> {
+pub fn run(args: &TuneArgs) -> Result<(), Failure> {
     let breakers =
         config::file_if_any(args.config.as_deref()).map(config::breakers_in).transpose()?.unwrap_or_default();
     let replicas = Replicas { count: args.logs.len(), is_fleet: args.fleet };

@@ -1,11 +1,12 @@
-//! A breaker at work: what it tells operators about itself, and its holds, which end by the time of day.
+//! Wraps a breaker with everything that needs the time of day: its holds, and the times that operators are shown.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize, Serializer};
 
-use super::holds::{Holds, InForce};
+use super::holds::{ActiveHold, Holds};
 use crate::clock;
 use crate::config::PlannedHold;
 use crate::journal::Override;
@@ -16,29 +17,42 @@ use crate::policy::code::Code;
 pub(super) struct Circuit {
     pub breaker: Breaker,
     pub last_failure: Option<LastFailure>,
+    /// `since` and `reason` describe the latest change of state.
     since: Timestamp,
     reason: Reason,
     outage: Option<(Timestamp, Reason)>,
-    began: Timestamp,
+    created: Timestamp,
     holds: Holds,
-    in_force: Option<InForce>,
-    /// Of a planned hold.
-    next_start: Option<Timestamp>,
+    active_hold: Option<ActiveHold>,
+    /// This is when the next planned hold begins.
+    next_planned_start: Option<Timestamp>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct LastFailure {
+    #[serde(serialize_with = "serialize_time")]
     pub time: Timestamp,
     pub status: Option<u16>,
     pub error: Option<Code>,
 }
 
-/// A circuit at one moment.
-pub struct View {
+fn serialize_time<S: Serializer>(time: &Timestamp, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&clock::rfc3339(*time))
+}
+
+/// The calls in the breaker's sliding window, and the failures among them.
+#[derive(Serialize, Deserialize)]
+pub struct WindowCounts {
+    pub calls: u64,
+    pub failures: u64,
+}
+
+/// A copy of a circuit's state at one moment, which can be read without the route's lock.
+pub struct CircuitSnapshot {
     pub state: State,
     pub since: Timestamp,
     pub reason: Reason,
-    /// When and why it left the closed state, while it has not come back.
+    /// This says when and why the circuit left the closed state. It is `None` while the circuit is closed.
     pub outage: Option<(Timestamp, Reason)>,
     pub is_silent: bool,
     pub open_tenants: Vec<OpenTenant>,
@@ -48,9 +62,19 @@ pub struct View {
     pub next_probe_in: Option<Duration>,
     pub thresholds: Thresholds,
     pub failures_in_a_row: u32,
-    /// Calls, and the failures among them.
-    pub window: (u64, u64),
+    pub window: WindowCounts,
     pub last_failure: Option<LastFailure>,
+}
+
+impl CircuitSnapshot {
+    /// Returns the reason for the current state, followed by the hold's note if there is one.
+    pub fn describe_reason(&self) -> String {
+        with_note(self.reason, self.hold_note.as_deref())
+    }
+}
+
+fn with_note(reason: Reason, note: Option<&str>) -> String {
+    note.map_or_else(|| reason.to_string(), |note| format!("{reason}: {note}"))
 }
 
 impl Circuit {
@@ -61,62 +85,68 @@ impl Circuit {
             since: Timestamp::now(),
             reason: Reason::Started,
             outage: None,
-            began: Timestamp::now(),
+            created: Timestamp::now(),
             holds: Holds::default(),
-            in_force: None,
-            next_start: None,
+            active_hold: None,
+            next_planned_start: None,
         }
     }
 
-    pub fn obey(&mut self, order: &Override) {
-        if self.holds.order.as_ref().is_some_and(|obeyed| obeyed.id >= order.id) {
+    /// Applies an operator's hold or reset, unless that override or a later one has been applied already.
+    pub fn apply_override(&mut self, new: &Override) {
+        if self.holds.latest_override.as_ref().is_some_and(|applied| applied.id >= new.id) {
             return;
         }
-        self.holds.order = Some(order.clone());
-        // A reset from before the start has nothing to reset, unless it ends a hold.
-        let is_new = clock::from_unix_millis(order.id.millis() + 1) > self.began;
+        self.holds.latest_override = Some(new.clone());
+        // A reset that was issued before this circuit was created has nothing to clear, unless it ends a hold.
+        let is_new = clock::from_unix_millis(new.id.millis() + 1) > self.created;
         let ends_hold = self.breaker.hold().is_some() && self.holds.at(Timestamp::now()).is_none();
-        if order.open.is_none() && (is_new || ends_hold) {
+        if new.open.is_none() && (is_new || ends_hold) {
             self.breaker.set_hold(None, Reason::Control(Control::Reset, None), clock::now());
         }
         self.apply_holds();
     }
 
-    pub fn plan(&mut self, holds: &[PlannedHold]) {
+    pub fn set_planned_holds(&mut self, holds: &[PlannedHold]) {
         self.holds.planned = holds.to_vec();
         self.apply_holds();
     }
 
-    /// The breaker's clock stands still in a pause, and a gateway's maintenance doesn't.
+    /// Checks the holds against the time of day. The breaker's own clock stops while the process is paused, but a
+    /// gateway's maintenance window does not.
     pub fn follow_time_of_day(&mut self) {
-        if self.in_force.is_some() || self.next_start.is_some() {
+        if self.active_hold.is_some() || self.next_planned_start.is_some() {
             self.apply_holds();
         }
     }
 
-    /// When the circuit next has something to do.
+    /// Returns when the circuit must next be advanced, even if no call arrives.
     pub fn next_deadline(&self) -> Option<Moment> {
-        let planned = self.next_start.map(|start| clock::now() + clock::until(start));
+        let planned = self.next_planned_start.map(|start| clock::now() + clock::until(start));
         planned.into_iter().chain(self.breaker.next_deadline()).min()
     }
 
+    /// Gives the breaker the hold that should be in force now, or ends its hold if there is none.
     fn apply_holds(&mut self) {
-        let (time, now) = (Timestamp::now(), clock::now());
-        let (wanted, is_held) = (self.holds.at(time), self.breaker.hold().is_some());
+        let time = Timestamp::now();
+        let now = clock::now();
+        let wanted = self.holds.at(time);
+        let is_held = self.breaker.hold().is_some();
         let until = wanted.as_ref().and_then(|hold| hold.until).map(|end| now + clock::until(end));
-        // First, so that a hold which has run out gives way to the next without a moment between them.
+        // The end is moved first, so that an expired hold gives way to the next one with no gap between them.
         self.breaker.move_hold_end(until);
         match &wanted {
-            Some(hold) if wanted != self.in_force || !is_held => {
+            Some(hold) if wanted != self.active_hold || !is_held => {
                 self.breaker.set_hold(Some(Hold { open: hold.open, until }), hold.reason, now);
             }
             None if is_held => self.breaker.set_hold(None, Reason::HoldEnded, now),
             _ => {}
         }
-        (self.in_force, self.next_start) = (wanted, self.holds.next_start(time));
+        self.active_hold = wanted;
+        self.next_planned_start = self.holds.next_planned_start(time);
     }
 
-    /// The changes since this was last asked.
+    /// Returns the changes of state since the last call, and records the time and the reason of the latest.
     pub fn take_changes(&mut self) -> Vec<Change> {
         let changes = self.breaker.take_changes();
         for change in &changes {
@@ -126,15 +156,15 @@ impl Circuit {
         changes
     }
 
-    /// When and why the outage began, in words. `None` while it is closed.
+    /// Returns when and why the current outage began, or `None` while the circuit is closed.
     pub fn outage(&self) -> Option<(Timestamp, String)> {
         let (since, reason) = self.outage?;
-        let note = self.in_force.as_ref().and_then(|hold| hold.note.as_ref());
-        Some((since, note.map_or_else(|| reason.to_string(), |note| format!("{reason}: {note}"))))
+        Some((since, with_note(reason, self.active_hold.as_ref().and_then(|hold| hold.note.as_deref()))))
     }
 
-    pub fn view(&mut self, now: Moment) -> View {
-        View {
+    pub fn snapshot(&mut self, now: Moment) -> CircuitSnapshot {
+        let (calls, failures) = self.breaker.window(now);
+        CircuitSnapshot {
             state: self.breaker.state(),
             since: self.since,
             reason: self.reason,
@@ -142,12 +172,12 @@ impl Circuit {
             is_silent: self.breaker.is_silent(),
             open_tenants: self.breaker.open_tenants(now),
             is_held: self.breaker.hold().is_some(),
-            hold_ends: self.in_force.as_ref().and_then(|hold| hold.until),
-            hold_note: self.in_force.as_ref().and_then(|hold| hold.note.clone()),
+            hold_ends: self.active_hold.as_ref().and_then(|hold| hold.until),
+            hold_note: self.active_hold.as_ref().and_then(|hold| hold.note.clone()),
             next_probe_in: self.breaker.next_probe_in(now),
             thresholds: self.breaker.thresholds(now),
             failures_in_a_row: self.breaker.failures_in_a_row(),
-            window: self.breaker.window(now),
+            window: WindowCounts { calls, failures },
             last_failure: self.last_failure,
         }
     }

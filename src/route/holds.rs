@@ -1,4 +1,4 @@
-//! Which hold is in force at a time of day: an operator's, or one that the file plans.
+//! Decides which hold is in force at a given time: an operator's, or one that the configuration plans.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,48 +12,46 @@ use crate::policy::breaker::{Control, Reason};
 
 #[derive(Default)]
 pub struct Holds {
-    pub order: Option<Override>,
-    /// In order of their starts.
+    pub latest_override: Option<Override>,
+    /// These are sorted by their start.
     pub planned: Vec<PlannedHold>,
 }
 
 #[derive(Clone, PartialEq)]
-pub struct InForce {
+pub struct ActiveHold {
     pub open: bool,
     pub until: Option<Timestamp>,
     pub reason: Reason,
-    /// In the words of whoever set it.
+    /// This is the explanation that the hold's author gave.
     pub note: Option<Arc<str>>,
 }
 
 impl Holds {
-    /// An operator's hold beats a planned one, and a reset ends the planned ones that have begun.
-    pub fn at(&self, now: Timestamp) -> Option<InForce> {
-        let ordered = self.order.as_ref().and_then(|order| {
-            let (open, until) = (order.open?, order.until.map(clock::from_unix_millis));
-            let duration = order.until.map(|until| Duration::from_millis(until.saturating_sub(order.id.millis())));
-            let reason = Reason::Control(if open { Control::ForceOpen } else { Control::ForceClose }, duration);
-            until.is_none_or(|until| now < until).then(|| InForce { open, until, reason, note: order.reason.clone() })
-        });
-        let reset = self
-            .order
-            .as_ref()
-            .filter(|order| order.open.is_none())
-            .map(|order| clock::from_unix_millis(order.id.millis()));
-        let is_on =
-            |hold: &&PlannedHold| (hold.from..hold.until).contains(&now) && reset.is_none_or(|reset| reset < hold.from);
-        ordered.or_else(|| {
-            let hold = self.planned.iter().filter(is_on).max_by_key(|hold| hold.until)?;
-            Some(InForce {
-                open: hold.open,
-                until: Some(hold.until),
-                reason: Reason::PlannedHold,
-                note: hold.reason.clone(),
-            })
-        })
+    /// Returns the hold that is in force at `now`. An operator's hold takes priority over a planned one.
+    pub fn at(&self, now: Timestamp) -> Option<ActiveHold> {
+        self.operator_hold(now).or_else(|| self.planned_hold(now))
     }
 
-    pub fn next_start(&self, now: Timestamp) -> Option<Timestamp> {
+    fn operator_hold(&self, now: Timestamp) -> Option<ActiveHold> {
+        let Override { id, open, until, reason: note, .. } = self.latest_override.as_ref()?;
+        let open = (*open)?;
+        let duration = until.map(|until| Duration::from_millis(until.saturating_sub(id.millis())));
+        let reason = Reason::Control(if open { Control::ForceOpen } else { Control::ForceClose }, duration);
+        let until = until.map(clock::from_unix_millis);
+        until.is_none_or(|until| now < until).then(|| ActiveHold { open, until, reason, note: note.clone() })
+    }
+
+    /// Returns the planned hold in force that ends last. A reset cancels the planned holds that began before it.
+    fn planned_hold(&self, now: Timestamp) -> Option<ActiveHold> {
+        let reset = self.latest_override.as_ref().filter(|latest| latest.open.is_none());
+        let reset_at = reset.map(|reset| clock::from_unix_millis(reset.id.millis()));
+        let current = self.planned.iter().filter(|hold| (hold.from..hold.until).contains(&now));
+        let hold = current.filter(|hold| reset_at < Some(hold.from)).max_by_key(|hold| hold.until)?;
+        let note = hold.reason.clone();
+        Some(ActiveHold { open: hold.open, until: Some(hold.until), reason: Reason::PlannedHold, note })
+    }
+
+    pub fn next_planned_start(&self, now: Timestamp) -> Option<Timestamp> {
         self.planned.iter().map(|hold| hold.from).find(|&from| from > now)
     }
 }

@@ -1,6 +1,6 @@
-//! What a route keeps across reloads: its limiter, retry budget, counters and circuit, shared between workers.
+//! The state that a route keeps across reloads and shares between workers: its limiter, retry budget, counters and
+//! circuit.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -9,11 +9,10 @@ use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
 use super::Common;
-use super::circuit::{Circuit, View};
+use super::circuit::{Circuit, CircuitSnapshot};
 use super::cost::CostMeter;
 use crate::clock;
 use crate::config::RouteConfig;
-use crate::journal::Override;
 use crate::policy::Moment;
 use crate::policy::admission::Admission;
 use crate::policy::breaker::{Change, Mode, OpenTenant, Report, State};
@@ -24,54 +23,55 @@ use crate::telemetry::Counters;
 use crate::telemetry::history::{Bucket, CallCounts, OutageRecord, Samples};
 use crate::upstream::{Pool, Upstream};
 
-pub struct Live {
+pub struct LiveRoute {
     name: Arc<str>,
     pub(super) common: Arc<Common>,
-    inner: Mutex<Inner>,
+    inner: Mutex<LockedState>,
     pub counters: Counters,
     samples: Mutex<Samples>,
-    /// For the calls that wait on a silence.
+    /// This wakes the calls that are waiting, unsent, for a silent gateway.
     pub wake_waiting: Notify,
-    waiting: AtomicUsize,
-    /// Hashes of the gRPC methods whose answers stay open.
+    /// Each waiting call holds a clone of this, so the reference count gives the number of those calls.
+    waiting: Arc<()>,
+    /// These are hashes of the gRPC methods whose response streams stay open.
     pub subscriptions: Mutex<Vec<u32>>,
 }
 
-pub struct Waiting<'a>(&'a AtomicUsize);
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-pub(super) struct Inner {
+/// The part of a route's state that its lock protects.
+pub(super) struct LockedState {
     pub limiter: Limiter<SharedWaiter>,
     pub budget: Budget,
     pub circuit: Circuit,
     pub cost: CostMeter,
-    /// Counts the changes of the upstream's URL.
+    /// This counts how often a reload has changed the upstream's URL.
     pub epoch: u64,
     pool: Weak<Pool>,
-    alarm: Option<(Moment, AbortHandle)>,
+    /// This is the task that advances the breaker at its next deadline, with the time for which it is set.
+    timer: Option<(Moment, AbortHandle)>,
 }
 
-impl Inner {
+impl LockedState {
     pub fn admission(&mut self) -> Admission<'_, SharedWaiter> {
         Admission { limiter: &mut self.limiter, breaker: &mut self.circuit.breaker }
     }
+
+    fn close_idle_connections(&self) {
+        if let Some(pool) = self.pool.upgrade() {
+            pool.clear();
+        }
+    }
 }
 
-impl Live {
+impl LiveRoute {
     pub(super) fn new(config: &RouteConfig, upstream: &Upstream, common: Arc<Common>) -> Self {
-        let inner = Inner {
+        let inner = LockedState {
             limiter: Limiter::new(config.max_in_flight),
             budget: Budget::default(),
             circuit: Circuit::new(config.breaker.clone()),
             cost: CostMeter::default(),
             epoch: 0,
             pool: Arc::downgrade(&upstream.pool),
-            alarm: None,
+            timer: None,
         };
         Self {
             name: config.name.clone(),
@@ -80,7 +80,7 @@ impl Live {
             counters: Counters::default(),
             samples: Mutex::default(),
             wake_waiting: Notify::new(),
-            waiting: AtomicUsize::new(0),
+            waiting: Arc::default(),
             subscriptions: Mutex::default(),
         }
     }
@@ -90,7 +90,7 @@ impl Live {
             inner.limiter.set_max_in_flight(config.max_in_flight);
             inner.pool = Arc::downgrade(&upstream.pool);
             inner.cost.has_tenants = !config.tenant.is_empty();
-            inner.circuit.plan(&config.holds);
+            inner.circuit.set_planned_holds(&config.holds);
             inner.circuit.breaker.reconfigure(config.breaker.clone(), clock::now());
             if std::mem::replace(&mut inner.epoch, epoch) != epoch {
                 inner.circuit.breaker.change_upstream(clock::now());
@@ -98,23 +98,20 @@ impl Live {
         });
     }
 
-    pub(super) fn obey(self: &Arc<Self>, order: &Override) {
-        self.with(|inner| inner.circuit.obey(order));
-    }
-
-    pub fn view(self: &Arc<Self>) -> View {
+    pub fn snapshot(self: &Arc<Self>) -> CircuitSnapshot {
         let now = clock::now();
         self.with(|inner| inner.circuit.breaker.advance(now));
-        self.inner.lock().circuit.view(now)
+        self.inner.lock().circuit.snapshot(now)
     }
 
     pub fn in_flight(&self) -> usize {
         self.inner.lock().limiter.in_flight()
     }
 
-    /// How many calls have waited far longer than the route's quickest, and the longest wait of any.
+    /// Returns how many calls have waited far longer than the route's quickest, and the longest wait of any call.
     pub fn overdue(&self) -> (usize, Option<Duration>) {
-        let (inner, now) = (self.inner.lock(), clock::now());
+        let inner = self.inner.lock();
+        let now = clock::now();
         (inner.limiter.overdue(now), inner.limiter.longest_wait(now))
     }
 
@@ -122,22 +119,25 @@ impl Live {
         self.inner.lock().circuit.breaker.open_tenants(clock::now())
     }
 
+    /// Returns how many calls are waiting, unsent, for a silent gateway.
     pub fn waiting(&self) -> usize {
-        self.waiting.load(Relaxed)
+        Arc::strong_count(&self.waiting) - 1
     }
 
-    pub fn count_waiting(&self) -> Waiting<'_> {
-        self.waiting.fetch_add(1, Relaxed);
-        Waiting(&self.waiting)
+    /// Counts a call as waiting until the returned value is dropped.
+    pub fn count_waiting(&self) -> Arc<()> {
+        self.waiting.clone()
     }
 
+    /// Returns what the breaker has to tell the other replicas in this round of gossip.
     pub fn report(self: &Arc<Self>, replicas: usize, now: Moment) -> Option<Report> {
         self.with(|inner| inner.circuit.breaker.report(replicas, now))
     }
 
-    /// `joining` is the number of replicas, if these are all the current reports. Says whether it wants more soon.
+    /// Gives the breaker the other replicas' gossip, and returns whether it wants the next round soon. When this
+    /// replica has just joined, `reports` holds all the current reports and `joining` is the number of replicas.
     pub fn hear(self: &Arc<Self>, reports: &[Heard<Report>], joining: Option<usize>, now: Moment) -> bool {
-        self.with(|Inner { circuit: Circuit { breaker, .. }, .. }| {
+        self.with(|LockedState { circuit: Circuit { breaker, .. }, .. }| {
             match joining {
                 _ if reports.is_empty() => {}
                 Some(replicas) => breaker.join(reports, replicas, now),
@@ -147,59 +147,59 @@ impl Live {
         })
     }
 
-    pub fn leave_fleet(self: &Arc<Self>) {
-        self.with(|inner| inner.circuit.breaker.leave_fleet());
-    }
-
     pub fn release_bodies(&self, now: Moment) {
         self.inner.lock().limiter.release_bodies(now);
     }
 
-    /// Every step of the breaker goes through here, so that no change goes unreported and no deadline unwatched.
-    pub(super) fn with<T>(self: &Arc<Self>, step: impl FnOnce(&mut Inner) -> T) -> T {
+    /// Runs `step` under the route's lock, then reports any changes of state and sets the timer for the next deadline.
+    /// Every change to the breaker must go through this method.
+    pub(super) fn with<T>(self: &Arc<Self>, step: impl FnOnce(&mut LockedState) -> T) -> T {
         let mut inner = self.inner.lock();
         inner.circuit.follow_time_of_day();
         let result = step(&mut inner);
         if let Some(due) = inner.circuit.next_deadline()
-            && inner.alarm.as_ref().is_none_or(|(set_for, _)| due + Duration::from_millis(1) < *set_for)
+            && inner.timer.as_ref().is_none_or(|(set_for, _)| due + Duration::from_millis(1) < *set_for)
         {
-            self.set_alarm(&mut inner, due);
+            self.set_timer(&mut inner, due);
         }
-        // Under the lock, or two workers could report their changes out of order.
+        // Changes are reported under the lock, or two workers could report theirs out of order.
         for change in inner.circuit.take_changes() {
             self.announce(&change, &mut inner);
         }
-        let asked = inner.circuit.breaker.take_effects();
-        if asked.drop_idle_pool {
-            inner.pool.upgrade().inspect(|pool| pool.clear());
+        let effects = inner.circuit.breaker.take_effects();
+        if effects.drop_idle_pool {
+            inner.close_idle_connections();
         }
-        if asked.wake_waiting {
+        if effects.wake_waiting {
             self.wake_waiting.notify_waiters();
         }
-        if asked.gossip_soon {
+        if effects.gossip_soon {
             self.common.has_news.notify_one();
         }
         result
     }
 
-    fn set_alarm(self: &Arc<Self>, inner: &mut Inner, due: Moment) {
+    fn set_timer(self: &Arc<Self>, inner: &mut LockedState, due: Moment) {
         let live = Arc::downgrade(self);
-        let alarm = tokio::spawn(async move {
+        let timer = tokio::spawn(async move {
             tokio::time::sleep_until(clock::instant(due)).await;
             if let Some(live) = live.upgrade() {
                 live.with(|inner| {
-                    inner.alarm.take_if(|(set_for, _)| *set_for == due);
+                    inner.timer.take_if(|(set_for, _)| *set_for == due);
                     inner.circuit.breaker.advance(clock::now());
                 });
             }
         });
-        if let Some((_, later)) = inner.alarm.replace((due, alarm.abort_handle())) {
+        if let Some((_, later)) = inner.timer.replace((due, timer.abort_handle())) {
             later.abort();
         }
     }
 
-    fn announce(&self, change: &Change, inner: &mut Inner) {
-        let (route, from, to, reason) = (&*self.name, change.from.name(), change.to.name(), change.reason.to_string());
+    /// Publishes a change of state to the event stream, the metrics, the history and the log.
+    fn announce(&self, change: &Change, inner: &mut LockedState) {
+        let route = &*self.name;
+        let [from, to] = [change.from.name(), change.to.name()];
+        let reason = change.reason.to_string();
         self.common.events.publish(&self.name, change);
         if from == to {
             return tracing::info!(route, state = to, reason, "circuit keeps its state");
@@ -214,33 +214,37 @@ impl Live {
         if change.to == State::Open {
             tracing::warn!(route, from, to, reason, mode, "circuit changed state");
             // A probe must not fail on a connection that died in the outage.
-            inner.pool.upgrade().inspect(|pool| pool.clear());
+            inner.close_idle_connections();
         } else {
             tracing::info!(route, from, to, reason, mode, "circuit changed state");
         }
     }
 }
 
-/// Its part in the history. The history's locks are taken inside the route's, and never around it.
-impl Live {
+/// These methods record the route's history. The history's locks may be taken while the route's lock is held, but never
+/// the other way round.
+impl LiveRoute {
+    /// Returns the counts of the calls since the previous sample, and starts a new sample.
     pub fn take_sample(&self) -> CallCounts {
         self.samples.lock().take(&self.counters)
     }
 
+    /// Returns the counts of the calls in the last five to ten seconds.
     pub fn present(&self) -> CallCounts {
         self.samples.lock().present(&self.counters)
     }
 
-    /// The calls of the last `seconds`, up to this moment.
+    /// Returns the counts of the calls in the last `seconds`, including those that have not been sampled yet.
     pub fn buckets(&self, seconds: u64) -> Vec<Bucket> {
-        let (history, from) = (&self.common.history, (clock::unix_millis() / 1000).saturating_sub(seconds));
+        let history = &self.common.history;
+        let from = (clock::unix_millis() / 1000).saturating_sub(seconds);
         let pending = Some(self.samples.lock().pending(&self.counters)).filter(|counts| !counts.is_empty());
         let pending = pending.map(|counts| Bucket::at(history.latest_sample(), counts));
         let figures = history.figures.lock();
         figures.of(&self.name).iter().copied().filter(|bucket| bucket.end() > from).chain(pending).collect()
     }
 
-    /// Since the start.
+    /// Returns whether the circuit has opened since the sidecar started.
     pub fn has_had_outage(&self) -> bool {
         self.counters.transitions[State::Open as usize].get() > 0
     }
@@ -252,17 +256,18 @@ impl Live {
         }
     }
 
-    fn record_cost(&self, inner: &mut Inner) -> Option<u64> {
-        let (history, (began, cost)) = (&self.common.history, inner.cost.read(&self.counters)?);
-        if history.outages.lock().set_cost(&self.name, began, cost) {
-            history.save_soon();
+    /// Writes the latest outage's cost to the history, and returns when that outage began.
+    fn record_cost(&self, inner: &mut LockedState) -> Option<u64> {
+        let (began, cost) = inner.cost.read(&self.counters)?;
+        if self.common.history.outages.lock().set_cost(&self.name, began, cost) {
+            self.common.history.save_soon();
         }
         Some(began)
     }
 
-    fn begin_outage(&self, change: &Change, inner: &mut Inner) {
+    fn begin_outage(&self, change: &Change, inner: &mut LockedState) {
         self.record_cost(inner);
-        // It may have closed again in the same step.
+        // The circuit has no outage to report if it closed again in the same step.
         let (since, reason) =
             inner.circuit.outage().unwrap_or_else(|| (clock::time_of_day(change.at), change.reason.to_string()));
         let outage = OutageRecord {
@@ -272,18 +277,18 @@ impl Live {
             reason: reason.into(),
             end_reason: None,
             mode: inner.circuit.breaker.hold().map_or(inner.circuit.breaker.mode(), |_| Mode::Enforce),
-            cost: inner.cost.take_lead_in(change.reason, &self.counters),
+            cost: inner.cost.take_initial_cost(change.reason, &self.counters),
         };
         let (began, cost) = self.common.history.outages.lock().begin(outage);
         inner.cost.begin(began, cost, &self.counters);
         self.common.history.save_soon();
     }
 
-    fn end_outage(&self, change: &Change, inner: &mut Inner) {
+    fn end_outage(&self, change: &Change, inner: &mut LockedState) {
         let Some(began) = self.record_cost(inner) else { return };
         inner.cost.end(change.at);
-        let (history, ended) = (&self.common.history, clock::time_of_day(change.at).as_millisecond() as u64);
-        history.outages.lock().end(&self.name, began, ended, &change.reason.to_string());
-        history.save_soon();
+        let ended = clock::time_of_day(change.at).as_millisecond() as u64;
+        self.common.history.outages.lock().end(&self.name, began, ended, &change.reason.to_string());
+        self.common.history.save_soon();
     }
 }

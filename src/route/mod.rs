@@ -1,4 +1,5 @@
-//! The routes in force, each with its upstream, its limits and its circuit, and what they carry over a reload.
+//! The routes in force, each with its upstream, its limits and its circuit. A reload builds a new [`Routing`], and
+//! carries each route's live state over to it.
 
 mod circuit;
 mod cost;
@@ -11,8 +12,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
-pub use circuit::View;
-use live::Live;
+pub use circuit::{CircuitSnapshot, LastFailure, WindowCounts};
+use live::LiveRoute;
 use parking_lot::Mutex;
 pub use table::Table;
 use tokio::sync::Notify;
@@ -30,40 +31,44 @@ use crate::upstream::Upstream;
 pub struct Route {
     pub config: RouteConfig,
     pub upstream: Arc<Upstream>,
-    pub live: Arc<Live>,
-    /// The name as a JSON string, ready for error bodies.
+    pub live: Arc<LiveRoute>,
+    /// This is the route's name as a JSON string, ready for error bodies.
     pub json_name: String,
-    /// Of its URL. With the name, it says which routes of other replicas are the same.
+    /// This is the hash of the upstream's URL. Routes on two replicas are the same route if this hash and the name
+    /// match.
     pub upstream_hash: KeyHash,
-    /// Under which the fleet's replicas speak of its circuit.
+    /// The fleet's replicas gossip about this route's circuit under this key.
     pub topic: KeyHash,
     pub replica: Arc<str>,
-    /// Its own, and then its upstream's.
+    /// The route's own rate limit comes first, and then its upstream's. Either may be absent.
     pub rate_limits: Vec<Arc<Mutex<RateLimit>>>,
+    /// This is the live state's epoch when the route was built. The two differ once a reload has changed the upstream's
+    /// URL.
     epoch: u64,
+    /// This is true if the configuration has other routes, which compete for the shared permits.
     has_others: bool,
 }
 
-/// What all routes share.
+/// The state that all routes share.
 #[derive(Default)]
 pub struct Common {
-    /// In flight, whether or not their callers are still connected.
+    /// This counts the calls in flight, whether or not their callers are still connected.
     pub calls: Quota,
     pub spare_calls: AtomicUsize,
     pub events: Events,
     pub history: Arc<History>,
-    /// For the fleet, which should hear of it soon.
+    /// This wakes the gossip task when the other replicas should learn of a change soon.
     pub has_news: Notify,
 }
 
 #[derive(Default)]
 pub struct Routing {
-    /// In order of name.
+    /// The routes are sorted by name.
     pub routes: Vec<Arc<Route>>,
     pub upstreams: Vec<Arc<Upstream>>,
-    /// One for each of [`Config::addresses`].
+    /// There is one table for each of [`Config::addresses`].
     pub tables: Vec<Table<Route>>,
-    /// By topic.
+    /// The rate limits are keyed by their gossip topic.
     pub rate_limits: BTreeMap<KeyHash, Arc<Mutex<RateLimit>>>,
     pub replica: Arc<str>,
 }
@@ -75,36 +80,28 @@ impl std::borrow::Borrow<RouteConfig> for Route {
 }
 
 impl Routing {
-    /// The routing that follows this one. Calls in flight keep the route that they found.
+    /// Builds the routing that replaces this one. Calls in flight keep the route that they were matched to.
     pub fn next(&self, config: &Config, replica: Arc<str>, common: &Arc<Common>) -> Self {
-        let upstreams: Vec<_> =
-            config.upstreams.iter().map(|upstream| self.upstream(upstream, config.workers)).collect();
-        let mut rate_limits = BTreeMap::new();
-        let route = |route: &RouteConfig| {
-            let upstream = &upstreams[route.upstream];
-            let own = route.rate_limit.map(|rate| (topic("route's rate", &route.name, upstream), rate));
-            let shared = upstream
-                .config
-                .rate_limit
-                .map(|rate| (topic("upstream's rate", &upstream.config.name, upstream), rate));
-            let limit =
-                |(topic, rate)| Arc::clone(rate_limits.entry(topic).or_insert_with(|| self.rate_limit(topic, rate)));
-            let limits = own.into_iter().chain(shared).map(limit).collect();
-            self.route(route, upstream, limits, config.routes.len() > 1, &replica, common)
-        };
-        let mut routes: Vec<_> = config.routes.iter().map(route).collect();
-        routes.sort_by(|one, other| one.config.name.cmp(&other.config.name));
-        let table = |address| routes.iter().filter(|route| route.upstream.config.address == address).collect();
-        let is_retired = |old: &&Arc<Upstream>| !upstreams.iter().any(|new| Arc::ptr_eq(old, new));
-        self.upstreams.iter().filter(is_retired).for_each(|old| old.pool.clear());
-        let next =
-            Self { tables: (0..config.addresses.len()).map(table).collect(), routes, upstreams, rate_limits, replica };
-        for gone in self.routes.iter().filter(|old| next.named(&old.config.name).is_none() && old.live.view().is_held) {
-            let route = &*gone.config.name;
-            tracing::warn!(
-                route,
-                "a held route was renamed or removed, and its hold has ended with it: hold its successor"
-            );
+        let upstreams = config.upstreams.iter().map(|upstream| self.upstream(upstream, config.workers)).collect();
+        let mut next = Self { upstreams, replica, ..Self::default() };
+        for route in &config.routes {
+            next.add_route(route, self, config.routes.len() > 1, common);
+        }
+        next.routes.sort_by(|one, other| one.config.name.cmp(&other.config.name));
+        let table = |address| next.routes.iter().filter(|route| route.upstream.config.address == address).collect();
+        next.tables = (0..config.addresses.len()).map(table).collect();
+
+        for retired in self.upstreams.iter().filter(|old| !next.upstreams.iter().any(|new| Arc::ptr_eq(old, new))) {
+            retired.pool.clear();
+        }
+        for removed in self.routes.iter().filter(|old| next.named(&old.config.name).is_none()) {
+            if removed.live.snapshot().is_held {
+                let route = &*removed.config.name;
+                tracing::warn!(
+                    route,
+                    "a held route was renamed or removed, and its hold has ended with it: hold its successor"
+                );
+            }
         }
         next
     }
@@ -113,7 +110,7 @@ impl Routing {
     pub fn obey(&self, journal: &Journal) {
         for given in journal.overrides() {
             if let Some(route) = self.named(&given.route) {
-                route.live.obey(&given);
+                route.live.with(|inner| inner.circuit.apply_override(&given));
             }
         }
     }
@@ -124,14 +121,15 @@ impl Routing {
             limit.lock().leave_fleet();
         }
         for route in &self.routes {
-            route.live.leave_fleet();
+            route.live.with(|inner| inner.circuit.breaker.leave_fleet());
         }
     }
 
+    /// Returns what this replica tells the fleet about its routes.
     pub fn status(&self) -> Status {
         let of = |route: &Arc<Route>| {
-            let view = route.live.view();
-            (route.config.name.clone(), RouteStatus { state: view.state, forced: view.is_held })
+            let snapshot = route.live.snapshot();
+            (route.config.name.clone(), RouteStatus { state: snapshot.state, forced: snapshot.is_held })
         };
         Status { version: env!("CARGO_PKG_VERSION").to_owned(), routes: self.routes.iter().map(of).collect() }
     }
@@ -140,46 +138,55 @@ impl Routing {
         self.routes.binary_search_by(|route| (*route.config.name).cmp(name)).ok().map(|index| &self.routes[index])
     }
 
+    /// Returns the existing upstream, with its open connections, if its configuration is unchanged, and otherwise a new
+    /// one.
     fn upstream(&self, config: &UpstreamConfig, workers: usize) -> Arc<Upstream> {
         let unchanged = self.upstreams.iter().find(|old| old.config == *config).cloned();
         unchanged.unwrap_or_else(|| Arc::new(Upstream::new(config.clone(), workers)))
     }
 
-    fn rate_limit(&self, topic: KeyHash, rate: Rate) -> Arc<Mutex<RateLimit>> {
-        let kept = self.rate_limits.get(&topic).inspect(|limit| limit.lock().reconfigure(rate, clock::now()));
-        kept.cloned().unwrap_or_else(|| Arc::new(Mutex::new(RateLimit::new(rate))))
+    /// Returns the rate limit for `topic`. The first route to ask takes it over from `previous`, or creates it.
+    fn rate_limit(&mut self, topic: KeyHash, rate: Rate, previous: &Self) -> Arc<Mutex<RateLimit>> {
+        let limit = self.rate_limits.entry(topic).or_insert_with(|| match previous.rate_limits.get(&topic) {
+            Some(kept) => {
+                kept.lock().reconfigure(rate, clock::now());
+                kept.clone()
+            }
+            None => Arc::new(Mutex::new(RateLimit::new(rate))),
+        });
+        limit.clone()
     }
 
-    fn route(
-        &self,
-        config: &RouteConfig,
-        upstream: &Arc<Upstream>,
-        rate_limits: Vec<Arc<Mutex<RateLimit>>>,
-        has_others: bool,
-        replica: &Arc<str>,
-        common: &Arc<Common>,
-    ) -> Arc<Route> {
-        let (live, epoch) = match self.named(&config.name) {
+    /// Adds a route, which takes over the live state of the route with the same name in `previous`.
+    fn add_route(&mut self, config: &RouteConfig, previous: &Self, has_others: bool, common: &Arc<Common>) {
+        let upstream = &self.upstreams[config.upstream].clone();
+        let own = config.rate_limit.map(|rate| (topic("route's rate", &config.name, upstream), rate));
+        let shared =
+            upstream.config.rate_limit.map(|rate| (topic("upstream's rate", &upstream.config.name, upstream), rate));
+        let rates = own.into_iter().chain(shared);
+        let rate_limits = rates.map(|(topic, rate)| self.rate_limit(topic, rate, previous)).collect();
+        let (live, epoch) = match previous.named(&config.name) {
             Some(old) => (old.live.clone(), old.epoch + u64::from(old.upstream.config.url != upstream.config.url)),
-            None => (Arc::new(Live::new(config, upstream, common.clone())), 0),
+            None => (Arc::new(LiveRoute::new(config, upstream, common.clone())), 0),
         };
         live.reconfigure(config, upstream, epoch);
-        Arc::new(Route {
+        self.routes.push(Arc::new(Route {
             config: config.clone(),
             upstream: upstream.clone(),
             live,
             json_name: serde_json::Value::from(&*config.name).to_string(),
             upstream_hash: KeyHash::of(upstream.config.url.to_string().as_bytes()),
             topic: topic("circuit", &config.name, upstream),
-            replica: replica.clone(),
+            replica: self.replica.clone(),
             rate_limits,
             epoch,
             has_others,
-        })
+        }));
     }
 }
 
-/// The same on every replica that has that name for that URL.
+/// Returns the key under which replicas gossip about a circuit or a rate limit. It is the same on every replica that
+/// uses this name for this URL.
 fn topic(kind: &str, name: &str, upstream: &Upstream) -> KeyHash {
     KeyHash::of(format!("{kind}/{name}/{}", upstream.config.url).as_bytes())
 }

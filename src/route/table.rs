@@ -19,14 +19,14 @@ pub struct Table<R> {
     routes: Vec<Arc<R>>,
 }
 
-struct Request<'a> {
+struct RequestHead<'a> {
     method: &'a Method,
     target: &'a Uri,
     headers: &'a HeaderMap,
 }
 
 /// The best match in a subtree.
-struct Match<'a, R> {
+struct BestMatch<'a, R> {
     segments: usize,
     /// This is `None` if the request is ambiguous. It then gets no route, not even a less specific one.
     route: Option<&'a Arc<R>>,
@@ -40,11 +40,11 @@ impl<R> Default for Table<R> {
 
 impl<R: Borrow<RouteConfig>> Table<R> {
     pub fn find(&self, method: &Method, target: &Uri, headers: &HeaderMap) -> Option<&Arc<R>> {
-        self.longest_match(&Request { method, target, headers }, target.path())?.route
+        self.longest_match(&RequestHead { method, target, headers }, target.path())?.route
     }
 
-    /// Of two matches of one length the first is kept, which is what makes a literal segment beat `{name}`.
-    fn longest_match(&self, request: &Request<'_>, path: &str) -> Option<Match<'_, R>> {
+    /// Returns the match with the most segments. The first wins a tie, which is why a literal segment beats `{name}`.
+    fn longest_match(&self, request: &RequestHead<'_>, path: &str) -> Option<BestMatch<'_, R>> {
         let path = path.trim_start_matches('/');
         if path.is_empty() || self.literals.is_empty() && self.any.is_none() {
             return self.match_here(request, path.is_empty());
@@ -56,7 +56,7 @@ impl<R: Borrow<RouteConfig>> Table<R> {
         longest.or_else(|| self.match_here(request, false))
     }
 
-    fn match_here(&self, request: &Request<'_>, is_whole_path: bool) -> Option<Match<'_, R>> {
+    fn match_here(&self, request: &RequestHead<'_>, is_whole_path: bool) -> Option<BestMatch<'_, R>> {
         let mut best: Option<&Arc<R>> = None;
         for route in &self.routes {
             let config = config_of(route);
@@ -68,14 +68,14 @@ impl<R: Borrow<RouteConfig>> Table<R> {
                 continue;
             }
             let segments = config.path.segments.len();
-            let Some(when) = &config.when else { return Some(Match { segments, route: Some(route) }) };
+            let Some(when) = &config.when else { return Some(BestMatch { segments, route: Some(route) }) };
             match when.matches(request.target, request.headers, config.read_only) {
                 WhenMatch::No => {}
                 WhenMatch::Yes if best.is_none() => best = Some(route),
-                WhenMatch::Yes | WhenMatch::Ambiguous => return Some(Match { segments, route: None }),
+                WhenMatch::Yes | WhenMatch::Ambiguous => return Some(BestMatch { segments, route: None }),
             }
         }
-        best.map(|route| Match { segments: config_of(route).path.segments.len(), route: Some(route) })
+        best.map(|route| BestMatch { segments: config_of(route).path.segments.len(), route: Some(route) })
     }
 
     fn insert(&mut self, route: &Arc<R>) {

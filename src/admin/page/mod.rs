@@ -1,10 +1,11 @@
-//! The status page: its files, served as they are.
+//! Serves the status page's files, which are compiled into the binary unchanged.
 
 use axum::Router;
 use axum::http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::routing::get;
 
-/// No outside request, and no framing by a page that would trick a click on a control.
+/// This policy forbids requests to other sites. It also forbids framing, by which another page could trick someone into
+/// clicking a control.
 const POLICY: &str = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'self'; base-uri 'none'";
 
 const SCRIPTS: [(&str, &str); 12] = [
@@ -32,10 +33,11 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
         ];
         get((headers, text))
     };
-    let router = Router::new()
+    let mut router = Router::new()
         .route("/", file("text/html; charset=utf-8", include_str!("index.html")))
         .route("/status.css", file("text/css; charset=utf-8", include_str!("status.css")));
-    SCRIPTS
-        .into_iter()
-        .fold(router, |router, (path, text)| router.route(path, file("text/javascript; charset=utf-8", text)))
+    for (path, text) in SCRIPTS {
+        router = router.route(path, file("text/javascript; charset=utf-8", text));
+    }
+    router
 }
