@@ -5,7 +5,7 @@ use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
 macro_rules! hex_number {
     ($(#[$doc:meta])* $name:ident($number:ty), $digits:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
         pub struct $name(pub $number);
 
         impl std::fmt::Display for $name {

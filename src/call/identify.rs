@@ -73,9 +73,11 @@ pub async fn identify<'a>(
 
 /// Returns whether a field is in the body. A gRPC request may be a stream with no end, so its body is never searched.
 fn needs_body(call: &Call, route: &Route) -> bool {
-    let mut fields =
-        [&route.config.idempotency_key, &route.config.reference, &route.config.tenant].into_iter().flatten();
-    fields.any(Field::is_in_body) && !RequestBody::may_stream(call, route)
+    named_fields(&route.config).any(Field::is_in_body) && !RequestBody::may_stream(call, route)
+}
+
+fn named_fields(route: &RouteConfig) -> impl Iterator<Item = &Field> {
+    [&route.idempotency_key, &route.reference, &route.tenant].into_iter().flatten()
 }
 
 fn refuses_repeats(call: &Call, route: &RouteConfig) -> bool {
@@ -84,7 +86,8 @@ fn refuses_repeats(call: &Call, route: &RouteConfig) -> bool {
 
 /// Reads the route's fields. Those that a write lacks are counted, unless its body never arrived.
 fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldValues {
-    let (Some(route), Some(sent)) = (&call.route, &request.message) else { return FieldValues::default() };
+    let route = call.route.as_ref().filter(|route| named_fields(&route.config).next().is_some());
+    let (Some(route), Some(sent)) = (route, &request.message) else { return FieldValues::default() };
     let target = request.callers_target.as_ref().unwrap_or(sent.uri());
     let message = Message::new(sent.headers(), Some(target), &sent.body().data);
     let read = |name, fields: &[Field]| {
@@ -133,33 +136,27 @@ fn describe(call: &mut Call, request: &mut OutgoingRequest, values: &FieldValues
     call.record.reference = values.reference.as_ref().and_then(|text| safe_to_keep(call, NamedField::Reference, text));
     call.record.tenant = values.tenant.as_ref().and_then(|text| safe_to_keep(call, NamedField::Tenant, text));
 
-    if let Some(sent) = request.message.as_ref().filter(|_| call.delivery.is_write() || !keys.is_empty()) {
-        let route = call.route.as_deref();
-        let key = values.key.as_ref().map(String::as_bytes).or(header_key.as_ref().map(HeaderValue::as_bytes));
-        let unrouted;
-        let (name, replica) = match route {
-            Some(route) => (&route.config.name, &route.replica),
-            None => {
-                unrouted = Arc::default();
-                (&unrouted, &unrouted)
-            }
-        };
-        call.write = Some(call.caller.proxy.journal.describe(RequestFacts {
-            route: name,
-            upstream: route.map_or(KeyHash(0), |route| route.upstream_hash),
-            replica,
+    let journal = &call.caller.proxy.journal;
+    let key = values.key.as_ref().map(String::as_bytes).or(header_key.as_ref().map(HeaderValue::as_bytes));
+    call.write = match call.route.as_ref().zip(request.message.as_ref()) {
+        _ if keys.is_empty() && !call.delivery.is_write() => None,
+        None => Some(journal.describe_keys(keys)),
+        Some((route, sent)) => Some(journal.describe(RequestFacts {
+            route: &route.config.name,
+            upstream: route.upstream_hash,
+            replica: &route.replica,
             method: sent.method(),
             method_name: call.record.method,
             path: request.callers_target.as_ref().unwrap_or(sent.uri()).path(),
             headers: sent.headers(),
             keys,
-            claimed_key: key.filter(|_| route.is_some_and(|route| refuses_repeats(call, &route.config))),
+            claimed_key: key.filter(|_| refuses_repeats(call, &route.config)),
             reference: call.record.reference.clone(),
             tenant: call.record.tenant.clone(),
             whole_tenant: values.tenant.as_deref(),
             trace_id: call.record.trace_id,
-        }));
-    }
+        })),
+    };
     let tenant = values.tenant.as_ref().map(|whole| Tenant {
         id: KeyHash::of(whole.as_bytes()).0,
         name: call.record.tenant.clone().unwrap_or_else(|| "(dropped)".into()),

@@ -16,6 +16,7 @@ use crate::route::Route;
 use crate::upstream::http2::StreamingRequest;
 
 /// A request on its way to the gateway, with the times that its attempts share.
+#[derive(Default)]
 pub struct OutgoingRequest {
     /// The request is dropped once it has been sent, unless it may be sent again.
     pub message: Option<Request<Payload>>,
@@ -52,19 +53,6 @@ pub struct HeaderScan {
 }
 
 impl OutgoingRequest {
-    pub fn new(head: Parts, keys: HeaderKeys, callers_target: Option<Uri>) -> Self {
-        Self {
-            message: Some(Request::from_parts(head, Payload::default())),
-            streaming: None,
-            keys,
-            callers_target,
-            deadline: Moment::ZERO,
-            now: Moment::ZERO,
-            has_waited: false,
-            refused_streams: 0,
-        }
-    }
-
     /// Notes that the call has waited until `now`.
     pub fn waited_until(&mut self, now: Moment) {
         self.now = now;

@@ -1,9 +1,7 @@
 //! Phase 6: make the response that the caller gets, and say in it what became of the payment.
 
-use std::sync::Arc;
-
+use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
-use hyper::{HeaderMap, Method};
 
 use super::error::{Error, ErrorKind};
 use super::hold::HeldResponse;
@@ -11,8 +9,7 @@ use super::proxy::Proxy;
 use super::request::HeaderScan;
 use super::state::Call;
 use super::write_ahead;
-use crate::journal::{KeyRules, Lookup, RequestFacts};
-use crate::key::KeyHash;
+use crate::journal::{KeyRules, Lookup};
 use crate::policy::code::{Code, Verdict};
 use crate::policy::health::CallOutcome;
 use crate::policy::outcome::{Receipt, WriteOutcome};
@@ -74,25 +71,7 @@ pub async fn refuse_unparsed(proxy: &Proxy, kind: ErrorKind, bytes: &[u8]) -> Er
     let keys = HeaderScan::of(&headers, None).keys.hashes;
     let error = Error::from(kind);
     proxy.unrouted.errors[error.code() as usize].add(1);
-    if keys.is_empty() {
-        return error;
-    }
-    let write = proxy.journal.describe(RequestFacts {
-        route: &Arc::default(),
-        upstream: KeyHash(0),
-        replica: &Arc::default(),
-        method: &Method::POST,
-        method_name: "POST",
-        path: "",
-        headers: &headers,
-        keys,
-        claimed_key: None,
-        reference: None,
-        tenant: None,
-        whole_tenant: None,
-        trace_id: None,
-    });
-    error.counting(proxy.journal.look_up(&write, KeyRules::default()).await)
+    error.counting(proxy.journal.look_up(&proxy.journal.describe_keys(keys), KeyRules::default()).await)
 }
 
 /// Ends the journal entry if its outcome is decided, and waits until the fleet has that. The caller may take a doubt or
@@ -110,9 +89,9 @@ async fn earlier_calls(call: &Call) -> Lookup {
     match &call.write {
         Some(read) if !call.delivery.is_write() => journal.look_up_read(read),
         Some(_) if call.is_key_unread => Lookup::Unchecked,
-        Some(write) if call.record.key.is_some() => {
+        Some(write) => {
             journal.look_up(write, call.route.as_deref().map(write_ahead::key_rules).unwrap_or_default()).await
         }
-        _ => Lookup::New,
+        None => Lookup::New,
     }
 }

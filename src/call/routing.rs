@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use hyper::http::request::Parts;
-use hyper::{Method, Version};
+use hyper::{Method, Request, Version};
 use percent_encoding::percent_decode_str;
 
 use super::error::{Error, ErrorKind};
@@ -12,6 +12,7 @@ use super::grpc::GrpcCall;
 use super::request::{self, HeaderScan, OutgoingRequest};
 use super::state::{Call, Caller};
 use crate::config::RouteConfig;
+use crate::http::payload::Payload;
 use crate::policy::delivery::{Delivery, RequestKind};
 use crate::route::Route;
 use crate::telemetry::CallRecord;
@@ -54,7 +55,8 @@ pub fn route(caller: Caller, mut head: Parts) -> (Box<Call>, OutgoingRequest, Re
         trace,
         progress: Default::default(),
     });
-    (call, OutgoingRequest::new(head, scan.keys, callers_target), found)
+    let message = Some(Request::from_parts(head, Payload::default()));
+    (call, OutgoingRequest { message, keys: scan.keys, callers_target, ..Default::default() }, found)
 }
 
 /// Finds the route, after refusing any target that could lead somewhere other than where its route says.

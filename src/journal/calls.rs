@@ -9,6 +9,7 @@ use super::state::{EarlierWrites, Lookup, OriginalRequest, WriteState};
 use super::valkey::{Confirmation, Fleet};
 use super::write::{RequestFacts, Write};
 use crate::clock::unix_millis;
+use crate::key::KeyHash;
 use crate::policy::outcome::WriteOutcome;
 use crate::policy::repeat::{KeyRules, Repeat};
 
@@ -33,6 +34,11 @@ impl Journal {
     /// Gives a request its id, and reduces it to what the journal may keep.
     pub fn describe(&self, facts: RequestFacts<'_>) -> Arc<Write> {
         Arc::new(Write::new(self.next_id(), facts))
+    }
+
+    /// Describes a request that has no route, so that its keys can be looked up. It must not be passed to `begin`.
+    pub fn describe_keys(&self, keys: Vec<KeyHash>) -> Arc<Write> {
+        Arc::new(Write { id: self.next_id(), keys, ..Write::default() })
     }
 
     /// Records that a write is about to be sent. An error says why it must not be.

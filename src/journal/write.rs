@@ -46,7 +46,7 @@ pub struct RequestFacts<'a> {
 }
 
 /// A write, as it is recorded before its first byte is sent. The fields' names and their order are stored formats.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Write {
     pub id: Id,
     pub route: Arc<str>,

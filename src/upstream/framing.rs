@@ -74,10 +74,8 @@ impl Framing {
             }
             Position::Headers { is_interim: true } if line.is_empty() => Position::StatusLine,
             Position::Headers { .. } if !line.is_empty() && !is_harmless(line) => {
-                return Err(io::Error::new(
-                    io::ErrorKind::InvalidData,
-                    "a malformed line leaves the answer's length in doubt",
-                ));
+                let cause = "a malformed line leaves the answer's length in doubt";
+                return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
             }
             Position::Headers { .. } if !line.is_empty() => self.position,
             _ => Position::Body,
@@ -90,7 +88,7 @@ impl Framing {
 fn is_harmless(line: &[u8]) -> bool {
     let is_folded = matches!(line, [b' ' | b'\t', ..]);
     // A line with no colon may be the start of a body whose head lacks its empty line.
-    let Some(colon) = line.iter().position(|&byte| byte == b':') else { return is_folded };
+    let Some(colon) = memchr::memchr(b':', line) else { return is_folded };
     let (name, value) = line.split_at(colon);
     if name.len() < FRAMING[0].len() {
         return true;

@@ -13,11 +13,12 @@ use super::response::UpstreamResponse;
 use super::retry::{self, Conditions};
 
 /// Whether the gateway may be sent a request more than once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum RequestKind {
     Read,
     /// The write has an idempotency key, and its route has opted in to resends.
     ResendableWrite,
+    #[default]
     Write,
 }
 
@@ -32,7 +33,7 @@ pub enum Relay {
 ///
 /// For each attempt, call [`Self::begin_attempt`], then [`Self::about_to_send`] just before the first byte, and then
 /// [`Self::end_attempt`] with a response or an error. [`Self::next_attempt`] says whether to go round again.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Delivery {
     kind: RequestKind,
     count: u32,
@@ -48,15 +49,7 @@ pub struct Delivery {
 
 impl Delivery {
     pub fn new(kind: RequestKind) -> Self {
-        Self {
-            kind,
-            count: 0,
-            is_sending: false,
-            status: None,
-            attempts: Attempts::default(),
-            before_resend: None,
-            latest: None,
-        }
+        Self { kind, ..Self::default() }
     }
 
     pub fn begin_attempt(&mut self) {
