@@ -26,8 +26,17 @@ pub fn charge(target: &str, headers: &[&str]) -> Vec<u8> {
 pub struct Client(BufReader<TcpStream>);
 
 impl Client {
+    #[track_caller]
     pub fn connect(address: SocketAddr) -> Self {
-        let socket = TcpStream::connect(address).unwrap();
+        Self::over(TcpStream::connect(address).unwrap())
+    }
+
+    /// Connects to a server that may be down, and returns `None` if it is.
+    pub fn try_connect(address: SocketAddr) -> Option<Self> {
+        TcpStream::connect(address).ok().map(Self::over)
+    }
+
+    fn over(socket: TcpStream) -> Self {
         socket.set_nodelay(true).unwrap();
         socket.set_read_timeout(Some(PATIENCE)).unwrap();
         socket.set_write_timeout(Some(PATIENCE)).unwrap();
@@ -48,16 +57,27 @@ impl Client {
         answer
     }
 
+    /// Makes a call to a server that may die. Returns `None` if the connection ends before a response's head.
+    pub fn try_call(&mut self, request: impl AsRef<[u8]>) -> Option<Message> {
+        self.0.get_mut().write_all(request.as_ref()).ok()?;
+        self.try_answer()
+    }
+
     /// Reads the next response, which may be cut off.
     #[track_caller]
     pub fn answer(&mut self) -> Message {
-        let mut answer = self.head();
+        self.try_answer().expect("the connection ended with no answer")
+    }
+
+    /// Reads the next response, which may be cut off. Returns `None` if the connection ends before its head.
+    pub fn try_answer(&mut self) -> Option<Message> {
+        let mut answer = Message::read_head(&mut self.0)?;
         if matches!(answer.status(), 100..200 | 204 | 304) {
             answer.whole = true;
         } else {
             self.read_body(&mut answer, usize::MAX);
         }
-        answer
+        Some(answer)
     }
 
     /// Reads only the head of the next response. Use it after a HEAD request, or to follow a body as it streams.

@@ -3,6 +3,7 @@
 //! - [`Sidecar`] launches breakerd in a temporary [`Folder`].
 //! - [`Client`] is an HTTP/1.1 caller, and [`Gateway`] is an HTTP/1.1 gateway that follows a test's script.
 //! - [`http2`] is an HTTP/2 peer that works frame by frame, as a caller or as a gateway.
+//! - [`payments`] is a gateway that books payments in a ledger, and the audit that the chaos tests make of it.
 //!
 //! The kit reports a problem by panicking.
 
@@ -11,6 +12,7 @@ mod errors;
 mod gateway;
 pub mod grpc;
 pub mod http2;
+pub mod payments;
 mod process;
 mod reply;
 mod server;
@@ -19,6 +21,7 @@ mod tls;
 mod tunnel;
 mod wire;
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 pub use client::{Client, charge, get, request};
@@ -73,4 +76,13 @@ pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).ok();
+}
+
+/// Sets a flag when it is dropped, so that a thread that panics still tells the other threads to stop.
+pub struct SetOnDrop<'a>(pub &'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
 }

@@ -131,6 +131,19 @@ impl Sidecar {
         reply.json()
     }
 
+    /// Returns every row of the list of doubts, from all its pages.
+    #[track_caller]
+    pub fn list_doubts(&self) -> Vec<Value> {
+        let mut rows = Vec::new();
+        let mut query = String::new();
+        loop {
+            let page = self.admin(&format!("/internal/doubts{query}")).json();
+            rows.extend_from_slice(page["doubts"].as_array().unwrap());
+            let Some(next) = page["next"].as_str() else { return rows };
+            query = format!("?after={next}");
+        }
+    }
+
     /// Returns a route's counts of calls so far, in the order success, failure, ignored and blocked.
     #[track_caller]
     pub fn counts(&self, route: &str) -> [u64; 4] {

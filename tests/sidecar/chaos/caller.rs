@@ -1,4 +1,4 @@
-//! A service that makes calls of every kind, and sometimes leaves.
+//! A service that makes calls of every kind, repeats some of them, and sometimes leaves.
 
 use std::net::SocketAddr;
 use std::thread::sleep;
@@ -6,162 +6,174 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::checks::{self, Heard};
-use super::ledger::{Ledger, body};
-use super::order::{Order, Protocol};
 use crate::support::http2::{Connection, Reason, Stream};
-use crate::support::{Client, Message, chunk, grpc, request};
-
-/// How many times an SDK sends one key.
-const TRIES: usize = 3;
+use crate::support::payments::{Delivery, Ending, Ledger, Order, Protocol, Queue, body, check_response};
+use crate::support::{Client, Message, grpc};
 
 pub struct Caller<'a> {
     ledger: &'a Ledger,
     sidecar: SocketAddr,
     dice: Rng,
+    queue: Queue,
     connection: Option<Client>,
-    /// Other callers use it too, so that each stream has siblings.
+    /// Other callers use this HTTP/2 connection too, so that each stream has siblings.
     shared: &'a Connection,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Leaves {
+/// The moment at which a caller gives up on a call.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Leaves {
     MidRequest,
     WhileWaiting,
-    MidAnswer,
+    MidResponse,
     Never,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(ledger: &'a Ledger, sidecar: SocketAddr, shared: &'a Connection, number: usize) -> Self {
-        Self { ledger, sidecar, dice: ledger.dice(("caller", number)), connection: None, shared }
+    pub fn new(ledger: &'a Ledger, sidecar: SocketAddr, shared: &'a Connection, dice: Rng) -> Self {
+        Self { ledger, sidecar, dice, queue: Queue::default(), connection: None, shared }
     }
 
-    /// One call, and if it has a key and fails, more with the same key.
-    pub fn place_order(&mut self) {
-        let order = Order::draw(&mut self.dice);
-        let mut calls = Vec::new();
-        for _ in 0..if order.key_header().is_some() { TRIES } else { 1 } {
-            let key_has_arrived = calls.iter().any(|&call| self.ledger.has_arrived(call));
-            let call = self.ledger.begin_call(order.may_repeat());
-            calls.push(call);
-            let leaves = match self.dice.u32(..100) {
-                0 => Leaves::MidRequest,
-                1 | 2 => Leaves::WhileWaiting,
-                3 => Leaves::MidAnswer,
-                _ => Leaves::Never,
-            };
-            let response = match order.protocol {
-                Protocol::Http1 => self.over_http1(&order, call, leaves),
-                Protocol::Http2 | Protocol::Grpc => self.over_http2(&order, call, leaves),
-            };
-            match response.map(|response| checks::check(self.ledger, &order, call, response, key_has_arrived)) {
-                Some(Heard::Final) => break,
-                // Refusals are so quick that they would otherwise be most of the run.
-                Some(Heard::Refusal) => sleep(Duration::from_millis(10)),
-                Some(Heard::Failure) | None => {}
+    /// Makes one call. It repeats an order if one is due, and otherwise places a new one.
+    pub fn call(&mut self) {
+        let delivery = self.queue.take_due().unwrap_or_else(|| Order::draw(self.ledger, &mut self.dice).into());
+        let ending = self.send(&delivery.order);
+        self.queue.follow_up(delivery, &ending, &mut self.dice);
+    }
+
+    /// Sends each repeat that is still in the queue when it is due, and queues no more.
+    pub fn finish_queue(&mut self) {
+        while !self.queue.is_empty() {
+            match self.queue.take_due() {
+                Some(Delivery { order, .. }) => drop(self.send(&order)),
+                None => sleep(Duration::from_millis(10)),
             }
         }
     }
 
-    fn over_http1(&mut self, order: &Order, call: usize, leaves: Leaves) -> Option<Message> {
-        let mut client = self.connection.take().unwrap_or_else(|| Client::connect(self.sidecar));
-        let (start, key, content) = (order.start(call), order.key_line(), body(call, order.length));
-        let headers: Vec<_> =
-            key.as_deref().into_iter().chain(order.chunked.then_some("Transfer-Encoding: chunked")).collect();
-        let request = match order.chunked {
-            true => [request(&start, &headers, ""), chunk(content), chunk("")].concat(),
-            false => request(&start, &headers, content),
+    fn send(&mut self, order: &Order) -> Ending {
+        let leaves = match self.dice.u32(..100) {
+            0 => Leaves::MidRequest,
+            1 | 2 => Leaves::WhileWaiting,
+            3 => Leaves::MidResponse,
+            _ => Leaves::Never,
         };
+        let call = self.ledger.begin_call(*order, 0);
+        let ending = match order.protocol {
+            Protocol::Http1 => self.over_http1(order, call, leaves),
+            Protocol::Http2 | Protocol::Grpc => self.over_http2(order, call, leaves),
+        };
+        self.ledger.end_call(call, ending.clone(), leaves != Leaves::Never);
+        if leaves != Leaves::Never {
+            self.ledger.count(format!("{:?} caller left: {leaves:?}", order.protocol));
+        }
+        if ending.is_refusal() {
+            // Refusals are so quick that they would otherwise be most of the run.
+            sleep(Duration::from_millis(10));
+        }
+        ending
+    }
+
+    fn over_http1(&mut self, order: &Order, call: usize, leaves: Leaves) -> Ending {
+        let mut client = self.connection.take().unwrap_or_else(|| Client::connect(self.sidecar));
+        let request = order.http1_request(call, &[]);
         if leaves == Leaves::MidRequest {
             client.send(&request[..self.dice.usize(1..request.len())]);
-            // It was never whole, so it must not be sent.
-            self.ledger.told_not_sent(call);
-            return self.left(order, "mid-request");
+            return Ending::RequestUnfinished;
         }
         client.send(request);
         if leaves == Leaves::WhileWaiting {
             self.linger();
-            return self.left(order, "while waiting");
-        }
-        if client.is_closed() {
+        } else if client.is_closed() {
             return self.broke_before_the_head(call);
         }
-        if leaves == Leaves::MidAnswer {
-            return self.left(order, "mid-answer");
+        if leaves != Leaves::Never {
+            if self.dice.bool() {
+                return Ending::Unread;
+            }
+            // To breakerd this is a hang-up too. Reading on shows the audit whether a whole response was written.
+            client.stop_writing();
         }
-        let response = client.answer();
-        self.connection = (response.whole && response.header("connection") != Some("close")).then_some(client);
-        Some(response)
+        let Some(response) = client.try_answer() else { return Ending::Cut };
+        let is_reusable = leaves == Leaves::Never && response.whole && response.header("connection") != Some("close");
+        self.connection = is_reusable.then_some(client);
+        self.check(call, response, leaves)
     }
 
-    fn over_http2(&mut self, order: &Order, call: usize, leaves: Leaves) -> Option<Message> {
+    fn over_http2(&mut self, order: &Order, call: usize, leaves: Leaves) -> Ending {
         let own = (leaves != Leaves::Never && self.dice.u32(..4) == 0).then(|| Connection::to(self.sidecar));
         let stream = self.send_request(own.as_ref().unwrap_or(self.shared), order, call, leaves);
-        let response = match leaves {
-            Leaves::MidRequest => self.left(order, "mid-request"),
+        let ending = match leaves {
+            Leaves::MidRequest => None,
             Leaves::WhileWaiting => {
                 self.linger();
-                self.left(order, "while waiting")
+                None
             }
             _ if stream.try_head().is_none() && stream.was_refused() => None,
-            _ if stream.try_head().is_none() => self.broke_before_the_head(call),
-            Leaves::MidAnswer => self.left(order, "mid-answer"),
-            Leaves::Never => Some(stream.rest()),
+            _ if stream.try_head().is_none() => Some(self.broke_before_the_head(call)),
+            Leaves::MidResponse => None,
+            Leaves::Never => Some(self.check(call, stream.rest(), leaves)),
         };
-        if stream.was_refused() {
-            self.ledger.count("caller was told REFUSED_STREAM");
-            self.ledger.told_refused(call);
-        }
-        match own {
-            Some(own) => own.abort(),
+        if let Some(own) = &own {
+            own.abort();
+        } else if leaves != Leaves::Never {
             // Some libraries take NO_ERROR for the end of a body.
-            None if leaves != Leaves::Never => stream.reset(self.dice.choice([Reason::CANCEL, Reason::NO_ERROR])?),
-            None => {}
+            stream.reset(self.dice.choice([Reason::CANCEL, Reason::NO_ERROR]).unwrap());
+            // Once the ping is answered, all that breakerd wrote before it saw the reset has come.
+            self.shared.ping();
         }
-        response
+        match ending {
+            _ if stream.was_refused() => Ending::StreamRefused,
+            Some(ending) => ending,
+            // Only a gRPC request may flow to the gateway before it is whole.
+            None if leaves == Leaves::MidRequest && order.protocol != Protocol::Grpc => Ending::RequestUnfinished,
+            None if own.is_some() => Ending::Unread,
+            None if stream.has_ended() => self.check(call, stream.rest(), leaves),
+            None => Ending::Cut,
+        }
     }
 
     fn send_request(&mut self, connection: &Connection, order: &Order, call: usize, leaves: Leaves) -> Stream {
-        let (start, key, content) = (order.start(call), order.key_line(), body(call, order.length));
-        let (length, is_grpc) = (format!("content-length: {}", content.len()), order.protocol == Protocol::Grpc);
-        let mut headers: Vec<_> = key.as_deref().into_iter().collect();
+        let content = body(call, order.length);
+        let length = format!("content-length: {}", content.len());
+        let is_grpc = order.protocol == Protocol::Grpc;
+        let lines = order.headers(call);
+        let mut headers: Vec<_> = lines.iter().map(String::as_str).collect();
         if is_grpc {
             headers.extend([grpc::CONTENT_TYPE, "te: trailers"]);
             headers.extend(self.dice.choice([None, Some("grpc-timeout: 1m"), Some("grpc-timeout: 10S")]).flatten());
         } else if content.is_empty() && leaves != Leaves::MidRequest {
-            return connection.begin(&start, &headers, "");
-        } else if !order.chunked && !content.is_empty() {
+            return connection.begin(&order.start(), &headers, "");
+        } else if !order.is_chunked && !content.is_empty() {
             headers.push(&length);
         }
         let content = if is_grpc { &grpc::framed(content) } else { content };
-        let stream = connection.open(&start, &headers);
-        if leaves != Leaves::MidRequest {
+        let stream = connection.open(&order.start(), &headers);
+        if leaves == Leaves::MidRequest {
+            stream.send(&content[..self.dice.usize(..content.len().max(1))]);
+        } else {
             let (first, last) = content.split_at(if self.dice.bool() { 0 } else { self.dice.usize(..content.len()) });
-            let _ = (first.is_empty() || stream.send(first)) && stream.finish(last);
-            return stream;
-        }
-        stream.send(&content[..self.dice.usize(..content.len().max(1))]);
-        // Only gRPC may flow before it is whole.
-        if !is_grpc {
-            self.ledger.told_not_sent(call);
+            if first.is_empty() || stream.send(first) {
+                stream.finish(last);
+            }
         }
         stream
+    }
+
+    fn check(&self, call: usize, response: Message, leaves: Leaves) -> Ending {
+        let is_cut_error = !response.whole && response.header("breakerd-error").is_some();
+        self.ledger.require(!is_cut_error || leaves != Leaves::Never, "an error was cut off", (call, &response));
+        check_response(self.ledger, call, response)
     }
 
     fn linger(&mut self) {
         sleep(Duration::from_micros(self.dice.u64(..1500)));
     }
 
-    fn left(&self, order: &Order, when: &str) -> Option<Message> {
-        self.ledger.count(format!("{:?} caller left {when}", order.protocol));
-        None
-    }
-
-    /// A streamed answer that breaks at once can take its own head with it.
-    fn broke_before_the_head(&self, call: usize) -> Option<Message> {
-        self.ledger.require(self.ledger.has_arrived(call), "an unsent call got no response", call);
+    /// Handles a call that ended with no head, which happens when a streamed response breaks as soon as it begins.
+    fn broke_before_the_head(&self, call: usize) -> Ending {
+        self.ledger.require(!self.ledger.call(call).arrivals.is_empty(), "an unsent call got no response", call);
         self.ledger.count("call broke before the head");
-        None
+        Ending::Cut
     }
 }

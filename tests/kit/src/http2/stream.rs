@@ -171,6 +171,11 @@ impl Stream {
         self.wait("a reset", |state| self.of(state).reset)
     }
 
+    /// Returns whether the peer has ended its side of the stream. It doesn't wait.
+    pub fn has_ended(&self) -> bool {
+        self.of(&mut self.connection.0.state.lock()).message.whole
+    }
+
     pub fn was_reset(&self) -> bool {
         self.of(&mut self.connection.0.state.lock()).reset.is_some()
     }

@@ -1,45 +1,43 @@
-//! Four replicas and a Valkey that fail in every way, and a ledger that shows whether the fleet's promises held.
+//! Four replicas and their Valkey fail in every way. The gateway's ledger shows whether the fleet kept its promises.
 //!
 //! `CHAOS_CALLS` sets the least number of calls, `CHAOS_SEED` the seed, and `BREAKERD_BINARY` another build to run.
 
-mod ledger;
 mod scenes;
 mod traffic;
+mod windows;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
-use std::{array, env, thread};
+use std::{array, thread};
 
 use fastrand::Rng;
-use ledger::Ledger;
 use scenes::{OPENING, Scene, Stage};
-use traffic::{Traffic, hold_until_over, start_gateway};
+use traffic::Traffic;
 
 use super::relay::Relay;
-use super::replica::Replica;
 use super::valkey::Valkey;
-use crate::support::wait_for;
+use crate::support::payments::{
+    CALLS_A_ROUND, CALLS_AN_EXTRA_ROUND, Faults, GatewayKind, Ledger, MOST_EXTRA_CALLS, PaymentGateway, Protocol,
+    calls_and_seed, needed_cases,
+};
+use crate::support::{Authority, SetOnDrop, Sidecar, wait_for, wait_until};
 
 const REPLICAS: usize = 4;
 const CALLERS: u32 = 64;
-/// Their writes take long, so that every fault finds some in flight.
+/// The gateway takes long over the writes of this many callers, so that every fault finds some writes in flight.
 const SLOW_CALLERS: u32 = 12;
-/// The calls are spread over this, if the machine keeps up.
+/// The calls are spread over this period, if the machine keeps up.
 const SHORTEST_RUN: Duration = Duration::from_secs(30);
 
-/// What a run must have had, with its least share of the calls. Gaps that lasted would leave too few of these.
-const NEEDED: [(&str, f64); 10] = [
+/// A run must have had each of these events in more than this share of its calls. Lasting gaps would leave too few.
+const LEAST_SHARES: [(&str, f64); 6] = [
     ("result: 200", 0.2),
     ("result: circuit_open", 0.02),
     ("result: key_unchecked", 0.0),
     ("repeat of another replica's key: sent_before", 0.005),
     ("repeat of another replica's key: duplicate", 0.02),
     ("repeat of another replica's key: key_unchecked", 0.0),
-    ("listed in doubt: cut", 0.0),
-    ("listed in doubt: 500", 0.0),
-    ("listed in doubt: connection_lost", 0.0),
-    ("settled by a later answer", 0.0),
 ];
 const FAULTS: [&str; 9] =
     ["Killed", "Restarted", "Replaced", "Stalled", "Broken", "Frozen", "Filled", "Emptied", "FailedOver"];
@@ -47,78 +45,96 @@ const FAULTS: [&str; 9] =
 #[test]
 #[ignore = "needs Valkey: `.ci/run fleet` runs it"]
 fn no_fault_makes_the_fleet_lie_repeat_or_forget() {
-    let (calls, seed, began) = (setting("CHAOS_CALLS", 6000), setting("CHAOS_SEED", 1), Instant::now());
-    let (ledger, traffic, admins) = (Arc::new(Ledger::default()), Traffic::default(), Default::default());
-    let (valkey, mut dice) = (Valkey::start(), Rng::with_seed(seed));
+    let (calls, seed) = calls_and_seed(6000);
+    let began = Instant::now();
+    let ledger = Arc::new(Ledger::new(seed));
+    let traffic = Traffic::default();
+    let valkey = Valkey::start();
+    let gateway =
+        PaymentGateway::start(ledger.clone(), GatewayKind::Http, Faults::LostResponses, &Authority::generate());
+    let mut dice = Rng::with_seed(seed);
     let mut stage = Stage {
         ledger: &ledger,
         traffic: &traffic,
-        admins: &admins,
-        gateway: start_gateway(ledger.clone()),
+        routes: gateway.config(""),
         replicas: Default::default(),
         relays: array::from_fn(|_| Relay::to(valkey.address)),
         valkey: valkey.into(),
         ports: Default::default(),
+        windows: Default::default(),
         was_killed_in_a_stall: false.into(),
-        has_lost_a_disk: false,
     };
-    (0..REPLICAS).for_each(|replica| stage.start(replica, None));
+    for replica in 0..REPLICAS {
+        stage.start(replica, None);
+    }
 
-    thread::scope(|scope| {
-        let _ends_the_callers = EndOnDrop(&traffic);
-        let (traffic, ledger, admins) = (&traffic, &*ledger, &admins);
-        let pause = (SHORTEST_RUN * CALLERS).div_f64(calls.max(20_000) as f64);
-        for caller in 0..CALLERS {
-            let (dice, (pause, delay)) =
-                (dice.fork(), if caller < SLOW_CALLERS { (pause / 10, 150) } else { (pause, 0) });
-            scope.spawn(move || traffic.call_until_over(ledger, dice, pause, delay));
-        }
-        for replica in 0..REPLICAS {
-            let dice = dice.fork();
-            scope.spawn(move || hold_until_over(traffic, admins, replica, dice));
-        }
-        thread::sleep(Duration::from_secs(1));
-        OPENING.into_iter().for_each(|scene| stage.play(scene, &mut dice));
-        while traffic.calls.load(SeqCst) < calls {
-            stage.play(Scene::random(&mut dice), &mut dice);
-        }
-    });
-
-    let doubts = wait_for("every replica to list the same doubts", || {
-        let [first, others @ ..] = stage.each(Replica::doubts);
-        others.iter().all(|other| *other == first).then_some(first)
-    });
+    let pause = (SHORTEST_RUN * CALLERS).div_f64(calls.max(20_000) as f64);
+    play_round(&mut stage, &OPENING, calls.min(CALLS_A_ROUND), pause, &mut dice);
+    while ledger.call_count() < calls {
+        play_round(&mut stage, &[], calls.min(ledger.call_count() + CALLS_A_ROUND), pause, &mut dice);
+    }
+    let mut needed = needed_cases(&[Protocol::Http1]);
+    needed.extend(FAULTS.map(|fault| format!("fault: {fault}")));
+    while ledger.call_count() < calls + MOST_EXTRA_CALLS
+        && ledger.audit(|breach| stage.windows.excuse(breach)).is_inconclusive(&needed)
+    {
+        play_round(&mut stage, &[], ledger.call_count() + CALLS_AN_EXTRA_ROUND, pause, &mut dice);
+    }
     let has_panicked = stage.each(|replica| replica.process.stderr().contains("panicked"));
-    // Before the verdict, which their logs would bury.
+    let windows = std::mem::take(&mut stage.windows);
+    // A replica that is dropped in a failing test prints its log, which would bury the audit's findings.
     drop(stage);
-    let breaches =
-        ledger.audit(&doubts.iter().map(|doubt| doubt["reference"].as_str().unwrap().parse().unwrap()).collect());
-    let (counts, calls) = (ledger.counts.lock(), traffic.calls.load(SeqCst));
-    counts.iter().for_each(|(event, count)| println!("{count:>9}  {event}"));
+    gateway.finish();
+
+    let report = ledger.audit(|breach| windows.excuse(breach));
+    report.assert_promises_held(seed);
+    let calls = ledger.call_count();
     println!("{calls:>9}  calls with seed {seed}, in {:.1?}", began.elapsed());
-    assert!(
-        breaches.is_empty(),
-        "{} with seed {seed}:\n{}",
-        breaches.len(),
-        breaches[..breaches.len().min(20)].join("\n")
-    );
     assert_eq!(has_panicked, [false; REPLICAS]);
-    let needed = NEEDED.map(|(event, share)| (event.to_owned(), share));
-    for (event, share) in needed.into_iter().chain(FAULTS.map(|fault| (format!("fault: {fault}"), 0.0))) {
-        let count = counts.get(&event).copied().unwrap_or(0);
+    assert_eq!(report.missing(&needed), [""; 0], "these never happened, so the run proves too little");
+    for (event, share) in LEAST_SHARES {
+        let count = report.count(event);
         assert!(count as f64 > share * calls as f64, "only {count} of {event:?}, so the run proves too little");
     }
 }
 
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+/// Makes calls through the `opening` scenes, and then through random ones until the run has had `last_call` calls.
+/// Then collects the doubts.
+fn play_round(stage: &mut Stage, opening: &[Scene], last_call: usize, pause: Duration, dice: &mut Rng) {
+    let Stage { traffic, ledger, .. } = *stage;
+    traffic.is_over.store(false, SeqCst);
+    thread::scope(|scope| {
+        let _ends_the_callers = SetOnDrop(&traffic.is_over);
+        for caller in 0..CALLERS {
+            let dice = dice.fork();
+            if caller < SLOW_CALLERS {
+                scope.spawn(move || traffic.call_until_over(ledger, dice, pause / 10, &["Delay: 150"]));
+            } else {
+                scope.spawn(move || traffic.call_until_over(ledger, dice, pause, &[]));
+            }
+        }
+        for replica in 0..REPLICAS {
+            let dice = dice.fork();
+            scope.spawn(move || traffic.hold_until_over(replica, dice));
+        }
+        thread::sleep(Duration::from_secs(1));
+        for &scene in opening {
+            stage.play(scene, dice);
+        }
+        while ledger.call_count() < last_call {
+            stage.play(Scene::random(dice), dice);
+        }
+    });
+    traffic.retire_keys();
+    collect_doubts(stage);
 }
 
-/// Stops the callers even if a scene panics.
-struct EndOnDrop<'a>(&'a Traffic);
-
-impl Drop for EndOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.is_over.store(true, SeqCst);
-    }
+/// Waits for the replicas to agree on the list of doubts, enters it in the ledger, and empties it.
+fn collect_doubts(stage: &Stage) {
+    let rows = wait_for("every replica to list the same doubts", || {
+        let [first, others @ ..] = stage.each(Sidecar::list_doubts);
+        others.iter().all(|other| *other == first).then_some(first)
+    });
+    stage.ledger.collect_doubts(&rows, stage.replicas[0].lock().as_ref().unwrap());
+    wait_until("every replica's list to be empty", || stage.each(Sidecar::list_doubts).iter().all(Vec::is_empty));
 }

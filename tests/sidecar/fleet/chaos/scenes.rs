@@ -1,6 +1,6 @@
-//! The faults. A scene has up to one each for a replica, its network and Valkey, at once, and then the fleet recovers.
+//! The fleet's faults. A scene has up to three at once, one each for a replica, a replica's network and Valkey. The
+//! fleet recovers after each scene.
 
-use std::net::SocketAddr;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, sleep};
@@ -10,21 +10,24 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 
 use super::REPLICAS;
-use super::ledger::{Kind, Ledger, Window};
 use super::traffic::Traffic;
+use super::windows::{Window, WindowKind, Windows};
 use crate::fleet::relay::{Flow, Relay};
-use crate::fleet::replica::{Replica, config};
+use crate::fleet::replica::Replica;
 use crate::fleet::valkey::Valkey;
-use crate::support::{Folder, Port, Sidecar, Signal, wait_until};
+use crate::support::payments::Ledger;
+use crate::support::{Folder, NEVER_OPENS, Port, Sidecar, Signal, wait_until};
 
+/// The fleet takes this long to notice that a replica is cut off.
 const OUT_OF_TOUCH: Duration = Duration::from_secs(1);
-/// For a replica to reconnect and catch up, or for the others to read its doubts.
+/// A replica needs this long to reconnect and catch up, and the others need this long to read its doubts.
 const CATCH_UP: Duration = Duration::from_millis(700);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ReplicaFault {
     Killed,
     Restarted,
+    /// The replica is killed, and starts again with an empty disk.
     Replaced,
 }
 
@@ -39,7 +42,7 @@ pub enum ValkeyFault {
 #[derive(Clone, Copy, Debug)]
 pub struct Scene(Option<ReplicaFault>, Option<Flow>, Option<ValkeyFault>);
 
-/// Every run begins with these, which have each fault. The scenes after them are drawn at random.
+/// Every run begins with these scenes, which between them have each fault. The later scenes are drawn at random.
 pub const OPENING: [Scene; 11] = {
     use {Flow::*, ReplicaFault::*, ValkeyFault::*};
     [
@@ -71,28 +74,36 @@ impl Scene {
 pub struct Stage<'a> {
     pub ledger: &'a Ledger,
     pub traffic: &'a Traffic,
-    pub admins: &'a [Mutex<Option<SocketAddr>>; REPLICAS],
-    pub gateway: String,
+    /// These are the tables of the gateway's upstreams and routes, for each replica's configuration.
+    pub routes: String,
     pub replicas: [Mutex<Option<Sidecar>>; REPLICAS],
     pub relays: [Relay; REPLICAS],
     pub valkey: Mutex<Valkey>,
-    /// Kept to the end: a caller may dial a replica that has just died, and must not reach another test.
+    /// Every port stays reserved to the end, because a caller may dial a replica that has just died, and must not reach
+    /// another test.
     pub ports: Mutex<Vec<Port>>,
     /// The machine's own disk may stall. A kill just then leaves a gap that only an operator can close.
     pub was_killed_in_a_stall: AtomicBool,
-    pub has_lost_a_disk: bool,
+    pub windows: Windows,
 }
 
 impl Stage<'_> {
+    /// Starts a replica on the `disk` that it had before, or on a new one.
     pub fn start(&self, replica: usize, disk: Option<Folder>) {
-        let config = config(&self.gateway, &self.relays[replica].url(), "timeout = '400ms'");
-        let folder = disk.unwrap_or_else(|| Folder::with_config(format!("keep_keys = '1m'\n{config}")));
-        let (calls, admin) = (Port::reserve(), Port::reserve());
+        let config = format!(
+            "keep_keys = '1m'\nstate_dir = 'journal'\nworkers = 1\n\
+             [fleet]\nurl = '{}'\ntimeout = '400ms'\n{NEVER_OPENS}[defaults.retry]\nbackoff = '2ms'\n{}",
+            self.relays[replica].url(),
+            self.routes,
+        );
+        let folder = disk.unwrap_or_else(|| Folder::with_config(config));
+        let calls = Port::reserve();
+        let admin = Port::reserve();
         let mut command = folder.command(&["run", "--listen", &calls.lend(), "--admin-listen", &admin.lend()]);
         let sidecar = Sidecar::spawn(&mut command, folder);
         self.ports.lock().extend([calls, admin]);
         *self.traffic.addresses[replica].lock() = Some(sidecar.address);
-        *self.admins[replica].lock() = Some(sidecar.admin_address);
+        *self.traffic.admin_addresses[replica].lock() = Some(sidecar.admin_address);
         *self.replicas[replica].lock() = Some(sidecar);
     }
 
@@ -100,6 +111,7 @@ impl Stage<'_> {
         self.replicas.each_ref().map(|replica| act(replica.lock().as_ref().unwrap()))
     }
 
+    /// Plays a scene, notes the windows that its faults open, and returns once the fleet has recovered.
     pub fn play(&mut self, scene @ Scene(of_replica, of_network, of_valkey): Scene, dice: &mut Rng) {
         let victim = dice.usize(..REPLICAS);
         let cut_off = if dice.u8(..3) > 0 { victim } else { dice.usize(..REPLICAS) };
@@ -118,39 +130,45 @@ impl Stage<'_> {
 
         let loses_data = matches!(of_valkey, Some(ValkeyFault::Emptied | ValkeyFault::FailedOver));
         let loses_disk = of_replica == Some(ReplicaFault::Replaced);
-        let open = |kind, replica, during| self.ledger.windows.lock().push(Window { kind, replica, during });
+        let has_lost_a_disk_before = !self.windows.lost_disks.is_empty();
+        let mut open = |kind, replica, during| self.windows.opened.push(Window { kind, replica, during });
         if let Some(cut) = &cut {
-            open(Kind::FirstSecondCutOff, cut_off, cut.start..cut.start + OUT_OF_TOUCH);
+            open(WindowKind::FirstSecondCutOff, cut_off, cut.start..cut.start + OUT_OF_TOUCH);
         }
         let own_cut = cut.filter(|_| cut_off == victim);
         if let (Some(ReplicaFault::Restarted), Some(down), Some(cut)) = (of_replica, &down, &own_cut)
             && down.start < cut.start
         {
-            open(Kind::StartedCutOff, victim, cut.start..cut.end + CATCH_UP / 2);
+            open(WindowKind::StartedCutOff, victim, cut.start..cut.end + CATCH_UP / 2);
         }
-        let mut is_lacking = loses_data && self.has_lost_a_disk;
-        if let Some(Range { start: killed, .. }) = down.filter(|_| loses_disk) {
-            let killed = killed + Duration::from_millis(50);
+        let mut is_lacking = loses_data && has_lost_a_disk_before;
+        if let Some(Range { start: began, .. }) = down.filter(|_| loses_disk) {
+            let killed = began + Duration::from_millis(50);
             let lacks = [own_cut, away.clone()].into_iter().flatten().filter(|fault| fault.start < killed);
             let unread = away.filter(|_| loses_data).map(|loss| loss.start.min(killed) - CATCH_UP);
             if let Some(since) = lacks.map(|fault| fault.start).chain(unread).min() {
-                open(Kind::DiskLostWhileValkeyLacks, victim, since..killed);
+                open(WindowKind::DiskLostWhileValkeyLacks, victim, since..killed);
                 is_lacking = true;
             }
+            self.windows.lost_disks.push((victim, began));
         }
         is_lacking |= self.was_killed_in_a_stall.swap(false, SeqCst);
-        self.has_lost_a_disk |= loses_disk;
         self.recover(loses_disk, is_lacking);
+        let calm_since = Instant::now();
+        sleep(CATCH_UP);
+        self.windows.calms.push(calm_since..Instant::now());
     }
 
-    /// Without a lost disk, the fleet must recover by itself. With one, callers first get their chance in the gap.
+    /// Waits until the fleet is connected and has no gap. It must get there by itself, unless a replica is gone for
+    /// good (`has_absentee`) or writes were lost (`is_lacking`). Then the callers run into the gap for a while, and the
+    /// test accepts the gap as an operator would.
     fn recover(&self, has_absentee: bool, is_lacking: bool) {
         sleep(CATCH_UP);
         self.each(|replica| replica.wait_until_connected(true));
         if is_lacking {
             self.traffic.retire_keys();
         }
-        wait_until("the fleet to vouch for keys", || {
+        wait_until("the fleet to have no gap", || {
             let has_gap = self.each(|replica| replica.journal()["gap"] == true).contains(&true);
             let is_whole = !self.each(|replica| replica.journal()["fleet_connected"] == true).contains(&false);
             if has_gap && is_whole && (has_absentee || is_lacking) {
@@ -160,9 +178,9 @@ impl Stage<'_> {
             }
             is_whole && !has_gap
         });
-        sleep(CATCH_UP);
     }
 
+    /// Waits for `after`, causes a fault with `act`, and returns the period that `act` took.
     fn timed(&self, fault: impl std::fmt::Debug, after: Duration, act: impl FnOnce()) -> Range<Instant> {
         sleep(after);
         let began = Instant::now();
@@ -174,7 +192,7 @@ impl Stage<'_> {
     fn restart(&self, replica: usize, fault: ReplicaFault) {
         let sidecar = self.replicas[replica].lock().take().unwrap();
         *self.traffic.addresses[replica].lock() = None;
-        *self.admins[replica].lock() = None;
+        *self.traffic.admin_addresses[replica].lock() = None;
         sidecar.process.signal(if fault == ReplicaFault::Restarted { Signal::INT } else { Signal::KILL });
         let log = sidecar.process.finish().stderr;
         assert!(!log.contains("panicked"));

@@ -1,10 +1,8 @@
-//! The callers, and a gateway that honours no key. Both are lean, so that the cores go to the fleet.
+//! The fleet's callers. Each call goes to a replica that is drawn at random, and more than half of them repeat a key.
 
 use std::collections::VecDeque;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,135 +10,83 @@ use fastrand::Rng;
 use parking_lot::{Mutex, RwLock};
 
 use super::REPLICAS;
-use super::ledger::{Arrival, Call, Ledger};
-use crate::support::PATIENCE;
+use crate::support::payments::{Delivery, Ending, GatewayKind, Ledger, Order, Queue, ROUTES, check_response};
+use crate::support::{Client, request};
 
-/// Well within `keep_keys`.
+/// An order is picked for a repeat only while it is this young, which is well within `keep_keys`.
 const REPEAT_WITHIN: Duration = Duration::from_secs(15);
 
+/// What the callers share with each other and with the scenes.
 #[derive(Default)]
 pub struct Traffic {
+    /// These are the addresses at which the replicas take calls. A replica that is down has none.
     pub addresses: [Mutex<Option<SocketAddr>>; REPLICAS],
-    pub calls: AtomicU64,
+    pub admin_addresses: [Mutex<Option<SocketAddr>>; REPLICAS],
     pub is_over: AtomicBool,
-    keys: Mutex<VecDeque<(u64, Instant)>>,
-    /// Shared by the calls in flight.
-    turn: RwLock<()>,
+    /// Each recent order is kept with the time at which it was placed.
+    recent: Mutex<VecDeque<(Order, Instant)>>,
+    queue: Mutex<Queue>,
+    /// Each call in flight holds this lock for reading, so taking it for writing waits for them all.
+    in_flight: RwLock<()>,
 }
 
 impl Traffic {
-    /// No key that has been used so far is used again.
+    /// Waits for the calls in flight, and sees to it that no key that has been used so far is used again.
     pub fn retire_keys(&self) {
-        let _alone = self.turn.write();
-        self.keys.lock().clear();
+        let _no_calls = self.in_flight.write();
+        self.recent.lock().clear();
+        *self.queue.lock() = Queue::default();
     }
 
-    /// The gateway takes `delay` over each of this caller's writes.
-    pub fn call_until_over(&self, ledger: &Ledger, mut dice: Rng, pause: Duration, delay: u64) {
-        let mut connections: [Option<(SocketAddr, BufReader<TcpStream>)>; REPLICAS] = Default::default();
+    /// Makes calls with an average of `pause` between them. Each request gets the `extra` header lines.
+    pub fn call_until_over(&self, ledger: &Ledger, mut dice: Rng, pause: Duration, extra: &[&str]) {
+        let mut connections: [Option<(SocketAddr, Client)>; REPLICAS] = Default::default();
         while !self.is_over.load(SeqCst) {
             thread::sleep(pause.mul_f64(2.0 * dice.f64()));
             let replica = dice.usize(..REPLICAS);
             let Some(address) = *self.addresses[replica].lock() else { continue };
-            let known = connections[replica].take().filter(|(known, _)| *known == address).map(|(_, open)| open);
-            let Some(mut connection) = known.or_else(|| connect(address)) else { continue };
+            let open = connections[replica].take().filter(|(known, _)| *known == address).map(|(_, client)| client);
+            let Some(mut client) = open.or_else(|| Client::try_connect(address)) else { continue };
 
-            let _turn = self.turn.read();
-            let id = self.calls.fetch_add(1, SeqCst);
-            let key = self.choose_key(id, &mut dice);
-            let path = ["relay", "refuse"][key as usize % 2];
-            let fate = ["500", "429", "cut"].get(dice.usize(..150)).unwrap_or(&"200");
-            let request = format!(
-                "POST /{path} HTTP/1.1\r\nhost: localhost\r\nidempotency-key: {key}\r\norder: {id}\r\n\
-                 fate: {fate}\r\ndelay: {delay}\r\ncontent-length: 0\r\n\r\n"
-            );
-            let began = Instant::now();
-            let answer = connection.get_mut().write_all(request.as_bytes()).ok().and_then(|()| read(&mut connection));
-            let result = answer.as_ref().map_or("cut", |head| field(head, "breakerd-error").unwrap_or(&head[9..12]));
-            let is_not_sent = answer.as_ref().is_some_and(|head| field(head, "breakerd-delivery") == Some("not_sent"));
-            let during = began..Instant::now();
-            ledger.calls.lock().push(Call { id, key, replica, during, result: result.to_owned(), is_not_sent });
-            connections[replica] = answer.map(|_| (address, connection));
+            let _in_flight = self.in_flight.read();
+            let due = self.queue.lock().take_due();
+            let delivery = due.unwrap_or_else(|| Delivery::from(self.choose_order(ledger, &mut dice)));
+            let call = ledger.begin_call(delivery.order, replica);
+            let response = client.try_call(delivery.order.http1_request(call, extra));
+            let ending = response.map_or(Ending::Cut, |response| check_response(ledger, call, response));
+            ledger.end_call(call, ending.clone(), false);
+            self.queue.lock().follow_up(delivery, &ending, &mut dice);
+            if !matches!(ending, Ending::Cut) {
+                connections[replica] = Some((address, client));
+            }
         }
     }
 
-    /// Half are new, and the rest are of the last moment or of the last few faults.
-    fn choose_key(&self, id: u64, dice: &mut Rng) -> u64 {
-        let mut keys = self.keys.lock();
-        while keys.pop_front_if(|(_, first_used)| first_used.elapsed() > REPEAT_WITHIN).is_some() {}
-        if keys.is_empty() || dice.bool() {
-            keys.push_back((2 * id + dice.u64(..2), Instant::now()));
-            return keys[keys.len() - 1].0;
+    /// Returns a new order half of the time. Otherwise it repeats one of the last moment, which may still be in
+    /// flight, or one from before the last few faults.
+    fn choose_order(&self, ledger: &Ledger, dice: &mut Rng) -> Order {
+        let mut recent = self.recent.lock();
+        while recent.pop_front_if(|(_, placed)| placed.elapsed() > REPEAT_WITHIN).is_some() {}
+        if recent.is_empty() || dice.bool() {
+            // The route that refuses repeats gets a larger share here, because it depends on the fleet the most.
+            let refusing = ROUTES.iter().find(|route| route.refuses_repeats).filter(|_| dice.u32(..5) < 2);
+            let order = Order::charge(ledger, GatewayKind::Http, refusing.unwrap_or_else(|| Order::draw_route(dice)));
+            recent.push_back((order, Instant::now()));
+            return order;
         }
-        let reach = if dice.bool() { 20 } else { keys.len() };
-        keys[dice.usize(keys.len().saturating_sub(reach)..keys.len())].0
+        let reach = if dice.bool() { 20 } else { recent.len() };
+        recent[dice.usize(recent.len().saturating_sub(reach)..recent.len())].0
     }
-}
 
-/// Gives its URL.
-pub fn start_gateway(ledger: Arc<Ledger>) -> String {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", listener.local_addr().unwrap());
-    thread::spawn(move || {
-        for socket in listener.incoming().flatten() {
-            let ledger = ledger.clone();
-            thread::spawn(move || serve(BufReader::new(socket), &ledger));
-        }
-    });
-    url
-}
-
-fn serve(mut connection: BufReader<TcpStream>, ledger: &Ledger) -> Option<()> {
-    loop {
-        let head = read(&mut connection)?;
-        let [call, delay] = ["order", "delay"].map(|name| field(&head, name).unwrap().parse().unwrap());
-        let fate = field(&head, "fate").unwrap();
-        ledger.arrivals.lock().push(Arrival { call, at: Instant::now(), is_booked: fate != "429" });
-        thread::sleep(Duration::from_millis(delay));
-        if fate == "cut" {
-            return None;
-        }
-        connection
-            .get_mut()
-            .write_all(format!("HTTP/1.1 {fate} Scripted\r\ncontent-length: 0\r\n\r\n").as_bytes())
-            .ok()?;
-    }
-}
-
-fn connect(address: SocketAddr) -> Option<BufReader<TcpStream>> {
-    let socket = TcpStream::connect(address).ok()?;
-    socket.set_read_timeout(Some(PATIENCE)).ok()?;
-    Some(BufReader::new(socket))
-}
-
-/// The head of a message that arrived whole.
-fn read(connection: &mut BufReader<TcpStream>) -> Option<String> {
-    let mut head = String::new();
-    while !head.ends_with("\r\n\r\n") {
-        connection.read_line(&mut head).ok().filter(|&length| length > 0)?;
-    }
-    head.make_ascii_lowercase();
-    let length = field(&head, "content-length").map_or(0, |length| length.parse().unwrap());
-    connection.read_exact(&mut vec![0; length]).ok().map(|()| head)
-}
-
-fn field<'a>(head: &'a str, name: &str) -> Option<&'a str> {
-    head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
-}
-
-/// Holds one replica now and then, so that there are always refusals.
-pub fn hold_until_over(
-    traffic: &Traffic,
-    admins: &[Mutex<Option<SocketAddr>>; REPLICAS],
-    replica: usize,
-    mut dice: Rng,
-) {
-    let hold = "POST /internal/controls/force-open?all=true&scope=local&for=200ms HTTP/1.1\r\nhost: localhost\r\n\r\n";
-    while !traffic.is_over.load(SeqCst) {
-        thread::sleep(Duration::from_millis(dice.u64(200..1000)));
-        let address = *admins[replica].lock();
-        if let Some(mut admin) = address.and_then(connect) {
-            admin.get_mut().write_all(hold.as_bytes()).ok().and_then(|()| read(&mut admin));
+    /// Holds one replica's circuits open now and then, so that there are always refusals.
+    pub fn hold_until_over(&self, replica: usize, mut dice: Rng) {
+        let hold = request("POST /internal/controls/force-open?all=true&scope=local&for=200ms", &[], "");
+        while !self.is_over.load(SeqCst) {
+            thread::sleep(Duration::from_millis(dice.u64(200..1000)));
+            let address = *self.admin_addresses[replica].lock();
+            if let Some(mut admin) = address.and_then(Client::try_connect) {
+                admin.try_call(&hold);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A gateway's side of an HTTP/2 connection. A stream counts as processed from its head on, unless it is refused.
+//! A gateway's side of an HTTP/2 connection. A stream counts as having arrived from its head on, unless it is refused.
 
 pub mod faults;
 
@@ -11,12 +11,12 @@ use fastrand::Rng;
 use faults::{Fault, Point};
 use parking_lot::Mutex;
 
-use super::gateway::Site;
-use super::ledger::body;
-use crate::support::grpc;
-use crate::support::http2::{ANY_STREAM, Connection, Reason, Setting, Stream, Transport};
+use super::body;
+use super::gateway::{Admitted, Site};
+use crate::grpc;
+use crate::http2::{ANY_STREAM, Connection, Reason, Setting, Stream, Transport};
 
-/// None of these says that the stream was not processed.
+/// None of these reasons for a reset says that the stream was not processed.
 const RESETS: [Reason; 4] = [Reason::INTERNAL_ERROR, Reason::CANCEL, Reason::NO_ERROR, Reason::ENHANCE_YOUR_CALM];
 
 struct Session<'a> {
@@ -25,12 +25,16 @@ struct Session<'a> {
     intake: Mutex<Intake>,
 }
 
-/// Locked while a GOAWAY is written, so that no stream past its last one is ever processed.
+/// Which streams a connection takes in. It is locked while a GOAWAY is written, so that the gateway never processes a
+/// stream that the GOAWAY leaves out.
 #[derive(Default)]
 struct Intake {
+    /// This is the id of the newest stream that the gateway has taken in.
     newest: u32,
+    /// The gateway takes in no more streams.
     is_stopped: bool,
     has_gone_away: bool,
+    /// This many streams are being served.
     running: usize,
 }
 
@@ -46,15 +50,15 @@ impl Site {
             self.ledger.count("HTTP/2 connection went away at once");
             session.go_away();
         }
-        // The others leave it to breakerd.
+        // Half of the connections close themselves after a GOAWAY, and the others leave that to breakerd.
         let closes_when_drained = dice.bool();
         thread::scope(|scope| {
-            // Like a real server it reads on after closing, so what lost the race is in the ledger too.
+            // Like a real server, the gateway reads on after closing, so a stream that lost the race is in the ledger.
             while let Some(stream) = session.connection.next_stream() {
-                let Some((call, fault)) = session.take(&stream, &mut dice) else { continue };
+                let Some((admitted, fault)) = session.take(&stream, &mut dice) else { continue };
                 let (session, mut dice) = (&session, dice.fork());
                 scope.spawn(move || {
-                    let _ = session.serve(&stream, call, fault, &mut dice);
+                    let _ = session.serve(&stream, admitted, fault, &mut dice);
                     let mut intake = session.intake.lock();
                     intake.running -= 1;
                     if closes_when_drained && intake.has_gone_away && intake.running == 0 {
@@ -69,16 +73,17 @@ impl Site {
 
 impl Session<'_> {
     /// Draws a new stream's fault, and enters it in the ledger if it is to be processed.
-    fn take(&self, stream: &Stream, dice: &mut Rng) -> Option<(usize, Fault)> {
-        let (ledger, line) = (&self.site.ledger, stream.head().line);
-        let call = self.site.call_of(&line, " HTTP/2")?;
+    fn take(&self, stream: &Stream, dice: &mut Rng) -> Option<(Option<Admitted>, Fault)> {
+        let ledger = &self.site.ledger;
+        let head = stream.head();
+        let call = Site::call_of(&head);
         let mut intake = self.intake.lock();
         if intake.is_stopped {
             ledger.count("HTTP/2 stream crossed a GOAWAY");
             return None;
         }
         let fault = match Fault::draw(dice) {
-            _ if self.site.down.load(SeqCst) => Fault::Close(Point::AtHead),
+            _ if self.site.is_down.load(SeqCst) => Fault::Close(Point::AtHead),
             _ if ledger.dice(("unwanted", call)).u32(..200) == 0 => {
                 ledger.count("HTTP/2 call was refused every time");
                 Fault::Refuse(dice.choice([Point::AtHead, Point::AfterReading])?)
@@ -88,50 +93,55 @@ impl Session<'_> {
                 fault
             }
         };
+        let mut admitted = None;
         match fault {
             Fault::Refuse(_) => {}
             Fault::LeaveOut(_) => intake.is_stopped = true,
             _ => {
                 intake.newest = stream.id;
-                self.site.arrive(call, &line);
+                admitted = Some(self.site.admit(&head));
             }
         }
         intake.running += 1;
-        Some((call, fault))
+        Some((admitted, fault))
     }
 
-    fn serve(&self, stream: &Stream, call: usize, fault: Fault, dice: &mut Rng) -> ControlFlow<()> {
-        let is_grpc = stream.head().header("content-type") == Some("application/grpc");
-        let at = |point, dice: &mut Rng| match fault.point() == point {
-            true => self.strike(stream, fault, dice),
-            false => Continue(()),
+    /// Serves one stream. `admitted` is `None` if the fault refuses the stream.
+    fn serve(&self, stream: &Stream, admitted: Option<Admitted>, fault: Fault, dice: &mut Rng) -> ControlFlow<()> {
+        let head = stream.head();
+        let call = Site::call_of(&head);
+        let is_grpc = head.header("content-type") == Some("application/grpc");
+        let at = |point, dice: &mut Rng| {
+            if fault.point() == point { self.strike(stream, fault, dice) } else { Continue(()) }
         };
         at(Point::AtHead, dice)?;
-        if fault != Fault::AnswerUnread {
+        if fault != Fault::RespondUnread {
             let request = stream.rest();
             let content = request.body.get(if is_grpc { grpc::framed("").len() } else { 0 }..).unwrap_or_default();
             let is_intact = content == body(call, content.len())
                 && (!is_grpc || !request.whole || request.body == grpc::framed(content));
             self.site.ledger.require(is_intact, "a request's body changed on the way", (call, &request));
         }
+        let Some(request) = admitted else { return self.strike(stream, fault, dice) };
+        let response = self.site.process(request, &head, dice);
         at(Point::AfterReading, dice)?;
-        let rest = fault.begin_answer(stream, call, is_grpc, dice);
-        at(Point::MidAnswer, dice)?;
+        let rest = fault.begin_response(stream, request, &response, dice);
+        at(Point::MidResponse, dice)?;
         rest.send(stream);
         match fault {
             Fault::GoAwayInTwoSteps => self.go_away(),
-            // How a server says that it wants no more of a request (RFC 9113, 8.1).
-            Fault::AnswerUnread => stream.reset(Reason::NO_ERROR),
+            // This is how a server says that it wants no more of a request (RFC 9113, 8.1).
+            Fault::RespondUnread => stream.reset(Reason::NO_ERROR),
             _ => {}
         }
-        at(Point::AfterAnswer, dice)
+        at(Point::AfterResponse, dice)
     }
 
-    /// Breaks if the stream gets nothing more.
+    /// Carries out a fault. Returns `Break` if the gateway sends nothing more on this stream.
     fn strike(&self, stream: &Stream, fault: Fault, dice: &mut Rng) -> ControlFlow<()> {
         let connection = &self.connection;
         match fault {
-            Fault::Refuse(_) | Fault::RefuseMidAnswer => stream.reset(Reason::REFUSED_STREAM),
+            Fault::Refuse(_) | Fault::RefuseMidResponse => stream.reset(Reason::REFUSED_STREAM),
             Fault::LeaveOut(_) => self.go_away(),
             Fault::GoAwayAndClose => {
                 self.go_away();
