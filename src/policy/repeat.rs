@@ -50,7 +50,8 @@ pub struct Repeat<'a> {
 impl Repeat<'_> {
     /// Returns whether this repeat's response says what became of `earlier`, a write that it knew of before it was sent.
     ///
-    /// `age` is the time from the payment's first attempt until this repeat was sent.
+    /// `age` is the time from the payment's first attempt until this repeat ended. The gateway may have looked the key
+    /// up at any moment before then, so an earlier time could hide a second payment.
     pub fn resolves(&self, earlier: WriteIdentity<'_>, age: Duration) -> bool {
         let gateway_honours_no_key = self.identity.is_claimed || earlier.is_claimed;
         !gateway_honours_no_key

@@ -39,7 +39,6 @@ pub struct EarlierWrites {
     sequence: u64,
     /// Valkey said that these were in flight on other replicas.
     elsewhere: Vec<Arc<Write>>,
-    sent_at: u64,
 }
 
 /// A write that is in flight, in doubt, or resolved as made.
@@ -100,7 +99,7 @@ impl State {
     pub fn earlier_writes(&self, write: &Write, mut elsewhere: Vec<Arc<Write>>) -> Option<Box<EarlierWrites>> {
         elsewhere.retain(|other| !self.in_flight.contains_key(&other.id));
         let is_repeat = !elsewhere.is_empty() || self.others_with_key(*write.keys.first()?, write.id).next().is_some();
-        is_repeat.then(|| Box::new(EarlierWrites { sequence: self.sequence, elsewhere, sent_at: unix_millis() }))
+        is_repeat.then(|| Box::new(EarlierWrites { sequence: self.sequence, elsewhere }))
     }
 
     /// Returns the ids of the earlier writes that a repeat's response resolves.
@@ -118,7 +117,7 @@ impl State {
         let attempts = others.iter().filter(|other| repeat.is_same_operation(other.write.identity()));
         let first_sent = attempts.map(|attempt| attempt.original.time).min().unwrap_or(u64::MAX);
         let is_resolved = |other: &&KnownWrite| {
-            repeat.resolves(other.write.identity(), age(first_sent.min(other.original.time), earlier.sent_at))
+            repeat.resolves(other.write.identity(), age(first_sent.min(other.original.time), unix_millis()))
         };
         others.iter().filter(is_resolved).map(|other| other.write.id).collect()
     }

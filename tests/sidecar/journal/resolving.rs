@@ -143,3 +143,13 @@ fn a_doubt_that_is_30_days_old_is_counted_and_logged() {
     assert!(sidecar.reload(&format!("state_dir = 'journal'\n{}", upstream(&gateway.url(), "key_lifetime = '24h'"))));
     assert_eq!(pay(&sidecar, "/", "abc").status(), 200);
 }
+
+#[test]
+fn a_repeat_that_reaches_the_gateway_after_the_keys_lifetime_resolves_nothing() {
+    let gateway = Gateway::http();
+    let sidecar = start(&gateway, &["key_lifetime = '2s'\n", NEVER_OPENS].concat());
+    assert_eq!(rows_after(&sidecar, &gateway, keyed("/capture", "order"), lost()), 1);
+    // The repeat is sent in time, but the gateway reads it only after it has forgotten the key.
+    gateway.on_head(|request| Reply::default().pause(Duration::from_secs(if request.target() == "/" { 0 } else { 2 })));
+    assert_eq!(rows_after(&sidecar, &gateway, keyed("/capture", "order"), Reply::status(200)), 1);
+}
