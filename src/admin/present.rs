@@ -97,11 +97,8 @@ pub fn assess(route: &Route, circuit: &CircuitSnapshot, history: &History) -> (P
         State::Open | State::HalfOpen => None,
         // The breaker's own window leaves out the failures of an outage that is over, and those of an open tenant.
         State::Closed if !circuit.is_held && (!circuit.open_tenants.is_empty() || follows_outage(route, history)) => {
-            FAILING.describe(
-                circuit.window.failures,
-                circuit.window.calls,
-                &units::duration(route.config.breaker.window),
-            )
+            let span = units::duration(route.config.breaker.window);
+            FAILING.describe(circuit.window.failures, circuit.window.calls, &span)
         }
         State::Closed => FAILING.warning(&minute, &now),
     };

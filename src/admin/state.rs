@@ -160,6 +160,8 @@ impl RouteState {
         let (present, warnings) = present::assess(route, &circuit, history);
         route.live.update_outage();
         let last_outage = history.outages.lock().of(&route.config.name).next_back().map(ListedOutage::from);
+        let outage =
+            circuit.outage.map(|(since, reason)| OutageStart { since: rfc3339(since), reason: reason.to_string() });
         Self {
             present,
             warnings,
@@ -168,9 +170,7 @@ impl RouteState {
             mode: settings.mode,
             forced: circuit.is_held,
             hold_ends_in_ms: circuit.hold_ends.map(|end| millis(clock::until(end))),
-            outage: circuit
-                .outage
-                .map(|(since, reason)| OutageStart { since: rfc3339(since), reason: reason.to_string() }),
+            outage,
             latency: LatencyTotals {
                 calls: counters.durations.iter().map(Count::get).sum(),
                 total_ms: counters.total_micros.get() as f64 / 1e3,

@@ -1,6 +1,7 @@
 //! The state that a route keeps across reloads and shares between workers: its limiter, retry budget, counters and
 //! circuit.
 
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -8,7 +9,6 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
 
-use super::Common;
 use super::circuit::{Circuit, CircuitSnapshot};
 use super::cost::CostMeter;
 use crate::clock;
@@ -19,9 +19,23 @@ use crate::policy::breaker::{Change, Mode, OpenTenant, Report, State};
 use crate::policy::gossip::Heard;
 use crate::policy::limiter::{Limiter, SharedWaiter};
 use crate::policy::retry::Budget;
-use crate::telemetry::Counters;
-use crate::telemetry::history::{Bucket, CallCounts, OutageRecord, Samples};
+use crate::quota::Quota;
+use crate::telemetry::history::{Bucket, CallCounts, History, OutageRecord, Samples};
+use crate::telemetry::{Counters, Events};
 use crate::upstream::{Pool, Upstream};
+
+/// The state that all routes share.
+#[derive(Default)]
+pub struct Common {
+    /// This counts the calls in flight, whether or not their callers are still connected.
+    pub calls: Quota,
+    /// This many permits exist beyond the limit on `calls`, for new calls that are sent while others are overdue.
+    pub spare_calls: AtomicUsize,
+    pub events: Events,
+    pub history: Arc<History>,
+    /// This wakes the gossip task when the other replicas should learn of a change soon.
+    pub has_news: Notify,
+}
 
 pub struct LiveRoute {
     name: Arc<str>,
@@ -63,14 +77,15 @@ impl LockedState {
 }
 
 impl LiveRoute {
-    pub(super) fn new(config: &RouteConfig, upstream: &Upstream, common: Arc<Common>) -> Self {
+    /// Creates a route's state. [`Self::reconfigure`] must be called before its first use.
+    pub(super) fn new(config: &RouteConfig, common: Arc<Common>) -> Self {
         let inner = LockedState {
             limiter: Limiter::new(config.max_in_flight),
             budget: Budget::default(),
             circuit: Circuit::new(config.breaker.clone()),
             cost: CostMeter::default(),
             epoch: 0,
-            pool: Arc::downgrade(&upstream.pool),
+            pool: Weak::new(),
             timer: None,
         };
         Self {
@@ -85,6 +100,8 @@ impl LiveRoute {
         }
     }
 
+    /// Applies a route's settings, at the start and at each reload. A new `epoch` means that the upstream's URL
+    /// changed.
     pub(super) fn reconfigure(self: &Arc<Self>, config: &RouteConfig, upstream: &Upstream, epoch: u64) {
         self.with(|inner| {
             inner.limiter.set_max_in_flight(config.max_in_flight);

@@ -10,24 +10,21 @@ mod table;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
 pub use circuit::{CircuitSnapshot, LastFailure, WindowCounts};
+pub use live::Common;
 use live::LiveRoute;
 use parking_lot::Mutex;
-pub use table::Table;
-use tokio::sync::Notify;
+use table::RouteTable;
 
 use crate::clock;
 use crate::config::{Config, RouteConfig, UpstreamConfig};
 use crate::journal::{Journal, RouteStatus, Status};
 use crate::key::KeyHash;
 use crate::policy::rate::{Rate, RateLimit};
-use crate::quota::Quota;
-use crate::telemetry::Events;
-use crate::telemetry::history::History;
 use crate::upstream::Upstream;
 
+/// A route as one version of the configuration defines it. `live` holds the state that outlasts a reload.
 pub struct Route {
     pub config: RouteConfig,
     pub upstream: Arc<Upstream>,
@@ -49,34 +46,17 @@ pub struct Route {
     has_others: bool,
 }
 
-/// The state that all routes share.
-#[derive(Default)]
-pub struct Common {
-    /// This counts the calls in flight, whether or not their callers are still connected.
-    pub calls: Quota,
-    pub spare_calls: AtomicUsize,
-    pub events: Events,
-    pub history: Arc<History>,
-    /// This wakes the gossip task when the other replicas should learn of a change soon.
-    pub has_news: Notify,
-}
-
+/// The routes of one version of the configuration, and the tables that match requests to them.
 #[derive(Default)]
 pub struct Routing {
     /// The routes are sorted by name.
     pub routes: Vec<Arc<Route>>,
     pub upstreams: Vec<Arc<Upstream>>,
     /// There is one table for each of [`Config::addresses`].
-    pub tables: Vec<Table<Route>>,
+    pub tables: Vec<RouteTable>,
     /// The rate limits are keyed by their gossip topic.
     pub rate_limits: BTreeMap<KeyHash, Arc<Mutex<RateLimit>>>,
     pub replica: Arc<str>,
-}
-
-impl std::borrow::Borrow<RouteConfig> for Route {
-    fn borrow(&self) -> &RouteConfig {
-        &self.config
-    }
 }
 
 impl Routing {
@@ -88,8 +68,10 @@ impl Routing {
             next.add_route(route, self, config.routes.len() > 1, common);
         }
         next.routes.sort_by(|one, other| one.config.name.cmp(&other.config.name));
-        let table = |address| next.routes.iter().filter(|route| route.upstream.config.address == address).collect();
-        next.tables = (0..config.addresses.len()).map(table).collect();
+        next.tables.resize_with(config.addresses.len(), RouteTable::default);
+        for route in &next.routes {
+            next.tables[route.upstream.config.address].insert(route);
+        }
 
         for retired in self.upstreams.iter().filter(|old| !next.upstreams.iter().any(|new| Arc::ptr_eq(old, new))) {
             retired.pool.clear();
@@ -167,7 +149,7 @@ impl Routing {
         let rate_limits = rates.map(|(topic, rate)| self.rate_limit(topic, rate, previous)).collect();
         let (live, epoch) = match previous.named(&config.name) {
             Some(old) => (old.live.clone(), old.epoch + u64::from(old.upstream.config.url != upstream.config.url)),
-            None => (Arc::new(LiveRoute::new(config, upstream, common.clone())), 0),
+            None => (Arc::new(LiveRoute::new(config, common.clone())), 0),
         };
         live.reconfigure(config, upstream, epoch);
         self.routes.push(Arc::new(Route {

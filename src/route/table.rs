@@ -1,22 +1,24 @@
 //! Finds a request's route in a tree of path segments, at a cost that hardly depends on the number of routes.
 
-use std::borrow::{Borrow, Cow};
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hyper::{HeaderMap, Method, Uri};
 use percent_encoding::percent_decode_str;
 
-use crate::config::{RouteConfig, Segment, WhenMatch};
+use super::Route;
+use crate::config::{Segment, WhenMatch};
 
 /// The routes of one listening address, or the part of them below one path.
-pub struct Table<R> {
+#[derive(Default)]
+pub struct RouteTable {
     /// The subtrees are boxed because a map sets aside room for eleven values even when it holds one.
     literals: BTreeMap<Box<[u8]>, Box<Self>>,
     /// This is the subtree for a `{name}` segment.
     any: Option<Box<Self>>,
     /// These routes end at this path. They are sorted by [`rank`].
-    routes: Vec<Arc<R>>,
+    routes: Vec<Arc<Route>>,
 }
 
 struct RequestHead<'a> {
@@ -26,25 +28,20 @@ struct RequestHead<'a> {
 }
 
 /// The best match in a subtree.
-struct BestMatch<'a, R> {
+struct BestMatch<'a> {
     segments: usize,
     /// This is `None` if the request is ambiguous. It then gets no route, not even a less specific one.
-    route: Option<&'a Arc<R>>,
+    route: Option<&'a Arc<Route>>,
 }
 
-impl<R> Default for Table<R> {
-    fn default() -> Self {
-        Self { literals: BTreeMap::new(), any: None, routes: Vec::new() }
-    }
-}
-
-impl<R: Borrow<RouteConfig>> Table<R> {
-    pub fn find(&self, method: &Method, target: &Uri, headers: &HeaderMap) -> Option<&Arc<R>> {
+impl RouteTable {
+    /// Returns the most specific route for a request, or `None` if no route matches or the request is ambiguous.
+    pub fn find(&self, method: &Method, target: &Uri, headers: &HeaderMap) -> Option<&Arc<Route>> {
         self.longest_match(&RequestHead { method, target, headers }, target.path())?.route
     }
 
     /// Returns the match with the most segments. The first wins a tie, which is why a literal segment beats `{name}`.
-    fn longest_match(&self, request: &RequestHead<'_>, path: &str) -> Option<BestMatch<'_, R>> {
+    fn longest_match(&self, request: &RequestHead<'_>, path: &str) -> Option<BestMatch<'_>> {
         let path = path.trim_start_matches('/');
         if path.is_empty() || self.literals.is_empty() && self.any.is_none() {
             return self.match_here(request, path.is_empty());
@@ -56,10 +53,11 @@ impl<R: Borrow<RouteConfig>> Table<R> {
         longest.or_else(|| self.match_here(request, false))
     }
 
-    fn match_here(&self, request: &RequestHead<'_>, is_whole_path: bool) -> Option<BestMatch<'_, R>> {
-        let mut best: Option<&Arc<R>> = None;
+    /// Returns the best match among the routes that end at this node. `is_whole_path` says that the path ends here too.
+    fn match_here(&self, request: &RequestHead<'_>, is_whole_path: bool) -> Option<BestMatch<'_>> {
+        let mut best: Option<&Arc<Route>> = None;
         for route in &self.routes {
-            let config = config_of(route);
+            let config = &route.config;
             if best.is_some_and(|best| rank(best) != rank(route)) {
                 break;
             }
@@ -75,11 +73,11 @@ impl<R: Borrow<RouteConfig>> Table<R> {
                 WhenMatch::Yes | WhenMatch::Ambiguous => return Some(BestMatch { segments, route: None }),
             }
         }
-        best.map(|route| BestMatch { segments: config_of(route).path.segments.len(), route: Some(route) })
+        best.map(|route| BestMatch { segments: route.config.path.segments.len(), route: Some(route) })
     }
 
-    fn insert(&mut self, route: &Arc<R>) {
-        let table = config_of(route).path.segments.iter().fold(self, |table, segment| match segment {
+    pub(super) fn insert(&mut self, route: &Arc<Route>) {
+        let table = route.config.path.segments.iter().fold(self, |table, segment| match segment {
             Segment::Literal(text) => table.literals.entry(text.clone()).or_default(),
             Segment::Any => table.any.get_or_insert_default(),
         });
@@ -89,21 +87,6 @@ impl<R: Borrow<RouteConfig>> Table<R> {
 }
 
 /// Orders the routes of one path, lowest first: `exact` decides, then `methods`, then `when`.
-fn rank(route: &Arc<impl Borrow<RouteConfig>>) -> [bool; 3] {
-    let config = config_of(route);
+fn rank(Route { config, .. }: &Route) -> [bool; 3] {
     [!config.exact, config.methods.is_none(), config.when.is_none()]
-}
-
-fn config_of<R: Borrow<RouteConfig>>(route: &Arc<R>) -> &RouteConfig {
-    R::borrow(route)
-}
-
-impl<'a, R: Borrow<RouteConfig>> FromIterator<&'a Arc<R>> for Table<R> {
-    fn from_iter<I: IntoIterator<Item = &'a Arc<R>>>(routes: I) -> Self {
-        let mut table = Self::default();
-        for route in routes {
-            table.insert(route);
-        }
-        table
-    }
 }
