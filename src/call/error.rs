@@ -81,7 +81,7 @@ errors! {
     KeyUnchecked: KeyUnchecked, Ignored, "destination_unavailable",
         "This request was not sent, and breakerd can't tell just now whether an earlier one with the same idempotency key was.";
     Duplicate: Duplicate, Ignored, "http_request_denied",
-        "This request was not sent, because an earlier one with the same idempotency key may have been, and the route refuses repeats.";
+        "This request was not sent, because an earlier one with the same idempotency key may have been, and the gateway could take this one for a new payment.";
     NoKey: BadRequest, Ignored, "http_request_error",
         "This route refuses repeats, so a write needs an idempotency key. The request has none, and was not sent.";
     NamedKeyMissing: BadRequest, Ignored, "http_request_error",

@@ -150,6 +150,7 @@ fn apply_rules(route: &Route, head: &Parts, body: &[u8], summary: &mut UpstreamR
             summary.apply(rule.says);
         }
     }
+    summary.is_unread = message.is_body_unreadable();
 }
 
 /// Adyen answers a key that is still being processed with error code 704, and not always with status 409.

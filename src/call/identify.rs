@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use hyper::Method;
 use hyper::header::HeaderValue;
 
 use super::error::{Error, ErrorKind};
@@ -31,6 +32,8 @@ struct FieldValues {
     is_key_unreadable: bool,
     reference: Option<String>,
     tenant: Option<String>,
+    /// This is the value of the field that the route's `when` tests.
+    action: Option<String>,
 }
 
 /// Describes the request to the journal, and returns its route and what the breaker needs to know about it.
@@ -60,6 +63,9 @@ pub async fn identify<'a>(
     if route.is_ok_and(|route| refuses_repeats(call, &route.config)) {
         // No header may stand in for a named key, because an SDK's own key can be new with each redelivery.
         if values.is_key_unreadable {
+            // This request can never have been sent, but a smaller one with the same key may be in doubt.
+            call.is_key_unread =
+                route.is_ok_and(|route| call.caller.proxy.journal.doubts_on_route(&route.config.name) > 0);
             return Err(ErrorKind::KeyUnreadable.into());
         } else if values.key.is_none() && names_key(|_| true) {
             return Err(ErrorKind::NamedKeyMissing.into());
@@ -77,7 +83,10 @@ fn needs_body(call: &Call, route: &Route) -> bool {
 }
 
 fn named_fields(route: &RouteConfig) -> impl Iterator<Item = &Field> {
-    [&route.idempotency_key, &route.reference, &route.tenant].into_iter().flatten()
+    [&route.idempotency_key, &route.reference, &route.tenant]
+        .into_iter()
+        .flatten()
+        .chain(route.when.as_ref().map(|when| &when.field))
 }
 
 fn refuses_repeats(call: &Call, route: &RouteConfig) -> bool {
@@ -91,7 +100,7 @@ fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldV
     let target = request.callers_target.as_ref().unwrap_or(sent.uri());
     let message = Message::new(sent.headers(), Some(target), &sent.body().data);
     let read = |name, fields: &[Field]| {
-        let value = first_present(&message, fields);
+        let value = message.first_of(fields);
         let cause = match value {
             Err(Absent::BodyUnreadable) => Some(Unread::Unreadable),
             // Most platforms make their own payments with no tenant, so that is not worth counting.
@@ -109,18 +118,8 @@ fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldV
         key: key.ok(),
         reference: read(NamedField::Reference, &route.config.reference).ok(),
         tenant: read(NamedField::Tenant, &route.config.tenant).ok(),
+        action: route.config.when.as_ref().and_then(|when| message.first(&when.field)),
     }
-}
-
-/// Returns the first of the fields that is present. If one may be in an unreadable body, no later one takes its place.
-fn first_present(message: &Message<'_>, fields: &[Field]) -> Result<String, Absent> {
-    for field in fields {
-        match message.first_of(std::slice::from_ref(field)) {
-            Err(absent) if absent == Absent::Missing || !field.is_in_body() => {}
-            found => return found,
-        }
-    }
-    Err(Absent::Missing)
 }
 
 /// Fills in the call's record and its description for the journal, and returns what the breaker needs.
@@ -141,21 +140,26 @@ fn describe(call: &mut Call, request: &mut OutgoingRequest, values: &FieldValues
     call.write = match call.route.as_ref().zip(request.message.as_ref()) {
         _ if keys.is_empty() && !call.delivery.is_write() => None,
         None => Some(journal.describe_keys(keys)),
-        Some((route, sent)) => Some(journal.describe(RequestFacts {
-            route: &route.config.name,
-            upstream: route.upstream_hash,
-            replica: &route.replica,
-            method: sent.method(),
-            method_name: call.record.method,
-            path: request.callers_target.as_ref().unwrap_or(sent.uri()).path(),
-            headers: sent.headers(),
-            keys,
-            claimed_key: key.filter(|_| refuses_repeats(call, &route.config)),
-            reference: call.record.reference.clone(),
-            tenant: call.record.tenant.clone(),
-            whole_tenant: values.tenant.as_deref(),
-            trace_id: call.record.trace_id,
-        })),
+        Some((route, sent)) => {
+            let target = request.callers_target.as_ref().unwrap_or(sent.uri());
+            Some(journal.describe(RequestFacts {
+                route: &route.config.name,
+                upstream: route.upstream_hash,
+                replica: &route.replica,
+                method: sent.method(),
+                method_name: call.record.method,
+                path: target.path(),
+                query: target.query().filter(|_| route.config.get_is_write && sent.method() == Method::GET),
+                action: values.action.as_deref().map(|action| action.trim_matches('"')),
+                headers: sent.headers(),
+                keys,
+                claimed_key: key.filter(|_| refuses_repeats(call, &route.config)),
+                reference: call.record.reference.clone(),
+                tenant: call.record.tenant.clone(),
+                whole_tenant: values.tenant.as_deref(),
+                trace_id: call.record.trace_id,
+            }))
+        }
     };
     let tenant = values.tenant.as_ref().map(|whole| Tenant {
         id: KeyHash::of(whole.as_bytes()).0,

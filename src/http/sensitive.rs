@@ -17,7 +17,9 @@ pub enum Sensitive {
 }
 
 const MAX_CARD_DIGITS: usize = 19;
-const UUID_SHAPE: &[u8] = b"xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx";
+/// A UUID and Pix's end-to-end id have digits that would pass for a card number now and then, so they are skipped.
+/// In these shapes, `x` is a hex digit, `9` is a digit, and `a` is a letter or a digit.
+const ID_SHAPES: [&[u8]; 2] = [b"xxxxxxxx-xxxx-xxxx-xxxx-xxxxxxxxxxxx", b"E99999999999999999999aaaaaaaaaaa"];
 
 /// These escapes of XML, JSON and forms can hide a document's punctuation or the spaces in a card number.
 const ESCAPES: [(&str, &[&str]); 4] = [
@@ -62,7 +64,8 @@ fn is_document(text: &str) -> bool {
         "{" => rest.trim_start().starts_with(['"', '\'', '}']),
         "[" if rest.trim_start().starts_with(['"', '{', '[']) => true,
         "[" => rest.contains(',') && serde_json::from_str::<IgnoredAny>(text).is_ok(),
-        _ => false,
+        // A closing tag shows a document that has other text before it.
+        _ => rest.contains("</"),
     }
 }
 
@@ -75,8 +78,8 @@ fn holds_card_number(text: &str) -> bool {
         let digits = &rest[..rest.iter().take_while(|byte| byte.is_ascii_digit()).count()];
         let is_at_an_end =
             |length| is_card_number(&digits[..length]) || is_card_number(&digits[digits.len() - length..]);
-        if starts_with_uuid(rest) {
-            rest = &rest[UUID_SHAPE.len()..];
+        if let Some(shape) = ID_SHAPES.into_iter().find(|shape| starts_with_shape(rest, shape)) {
+            rest = &rest[shape.len()..];
         } else if starts_with_card_number(rest) || digits.len() > MAX_CARD_DIGITS && (15..=16).any(is_at_an_end) {
             return true;
         } else {
@@ -86,13 +89,17 @@ fn holds_card_number(text: &str) -> bool {
     false
 }
 
-/// Recognises a UUID, whose groups would otherwise pass for a card number now and then.
-fn starts_with_uuid(text: &[u8]) -> bool {
-    let fits = |(byte, shape): (&u8, &u8)| if *shape == b'-' { *byte == b'-' } else { byte.is_ascii_hexdigit() };
-    text.len() >= UUID_SHAPE.len() && text.iter().zip(UUID_SHAPE).all(fits)
+fn starts_with_shape(text: &[u8], shape: &[u8]) -> bool {
+    let fits = |(byte, wanted): (&u8, &u8)| match wanted {
+        b'x' => byte.is_ascii_hexdigit(),
+        b'9' => byte.is_ascii_digit(),
+        b'a' => byte.is_ascii_alphanumeric(),
+        _ => byte.eq_ignore_ascii_case(wanted),
+    };
+    text.len() >= shape.len() && text.iter().zip(shape).all(fits)
 }
 
-/// Returns whether the first few groups of digits, which spaces or dashes may separate, make up a card number.
+/// Returns whether the first few groups of digits, which spaces or punctuation may separate, make up a card number.
 fn starts_with_card_number(text: &[u8]) -> bool {
     let mut digits = [0; MAX_CARD_DIGITS];
     let mut count = 0;
@@ -104,7 +111,7 @@ fn starts_with_card_number(text: &[u8]) -> bool {
             if ends_group && is_card_number(&digits[..count]) {
                 return true;
             }
-        } else if count == 0 || !matches!(byte, b' ' | b'-') {
+        } else if count == 0 || !b" -._\xc2\xa0".contains(&byte) {
             break;
         }
     }
@@ -152,6 +159,7 @@ mod tests {
             "{&quot;cvv&quot;:1}",
             "\n[{\"cvv\": 1",
             "[12, 123]",
+            "xml=<a><cvv>123</cvv></a>",
         ];
         for document in documents {
             assert_eq!(find(document), Some(Sensitive::Document), "{document}");
@@ -167,14 +175,23 @@ mod tests {
                 assert_eq!(find(&text), Some(Sensitive::CardNumber), "{text}");
             }
         }
-        for text in ["4242%204242+4242%204242", "42424242424242421230", "12345555555555554444"] {
+        for text in
+            ["4242%204242+4242%204242", "4242.4242_4242\u{a0}4242", "42424242424242421230", "12345555555555554444"]
+        {
             assert_eq!(find(text), Some(Sensitive::CardNumber), "{text}");
         }
     }
 
     #[test]
     fn ordinary_ids_pass() {
-        let bracketed = ["[1234]", "[A,B] 7", "<17@shop.example>", "{550E8400-E29B-41D4-A716-446655440000}", ""];
+        let bracketed = [
+            "[1234]",
+            "[A,B] 7",
+            "E60701190202702031116kXy7AbCdEfG",
+            "<17@shop.example>",
+            "{550E8400-E29B-41D4-A716-446655440000}",
+            "",
+        ];
         let numbers =
             ["4242424242424241", "8815329842815468", "424242424242424", "42424242-4242-4242-a716-446655440000"];
         for id in bracketed.into_iter().chain(numbers) {

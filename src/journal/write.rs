@@ -8,8 +8,9 @@ use aws_lc_rs::constant_time::verify_slices_are_equal;
 use hyper::header::{AUTHORIZATION, HeaderName};
 use hyper::{HeaderMap, Method};
 use percent_encoding::percent_decode_str;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
+use crate::http::sensitive;
 use crate::key::{Claim, Id, KeyHash, TraceId};
 use crate::policy::repeat::WriteIdentity;
 
@@ -23,7 +24,6 @@ thread_local! {
 
 /// What a call tells the journal about its request.
 pub struct RequestFacts<'a> {
-    /// The route's name is empty if no route matched.
     pub route: &'a Arc<str>,
     pub upstream: KeyHash,
     pub replica: &'a Arc<str>,
@@ -31,6 +31,10 @@ pub struct RequestFacts<'a> {
     pub method_name: &'static str,
     /// This is the path as the caller sent it.
     pub path: &'a str,
+    /// A GET that is a write has no body, so its query says what it does. Any other write has `None`.
+    pub query: Option<&'a str>,
+    /// This is the value of the field that the route's `when` tests. It tells apart operations that share a path.
+    pub action: Option<&'a str>,
     /// The journal reads only `Authorization` and `X-API-Key`.
     pub headers: &'a HeaderMap,
     /// The first key stands for the payment.
@@ -57,22 +61,26 @@ pub struct Write {
     /// The first key stands for the payment.
     pub keys: Vec<KeyHash>,
     pub claim: Option<Claim>,
+    #[serde(default, deserialize_with = "without_card_data")]
     pub reference: Option<Arc<str>>,
+    #[serde(default, deserialize_with = "without_card_data")]
     pub tenant: Option<Arc<str>>,
     pub trace_id: Option<TraceId>,
-    /// A write has none if it has no key, or if the first release stored it.
+    /// A write has none if it has no key, or if the previous release stored it.
     pub fingerprint: Option<Fingerprint>,
 }
 
 /// Hashes that tell apart the requests that share a key, such as a capture and its void.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fingerprint {
-    /// This is a SHA-256 of the method, the path, the whole tenant and the credentials.
+    /// This is a SHA-256 of the method, the path, the whole tenant, the credentials, and any query or action.
     pub operation: KeyHash,
     /// This is a CRC-32 of the method and the path. It is cheap, and a collision could only refuse a write.
     pub endpoint: u32,
-    /// This is a CRC-32 of the whole tenant.
+    /// This is a CRC-32 of the whole tenant. A tenant that was dropped keeps only 8 bits, which can't identify a card.
     pub tenant: Option<u32>,
+    /// This is a CRC-32 of the action, on a route that has `when`.
+    pub action: Option<u32>,
 }
 
 impl Write {
@@ -100,6 +108,7 @@ impl Write {
             operation: self.fingerprint.map(|fingerprint| fingerprint.operation.0),
             method: &self.method,
             shown_tenant: self.tenant.as_deref(),
+            reference: self.reference.as_deref(),
             is_claimed: self.claim.is_some(),
         }
     }
@@ -107,24 +116,43 @@ impl Write {
     /// Returns whether sending this write could make the payment of `earlier` a second time.
     ///
     /// A wrong "no" charges twice, so this overlooks all that can change between two attempts at one payment: the
-    /// credentials, the upstream's URL, and whether the route names a tenant.
+    /// credentials, whether the route names a tenant, and either the route's name or its upstream's URL.
     pub(super) fn may_duplicate(&self, earlier: &Self) -> bool {
         let claims = self.claim.zip(earlier.claim);
         let has_key_of = |one: &Self, other: &Self| other.keys.first().is_some_and(|key| one.keys.contains(key));
+        let is_same_route = self.route == earlier.route;
         let is_same_request = match self.fingerprint.zip(earlier.fingerprint) {
-            Some((own, other)) => own.endpoint == other.endpoint && agree(own.tenant, other.tenant),
-            // The first release stored no path. If all else in two claims is the same, their paths must differ.
-            None if claims.is_some() && (self.upstream, &self.tenant) == (earlier.upstream, &earlier.tenant) => false,
-            None => agree(self.tenant.as_ref(), earlier.tenant.as_ref()),
+            Some((own, other)) => {
+                // A route with no `when` serves the actions that the other routes don't.
+                let is_same_action = own.action == other.action || is_same_route && agree(own.action, other.action);
+                own.endpoint == other.endpoint && agree(own.tenant, other.tenant) && is_same_action
+            }
+            // The previous release stored no path. If all else in two claims is the same, their paths must differ.
+            None if claims.is_some()
+                && (self.upstream, self.tenant_start()) == (earlier.upstream, earlier.tenant_start()) =>
+            {
+                false
+            }
+            None => agree(self.tenant_start(), earlier.tenant_start()),
         };
         claims.is_some_and(|(own, other)| own == other)
             || is_same_request
-                && self.route == earlier.route
+                && (is_same_route || self.upstream == earlier.upstream)
                 && (has_key_of(self, earlier) || has_key_of(earlier, self))
+    }
+
+    /// Returns the part of the shown tenant that both releases keep, since only this one marks a value as shortened.
+    fn tenant_start(&self) -> Option<String> {
+        self.tenant.as_ref().map(|tenant| tenant.chars().take(127).collect())
     }
 }
 
-/// Returns whether two tenants are the same, or one of them is not known.
+/// Reads a reference or a tenant, and drops it if it holds card data. The previous release stored such values.
+fn without_card_data<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Arc<str>>, D::Error> {
+    Ok(Option::<Arc<str>>::deserialize(deserializer)?.filter(|text| sensitive::find(text).is_none()))
+}
+
+/// Returns whether two values are the same, or one of them is not known.
 fn agree<T: PartialEq>(one: Option<T>, other: Option<T>) -> bool {
     one.zip(other).is_none_or(|(one, other)| one == other)
 }
@@ -138,7 +166,9 @@ impl RequestFacts<'_> {
     fn claim(&self, key: &[u8]) -> Claim {
         let upstream = self.upstream.0.to_be_bytes();
         let parts = [&upstream, key, self.whole_tenant.unwrap_or_default().as_bytes(), self.method.as_str().as_bytes()];
-        Claim::of(parts.into_iter().map(Cow::from).chain(self.segments()))
+        // No segment is empty, so an empty part keeps the action from being taken for one.
+        let action = self.action.into_iter().flat_map(|action| [&b""[..], action.as_bytes()]).map(Cow::from);
+        Claim::of(parts.into_iter().map(Cow::from).chain(self.segments()).chain(action))
     }
 
     fn fingerprint(&self) -> Fingerprint {
@@ -153,6 +183,11 @@ impl RequestFacts<'_> {
                 add_part(&mut parts, label, value.as_bytes());
             }
         }
+        for (label, part) in [(b'Q', self.query), (b'W', self.action)] {
+            if let Some(part) = part {
+                add_part(&mut parts, label, part.as_bytes());
+            }
+        }
         LATEST.with_borrow_mut(|latest| match latest {
             Some((known, fingerprint)) if verify_slices_are_equal(known, &parts).is_ok() => *fingerprint,
             _ => {
@@ -162,7 +197,7 @@ impl RequestFacts<'_> {
         })
     }
 
-    /// Makes a fingerprint. `caller` has the tenant and the credentials, already as parts.
+    /// Makes a fingerprint. `caller` has the parts that follow the path, from the tenant on.
     fn hash(&self, tenant: &[u8], caller: &[u8]) -> Fingerprint {
         let mut text = Vec::with_capacity(256);
         add_part(&mut text, b'M', self.method.as_str().as_bytes());
@@ -171,8 +206,10 @@ impl RequestFacts<'_> {
         }
         let endpoint = crc32fast::hash(&text);
         text.extend_from_slice(caller);
-        let tenant = (!tenant.is_empty()).then(|| crc32fast::hash(tenant));
-        Fingerprint { operation: KeyHash::of(&text), endpoint, tenant }
+        let kept_bits = if self.tenant.is_some() { u32::MAX } else { 0xff };
+        let tenant = (!tenant.is_empty()).then(|| crc32fast::hash(tenant) & kept_bits);
+        let action = self.action.map(|action| crc32fast::hash(action.as_bytes()));
+        Fingerprint { operation: KeyHash::of(&text), endpoint, tenant, action }
     }
 }
 

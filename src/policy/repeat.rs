@@ -30,11 +30,12 @@ pub struct WriteIdentity<'a> {
     pub key: Option<u64>,
     pub route: &'a str,
     pub upstream: u64,
-    /// This is a hash of the whole tenant, the method, the path and the credentials. The first release stored none.
+    /// This is a hash of the whole tenant, the method, the path and the credentials. The previous release stored none.
     pub operation: Option<u64>,
     /// The method, and the tenant as the list shows it, are compared where there is no `operation`.
     pub method: &'a str,
     pub shown_tenant: Option<&'a str>,
+    pub reference: Option<&'a str>,
     /// The write was sent under `repeats = "refuse"`, which marks a gateway that honours no key.
     pub is_claimed: bool,
 }
@@ -65,14 +66,18 @@ impl Repeat<'_> {
         matches!(self.outcome, WriteOutcome::Answered { finality: Finality::Final | Finality::Replay, .. })
     }
 
-    /// Rule 2: both writes have the same key, route, tenant, method, path and credentials.
+    /// Rule 2: both writes have the same key, route, tenant, method, path and credentials. If both have a reference,
+    /// that is the same too, because a response about one order says nothing of another.
     pub fn is_same_operation(&self, earlier: WriteIdentity<'_>) -> bool {
         let own = self.identity;
         let is_same_request = match earlier.operation {
             Some(operation) => own.operation == Some(operation),
             None => (own.method, own.shown_tenant) == (earlier.method, earlier.shown_tenant),
         };
-        is_same_request && (own.key, own.route, own.upstream) == (earlier.key, earlier.route, earlier.upstream)
+        let is_same_order = own.reference.zip(earlier.reference).is_none_or(|(own, other)| own == other);
+        is_same_request
+            && is_same_order
+            && (own.key, own.route, own.upstream) == (earlier.key, earlier.route, earlier.upstream)
     }
 
     /// Rule 3: the response is marked as a replay, or the first attempt is younger than the key's lifetime.
@@ -99,6 +104,7 @@ mod tests {
             operation,
             method: "POST",
             shown_tenant,
+            reference: None,
             is_claimed: false,
         };
         let day = Some(24 * ASSUMED_LIFETIME);

@@ -25,7 +25,7 @@ pub struct UpstreamResponse {
     pub counts_as: Option<CallOutcome>,
     /// This is the first matching rule that says anything about the payment.
     pub outcome_rule: Option<Rule>,
-    /// A rule needs the body, and the body was relayed without being read.
+    /// A rule needs the body, and the body was streamed or has an encoding that breakerd can't read.
     pub is_unread: bool,
 }
 

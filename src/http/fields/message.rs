@@ -32,12 +32,22 @@ impl<'a> Message<'a> {
         Self { headers, uri, sent: body, body: OnceLock::new() }
     }
 
-    /// Returns the value of the first of these fields that the message has.
+    /// Returns the value of the first of these fields that the message has. If one may be in a body that can't be read,
+    /// no later one takes its place.
     pub fn first_of(&self, fields: &[Field]) -> Result<String, Absent> {
-        fields.iter().find_map(|field| self.first(field)).ok_or(match self.body.get() {
-            Some(None) => Absent::BodyUnreadable,
-            _ => Absent::Missing,
-        })
+        for field in fields {
+            match self.first(field) {
+                Some(value) => return Ok(value),
+                None if field.is_in_body() && self.is_body_unreadable() => return Err(Absent::BodyUnreadable),
+                None => {}
+            }
+        }
+        Err(Absent::Missing)
+    }
+
+    /// Returns whether a field was looked for in the body, and the body could not be read.
+    pub fn is_body_unreadable(&self) -> bool {
+        matches!(self.body.get(), Some(None))
     }
 
     /// Returns the field's first value that isn't empty. The value may be as long as the body.

@@ -34,7 +34,7 @@ pub fn upgrade(event: Event, state: &State) -> Vec<Event> {
 fn resolutions_by(repeat: &Write, at: u64, state: &State) -> impl Iterator<Item = Event> {
     let payment =
         |write: &Write| (write.keys.first().copied(), write.upstream, write.route.clone(), write.tenant.clone());
-    let others = repeat.keys.iter().take(1).flat_map(|&key| state.others_with_key(key, repeat.id));
+    let others = repeat.keys.iter().take(1).flat_map(|&key| state.others_with_key(key, repeat, true));
     let earlier = others.filter(|other| other.write.id < repeat.id && repeat.claim.or(other.write.claim).is_none());
     earlier.filter(move |other| payment(&other.write) == payment(repeat)).map(move |other| match other.original.state {
         WriteState::InFlight => Event::FlightResolved { id: other.write.id },

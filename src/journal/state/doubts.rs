@@ -17,17 +17,18 @@ pub const KEEP_DOUBTS: u64 = 30 * 86_400_000;
 const ORDINARY_BYTES: usize = 320;
 /// The trees and the allocator add this many bytes for a doubt, and for each of its keys.
 const OVERHEAD: usize = 78;
-const KEY_OVERHEAD: usize = 35;
+const KEY_OVERHEAD: usize = 42;
 
 /// The 12 bytes that an id really has. The trees are a third smaller with these than with a `u128`.
 type PackedId = [u8; 12];
+type IndexEntry = (u32, u32, u32, PackedId);
 
 #[derive(Default)]
 pub struct Doubts {
     /// Each doubt is encoded after its `known_since`, which [`super::State`] explains.
     all: BTreeMap<PackedId, Box<[u8]>>,
-    /// A doubt has an entry for each key: 32 bits of the key's hash, the doubt's [`row_hash`], and its id.
-    index: BTreeSet<(u32, u32, PackedId)>,
+    /// A doubt has an entry for each key: 32 bits of the key's hash, its [`endpoint`], its [`row_hash`], and its id.
+    index: BTreeSet<IndexEntry>,
     rows_by_route: BTreeMap<Arc<str>, usize>,
     bytes: usize,
 }
@@ -93,17 +94,25 @@ impl Doubts {
     }
 
     /// Returns the doubts that have this key, each after its `known_since`.
-    pub fn with_key(&self, key: KeyHash) -> impl Iterator<Item = (u64, Doubt)> {
-        let entries = self.index.range((key.0 as u32, 0, [0; 12])..).take_while(move |entry| entry.0 == key.0 as u32);
-        entries.filter_map(|entry| self.get(unpack(entry.2))).filter(move |(_, doubt)| doubt.write.keys.contains(&key))
+    ///
+    /// With `like`, it leaves out those known to have another method or path. A key such as a refund's number can be
+    /// shared by thousands of doubts, and a call must not decode them all.
+    pub fn with_key(&self, key: KeyHash, like: Option<&Write>) -> impl Iterator<Item = (u64, Doubt)> + use<'_> {
+        let endpoints = match like.map_or(0, endpoint) {
+            0 => [Some((0, u32::MAX)), None],
+            own => [Some((0, 0)), Some((own, own))],
+        };
+        let entries = endpoints.into_iter().flatten().flat_map(move |(first, last)| {
+            self.index.range((key.0 as u32, first, 0, [0; 12])..=(key.0 as u32, last, u32::MAX, [255; 12]))
+        });
+        entries.filter_map(|entry| self.get(unpack(entry.3))).filter(move |(_, doubt)| doubt.write.keys.contains(&key))
     }
 
     /// Returns the ids of the doubts that would share a row with this write, oldest first.
     pub fn ids_in_row(&self, write: &Write) -> impl Iterator<Item = Id> + use<'_> {
-        let start = index_entries(write).next().filter(|&(_, row, _)| row != 0);
-        let entries =
-            start.into_iter().flat_map(|(key, row, _)| self.index.range((key, row, [0; 12])..=(key, row, [255; 12])));
-        entries.map(|entry| unpack(entry.2))
+        let start = index_entries(write).next().filter(|&(_, _, row, _)| row != 0);
+        let row = |(key, endpoint, row, _)| (key, endpoint, row, [0; 12])..=(key, endpoint, row, [255; 12]);
+        start.into_iter().flat_map(move |start| self.index.range(row(start))).map(|entry| unpack(entry.3))
     }
 
     /// Returns the row that begins with this doubt, or `None` if the doubt belongs to an earlier attempt's row.
@@ -143,9 +152,17 @@ fn row_hash(write: &Write) -> u32 {
     (BuildHasherDefault::<DefaultHasher>::new().hash_one(identity) as u32).max(1)
 }
 
-fn index_entries(write: &Write) -> impl Iterator<Item = (u32, u32, PackedId)> {
+/// Returns the hash of a write's method and path, or zero if the previous release stored the write without them.
+fn endpoint(write: &Write) -> u32 {
+    write.fingerprint.map_or(0, |fingerprint| fingerprint.endpoint)
+}
+
+fn index_entries(write: &Write) -> impl Iterator<Item = IndexEntry> {
     let row = row_hash(write);
-    write.keys.iter().map(move |key| (key.0 as u32, if *key == write.keys[0] { row } else { 0 }, pack(write.id)))
+    write
+        .keys
+        .iter()
+        .map(move |key| (key.0 as u32, endpoint(write), if *key == write.keys[0] { row } else { 0 }, pack(write.id)))
 }
 
 fn size(write: &Write, encoded: &[u8]) -> usize {

@@ -63,14 +63,17 @@ impl KnownWrite {
 }
 
 impl State {
-    /// Returns the writes, other than `own`, that have this key.
-    pub fn others_with_key(&self, key: KeyHash, own: Id) -> impl Iterator<Item = KnownWrite> {
+    /// Returns the writes, other than `own`, that have this key. Doubts with another method or path are left out, unless
+    /// `on_any_path` is set.
+    pub fn others_with_key(&self, key: KeyHash, own: &Write, on_any_path: bool) -> impl Iterator<Item = KnownWrite> {
         let flights = self.flight_keys.range((key, Id(0))..).take_while(move |entry| entry.0 == key);
         let flights = flights.filter_map(|(_, id)| self.in_flight.get(id));
-        let doubts = [&self.doubts, &self.made].into_iter().flat_map(move |doubts| doubts.with_key(key));
+        let doubts = [&self.doubts, &self.made]
+            .into_iter()
+            .flat_map(move |doubts| doubts.with_key(key, Some(own).filter(|_| !on_any_path)));
         (flights.map(|flight| KnownWrite::in_flight(&flight.write, flight.known_since)))
             .chain(doubts.map(KnownWrite::of_doubt))
-            .filter(move |other| other.write.id != own)
+            .filter(move |other| other.write.id != own.id)
     }
 
     /// Returns what this memory has of the write's keys. The caller must allow for gaps.
@@ -79,7 +82,7 @@ impl State {
             return Lookup::Duplicate(original);
         }
         let is_known =
-            |&key: &KeyHash| self.others_with_key(key, write.id).next().is_some() || self.keys.contains(key.0);
+            |&key: &KeyHash| self.others_with_key(key, write, true).next().is_some() || self.keys.contains(key.0);
         if write.keys.iter().any(is_known) { Lookup::SentBefore } else { Lookup::New }
     }
 
@@ -91,21 +94,22 @@ impl State {
                 original.state != WriteState::InFlight && rules.has_expired(age(original.time, unix_millis()));
             (write.claim.is_some() || has_expired) && write.may_duplicate(other)
         };
-        let known = keys.iter().flat_map(|&key| self.others_with_key(key, write.id)).filter(forbids);
+        let known = keys.iter().flat_map(|&key| self.others_with_key(key, write, false)).filter(forbids);
         known.map(|other| other.original).chain(write.claim.into_iter().filter_map(|claim| self.claims.get(claim)))
     }
 
     /// Notes what a write knows as it is sent. Returns `None` in the usual case, in which no other write has its key.
     pub fn earlier_writes(&self, write: &Write, mut elsewhere: Vec<Arc<Write>>) -> Option<Box<EarlierWrites>> {
         elsewhere.retain(|other| !self.in_flight.contains_key(&other.id));
-        let is_repeat = !elsewhere.is_empty() || self.others_with_key(*write.keys.first()?, write.id).next().is_some();
+        let is_repeat =
+            !elsewhere.is_empty() || self.others_with_key(*write.keys.first()?, write, false).next().is_some();
         is_repeat.then(|| Box::new(EarlierWrites { sequence: self.sequence, elsewhere }))
     }
 
     /// Returns the ids of the earlier writes that a repeat's response resolves.
     pub fn resolved_by(&self, write: &Write, repeat: Repeat<'_>, earlier: &EarlierWrites) -> Vec<Id> {
         let Some(&key) = write.keys.first().filter(|_| repeat.has_final_response()) else { return Vec::new() };
-        let mut others: Vec<_> = self.others_with_key(key, write.id).collect();
+        let mut others: Vec<_> = self.others_with_key(key, write, false).collect();
         for flight in &earlier.elsewhere {
             // It may have become a doubt since then.
             match others.iter_mut().find(|other| other.write.id == flight.id) {
@@ -150,7 +154,7 @@ impl State {
     fn has_too_many_credentials(&self, write: &Write) -> bool {
         let request = |write: &Write| write.fingerprint.map(|fingerprint| (fingerprint.endpoint, fingerprint.tenant));
         // The search is short, because a faulty caller may have given one key to every doubt.
-        let others = write.keys.iter().take(1).flat_map(|&key| self.doubts.with_key(key)).take(128);
+        let others = write.keys.iter().take(1).flat_map(|&key| self.doubts.with_key(key, Some(write))).take(128);
         let alike = others.filter(|(_, Doubt { write: other, .. })| {
             (request(other), &other.route, &other.reference) == (request(write), &write.route, &write.reference)
         });

@@ -45,7 +45,12 @@ fn write(number: u64, at: u64) -> Arc<Write> {
         reference: Some(key.into()),
         tenant: Some("acct_1".into()),
         trace_id: Some(TraceId(u128::MAX - 1)),
-        fingerprint: Some(Fingerprint { operation: KeyHash(number), endpoint: u32::MAX, tenant: Some(u32::MAX) }),
+        fingerprint: Some(Fingerprint {
+            operation: KeyHash(number),
+            endpoint: u32::MAX,
+            tenant: Some(u32::MAX),
+            action: None,
+        }),
     })
 }
 
@@ -259,6 +264,8 @@ fn a_fingerprint_is_made_as_format_2_says() {
     let (name, method) = (&Arc::from("pay"), &hyper::Method::POST);
     let headers = &[(hyper::header::AUTHORIZATION, "Bearer a".parse().unwrap())].into_iter().collect();
     let facts = super::RequestFacts {
+        query: None,
+        action: None,
         route: name,
         upstream: KeyHash(7),
         replica: name,
@@ -269,13 +276,18 @@ fn a_fingerprint_is_made_as_format_2_says() {
         keys: vec![KeyHash(1)],
         claimed_key: None,
         reference: None,
-        tenant: None,
+        tenant: Some("t".into()),
         whole_tenant: Some("t"),
         trace_id: None,
     };
     let endpoint = b"M\0\0\0\x04POSTP\0\0\0\x02v1P\0\0\0\x01a";
     let operation = KeyHash::of(&[&endpoint[..], b"T\0\0\0\x01tA\0\0\0\x08Bearer a"].concat());
-    let expected = Fingerprint { operation, endpoint: crc32fast::hash(endpoint), tenant: Some(crc32fast::hash(b"t")) };
+    let expected = Fingerprint {
+        operation,
+        endpoint: crc32fast::hash(endpoint),
+        tenant: Some(crc32fast::hash(b"t")),
+        action: None,
+    };
     assert_eq!(Write::new(Id(1), facts).fingerprint, Some(expected));
 }
 

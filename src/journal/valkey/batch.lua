@@ -170,7 +170,7 @@ local function is_open(row)
 end
 
 -- Closes a doubt, or keeps a write from becoming one. `record` is the resolved doubt's JSON, if the replica has that.
--- The row stays, so that every replica learns of it and none brings the doubt back. The first release reads only
+-- The row stays, so that every replica learns of it and none brings the doubt back. The previous release reads only
 -- `made` and `not_made` there, so the real outcome is in a key of its own. Returns the row if it says the opposite.
 local function close_doubt(id, outcome, record)
   local row, verdict = call('HGET', P .. 'doubts', id), outcome == 'not_made' and outcome or 'made'
@@ -203,7 +203,7 @@ local function add_doubt(row, replica)
     if not call('ZSCORE', P .. 'changes', write.id) then put_doubt_row(write.id, old) end
     return
   end
-  -- The first release closes every doubt in this set when any write with the key succeeds. It may have added this one.
+  -- The previous release closes every doubt in this set when any write with the key succeeds. It may have added this one.
   if old and write.keys[1] then
     local scope = table.concat({ write.keys[1], write.upstream, write.route, present(write.tenant) or '' }, '/')
     call('SREM', P .. 'doubted:' .. string.sub(redis.sha1hex(scope), 1, 12), write.id)

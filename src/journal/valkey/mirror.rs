@@ -59,7 +59,7 @@ fn mirror_doubt(store: &mut LockedStore<'_>, doubt: Doubt) {
     }
 }
 
-/// Ranks two copies of one doubt, as `batch.lua` does. The first release drops a fingerprint from the copies that it
+/// Ranks two copies of one doubt, as `batch.lua` does. The previous release drops a fingerprint from the copies that it
 /// restores, and only the replica that sent a write knows how it ended.
 fn detail(doubt: &Doubt) -> (bool, bool) {
     (doubt.grounds.cause != Cause::ReplicaLost, doubt.write.fingerprint.is_some())

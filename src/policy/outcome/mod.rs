@@ -210,7 +210,8 @@ fn is_turned_away(response: &UpstreamResponse) -> bool {
 /// Takes a response that leaves no doubt, and returns whether it also shows that no payment was made.
 fn made_no_payment(response: &UpstreamResponse) -> bool {
     match rule_outcome(response) {
-        Some(outcome) => outcome == RuleOutcome::NotMade,
+        // An earlier rule might have matched the body that was not read.
+        Some(outcome) => outcome == RuleOutcome::NotMade && !response.is_unread,
         None => is_turned_away(response) && !is_always_a_failure(response),
     }
 }

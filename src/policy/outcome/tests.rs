@@ -63,7 +63,7 @@ proptest! {
         };
         let is_approval = [200, 201, 303].contains(&status) && rule != Some(RuleOutcome::NotMade);
         let is_final = !doubts_itself && !response.is_unread && (is_approval || response.is_replay && status < 500);
-        let made_nothing = !doubts_itself && others == Effect::Nothing && rule.map_or(is_refusal, |rule| rule == RuleOutcome::NotMade);
+        let made_nothing = !doubts_itself && others == Effect::Nothing && rule.map_or(is_refusal, |rule| rule == RuleOutcome::NotMade && !response.is_unread);
         let is_heard = receipt == Receipt::Received;
 
         let outcome = outcome_of(response, others, receipt);

@@ -1,4 +1,4 @@
-//! Upgrades from the first release, whose binary `BREAKERD_RELEASED_BINARY` names.
+//! Upgrades from the previous release, whose binary `BREAKERD_RELEASED_BINARY` names.
 
 use std::fs;
 use std::process::Command;
@@ -10,10 +10,10 @@ use super::replica::{PATIENT, Replica, config, join, payment};
 use super::valkey::Valkey;
 use crate::support::*;
 
-/// Returns the command that runs the first release in this folder.
+/// Returns the command that runs the previous release in this folder.
 fn released(folder: &Folder) -> Command {
     let binary =
-        std::env::var("BREAKERD_RELEASED_BINARY").expect("BREAKERD_RELEASED_BINARY must name the first release");
+        std::env::var("BREAKERD_RELEASED_BINARY").expect("BREAKERD_RELEASED_BINARY must name the previous release");
     let mut command = Command::new(fs::canonicalize(binary).unwrap());
     command.args(ANY_PORTS).current_dir(folder.path()).env_clear();
     command
@@ -66,7 +66,7 @@ fn assert_filled(sidecar: &Sidecar, suffix: &str) {
     );
 }
 
-/// Returns a folder that the first release was killed in. It has a snapshot, a log, and a write in flight.
+/// Returns a folder that the previous release was killed in. It has a snapshot, a log, and a write in flight.
 fn format_1_folder(gateway: &Gateway) -> Folder {
     let sidecar = start_released(Folder::with_config(config(&gateway.url(), "", "")));
     fill(&sidecar, gateway, "-1");
@@ -111,7 +111,7 @@ fn copy(folder: &Folder) -> Folder {
 }
 
 #[test]
-#[ignore = "needs the first release: `.ci/run fleet` runs it"]
+#[ignore = "needs the previous release: `.ci/run fleet` runs it"]
 fn a_folder_opens_whole_from_every_step_of_its_migration() {
     let gateway = Gateway::http();
     let folder = format_1_folder(&gateway);
@@ -152,7 +152,7 @@ fn a_folder_opens_whole_from_every_step_of_its_migration() {
 }
 
 #[test]
-#[ignore = "needs the first release: `.ci/run fleet` runs it"]
+#[ignore = "needs the previous release: `.ci/run fleet` runs it"]
 fn a_folder_opens_whole_after_a_kill_at_any_time_in_its_migration() {
     let gateway = Gateway::http();
     let original = format_1_folder(&gateway);
@@ -170,8 +170,8 @@ fn a_folder_opens_whole_after_a_kill_at_any_time_in_its_migration() {
 }
 
 #[test]
-#[ignore = "needs Valkey and the first release: `.ci/run fleet` runs it"]
-fn a_valkey_and_a_fleets_folder_of_the_first_release_open_whole() {
+#[ignore = "needs Valkey and the previous release: `.ci/run fleet` runs it"]
+fn a_valkey_and_a_fleets_folder_of_the_previous_release_open_whole() {
     let (valkey, gateway) = (Valkey::start(), Gateway::http());
     let (first, second) = (join_released(&gateway, &valkey), join_released(&gateway, &valkey));
     fill(&first, &gateway, "");
@@ -190,7 +190,7 @@ fn a_valkey_and_a_fleets_folder_of_the_first_release_open_whole() {
 }
 
 #[test]
-#[ignore = "needs Valkey and the first release: `.ci/run fleet` runs it"]
+#[ignore = "needs Valkey and the previous release: `.ci/run fleet` runs it"]
 fn a_fleet_of_both_releases_keeps_its_promises() {
     let (valkey, gateway) = (Valkey::start(), Gateway::http());
     let (old, new) = (join_released(&gateway, &valkey), join(&gateway, &valkey.url()));
@@ -219,7 +219,7 @@ fn a_fleet_of_both_releases_keeps_its_promises() {
     // The new replica doesn't take a fresh 200 for a replay.
     assert_eq!([&old, &new].map(references), [["failed-0", "failed-1", "repeated-1"]; 2]);
 
-    // The first release's rule can't erase a new replica's doubt from the fleet, even one that it restored itself.
+    // The previous release's rule can't erase a new replica's doubt from the fleet, even one that it restored itself.
     new.process.freeze();
     valkey.run::<()>("FLUSHALL");
     wait_until("the restore", || valkey.run::<usize>("ZCARD breakerd:{breakerd}:open") == 3);
@@ -230,4 +230,21 @@ fn a_fleet_of_both_releases_keeps_its_promises() {
     old.doubts();
     assert_eq!(references(&join(&gateway, &valkey.url())), ["failed-0", "failed-1", "repeated-1"]);
     assert_eq!(references(&new), ["failed-0", "failed-1", "repeated-1"]);
+}
+
+#[test]
+#[ignore = "needs the previous release: `.ci/run fleet` runs it"]
+fn card_data_that_the_previous_release_stored_is_dropped_in_the_migration() {
+    let gateway = Gateway::http();
+    let sidecar = start_released(Folder::with_config(config(&gateway.url(), "", "")));
+    gateway.always(Reply::status(500));
+    for reference in ["<a>4242424242424242</a>", "order"] {
+        assert_eq!(sidecar.call(payment("/relay", reference)).status(), 500);
+    }
+    assert_eq!(references(&sidecar), ["<a>4242424242424242</a>", "order"]);
+
+    let sidecar = Sidecar::start_in(sidecar.end(Signal::INT));
+    assert_eq!(references(&sidecar), [Value::Null, "order".into()]);
+    crate::journal::wait_for_snapshot(&sidecar.folder);
+    assert!(!String::from_utf8_lossy(&crate::journal::stored(&sidecar.folder)).contains("42424242"));
 }

@@ -110,7 +110,7 @@ fn past_the_keys_lifetime_a_repeat_of_a_write_that_may_be_made_is_refused() {
     }
 }
 
-/// Adds a doubt with the key `abc`, as the first release would have stored it this many days ago.
+/// Adds a doubt with the key `abc`, as the previous release would have stored it this many days ago.
 fn with_old_doubt(sidecar: Sidecar, gateway: &Gateway, days: u64) -> Sidecar {
     wait_for_snapshot(&sidecar.folder);
     let time = UNIX_EPOCH.elapsed().unwrap().as_millis() - u128::from(days) * 86_400_000;

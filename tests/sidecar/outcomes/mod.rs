@@ -2,6 +2,7 @@
 
 mod fields;
 mod refusals;
+mod repeats;
 mod responses;
 
 use serde_json::Value;

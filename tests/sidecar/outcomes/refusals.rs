@@ -49,6 +49,11 @@ fn no_header_takes_the_place_of_a_named_key_where_repeats_are_refused() {
     }
     assert!(gateway.requests().is_empty());
     assert_eq!([send(r#"{"order":"A-1"}"#).status(), send(r#"{"order":"A-1"}"#).status()], [200, 409]);
+
+    // Once a write is in doubt, a body that can't be read may be hiding its key.
+    gateway.once(Reply::default().cut());
+    assert_error(&send(r#"{"order":"A-2"}"#), "connection_lost", Some("pay"));
+    assert_refused(&send(&huge), 400, "bad_request", "unknown");
 }
 
 #[test]
