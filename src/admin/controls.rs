@@ -97,7 +97,7 @@ async fn apply(
         }
     };
     let reach = journal.add_overrides(routes.iter().map(new_override).collect());
-    admin.proxy.routing.load().obey(journal);
+    admin.proxy.routing.load().apply_overrides(journal);
     if reach.await == Reach::FleetIsAway { Err(only_on_this_replica()) } else { Ok(()) }
 }
 

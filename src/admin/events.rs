@@ -26,7 +26,7 @@ static ID_PREFIX: LazyLock<String> = LazyLock::new(|| format!("{:x}-", jiff::Tim
 pub async fn stream(admin: AdminRef, headers: HeaderMap) -> ApiResult<impl IntoResponse> {
     let permit = admin.stream_permits.clone().try_acquire_owned();
     let permit = permit.map_err(|_| unavailable("too many event streams are open"))?;
-    let events = admin.proxy.common.events.subscribe();
+    let events = admin.proxy.shared.events.subscribe();
     let sent = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.strip_prefix(&*ID_PREFIX)?.parse().ok());
     let sent = sent.filter(|&id| id <= events.borrow().latest_id()).unwrap_or(0);
     let live = stream::unfold((events, sent, permit), async |(mut events, sent, permit)| {

@@ -85,7 +85,7 @@ pub async fn outages(admin: AdminRef, Query(query): Params) -> ApiResult<Json<Ou
     for route in &routing.routes {
         route.live.update_outage();
     }
-    let history = &admin.proxy.common.history;
+    let history = &admin.proxy.shared.history;
     let is_chosen = |outage: &&OutageRecord| route.as_ref().is_none_or(|name| *name == outage.route);
     let list = newest(history.outages.lock().iter().filter(is_chosen).collect(), limit);
     // A misspelt name must not look like a route with no outages.

@@ -57,14 +57,14 @@ pub enum RunEnd {
 
 impl SidecarState {
     fn of(admin: &Admin) -> Self {
-        let previous_run = admin.proxy.common.history.previous_run();
+        let previous_run = admin.proxy.shared.history.previous_run();
         Self {
             replica: admin.proxy.routing.load().replica.clone(),
             started: rfc3339(admin.started),
             previous_run: previous_run.map(|run| if run.stopped { RunEnd::Stopped } else { RunEnd::Died }),
             reload_failed: admin.reloads.failed_at.lock().map(rfc3339),
             needs_token: admin.token.load().is_some(),
-            latest_event: admin.proxy.common.events.latest_id(),
+            latest_event: admin.proxy.shared.events.latest_id(),
         }
     }
 }
@@ -156,7 +156,7 @@ impl RouteState {
         let [success, failure, ignored, blocked] =
             CallOutcome::ALL.map(|outcome| counters.calls[outcome as usize].get());
         let settings = &route.config.breaker;
-        let history = &admin.proxy.common.history;
+        let history = &admin.proxy.shared.history;
         let (present, warnings) = present::assess(route, &circuit, history);
         route.live.update_outage();
         let last_outage = history.outages.lock().of(&route.config.name).next_back().map(ListedOutage::from);

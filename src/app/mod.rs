@@ -106,7 +106,7 @@ impl Sidecar {
         proxy.journal.until_joined().await;
         let mut gossip = Gossip::default();
         gossip.round(&proxy.journal, proxy.routing.load_full()).await;
-        proxy.routing.load().obey(&proxy.journal);
+        proxy.routing.load().apply_overrides(&proxy.journal);
         tokio::spawn(upkeep::run(proxy.clone(), gossip));
 
         let admin = Arc::new(Admin::new(proxy.clone(), reloader.limits().admin));

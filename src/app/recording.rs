@@ -10,16 +10,16 @@ const TIDY_EVERY: u64 = 60;
 
 /// Opens the history. Call it before the first routes are in force, so that a hold from the last run continues its outage.
 pub fn open(proxy: &Proxy, config: &Config) {
-    proxy.common.history.set_limit(config.max_memory, config.routes.len());
+    proxy.shared.history.set_limit(config.max_memory, config.routes.len());
     // Only a folder that the journal has locked is this process's to write in.
     if let Some(folder) = proxy.journal.folder() {
-        proxy.common.history.open(folder);
+        proxy.shared.history.open(folder);
     }
 }
 
 /// Ends the last run's outages at the time of its last save. Every circuit starts closed, unless a hold keeps it open.
 pub fn end_interrupted(proxy: &Proxy) {
-    if let Some(run) = proxy.common.history.previous_run() {
+    if let Some(run) = proxy.shared.history.previous_run() {
         end_abandoned(proxy, run.saved, if run.stopped { "breakerd was stopped" } else { "breakerd died" });
     }
 }
@@ -31,7 +31,7 @@ pub fn end_removed(proxy: &Proxy) {
 
 /// Ends the unfinished outages that no open circuit accounts for, because nothing else would end them.
 fn end_abandoned(proxy: &Proxy, ended: u64, reason: &str) {
-    let (routing, history) = (proxy.routing.load(), &proxy.common.history);
+    let (routing, history) = (proxy.routing.load(), &proxy.shared.history);
     let unfinished = history.outages.lock().unfinished();
     for (name, began) in unfinished {
         if routing.named(&name).is_none_or(|route| !route.live.has_had_outage()) {
@@ -43,7 +43,7 @@ fn end_abandoned(proxy: &Proxy, ended: u64, reason: &str) {
 
 /// Updates the outages, and samples and tidies the figures when that is due. Call it every second.
 pub fn tick(proxy: &Proxy) {
-    let (history, now) = (&proxy.common.history, unix_millis() / 1000);
+    let (history, now) = (&proxy.shared.history, unix_millis() / 1000);
     let latest = history.latest_sample();
     update_outages(proxy);
     if now / SAMPLE_EVERY != latest / SAMPLE_EVERY {
@@ -59,7 +59,7 @@ pub fn tick(proxy: &Proxy) {
 pub async fn close(proxy: &Proxy) {
     update_outages(proxy);
     sample(proxy);
-    proxy.common.history.close().await;
+    proxy.shared.history.close().await;
 }
 
 fn update_outages(proxy: &Proxy) {
@@ -69,7 +69,7 @@ fn update_outages(proxy: &Proxy) {
 }
 
 fn sample(proxy: &Proxy) {
-    let (history, now) = (&proxy.common.history, unix_millis() / 1000);
+    let (history, now) = (&proxy.shared.history, unix_millis() / 1000);
     let (time, mut had_calls) = (history.latest_sample(), false);
     for route in &proxy.routing.load().routes {
         let counts = route.live.take_sample();

@@ -131,8 +131,8 @@ impl Reloader {
         }
         proxy.connections.set_limit(limits.callers);
         proxy.set_memory_plan(config.memory_plan());
-        proxy.common.spare_calls.store(limits.spare, Relaxed);
-        proxy.common.history.set_limit(config.max_memory, config.routes.len());
+        proxy.shared.spare_calls.store(limits.spare, Relaxed);
+        proxy.shared.history.set_limit(config.max_memory, config.routes.len());
         proxy.overflow.set_limit(limits.overflow);
         proxy.buffered.set_limit(config.max_buffered.min(config.memory_plan().most_buffered()));
         proxy.preserve_header_case.store(config.preserve_header_case, Relaxed);
@@ -141,16 +141,16 @@ impl Reloader {
         let by_host = || format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), self.port);
         let replica: Arc<str> =
             config.fleet.as_ref().and_then(|fleet| fleet.replica.clone()).unwrap_or_else(by_host).into();
-        let (journal, routing) = (&proxy.journal, proxy.routing.load().next(config, replica.clone(), &proxy.common));
+        let (journal, routing) = (&proxy.journal, proxy.routing.load().next(config, replica.clone(), &proxy.shared));
         let routes = routing.routes.iter().map(|route| (route.config.name.clone(), route.upstream_hash)).collect();
-        routing.obey(journal);
+        routing.apply_overrides(journal);
         if let Some(tracer) = &proxy.tracer {
             tracer.set_routes(config);
         }
         proxy.routing.store(Arc::new(routing));
         journal.configure(config, &replica, routes).await?;
         journal.publish(|| proxy.routing.load().status());
-        proxy.common.has_news.notify_one();
+        proxy.shared.gossip_soon.notify_one();
         Ok(())
     }
 }

@@ -14,18 +14,18 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(50);
 
 pub async fn run(proxy: Arc<Proxy>, gossip: Gossip) {
     let _guard = ExitOnPanic("upkeep".to_owned());
-    tokio::join!(gossip.run(&proxy.journal, &proxy.routing, &proxy.common.has_news), follow_changes(&proxy));
+    tokio::join!(gossip.run(&proxy.journal, &proxy.routing, &proxy.shared.gossip_soon), follow_changes(&proxy));
 }
 
 async fn follow_changes(proxy: &Proxy) {
-    let mut events = proxy.common.events.subscribe();
+    let mut events = proxy.shared.events.subscribe();
     let mut seconds = tokio::time::interval(Duration::from_secs(1));
     seconds.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     let mut tenants = TenantLog::default();
     recording::end_interrupted(proxy);
     loop {
         tokio::select! {
-            () = proxy.journal.until_overridden() => proxy.routing.load().obey(&proxy.journal),
+            () = proxy.journal.until_overridden() => proxy.routing.load().apply_overrides(&proxy.journal),
             _ = seconds.tick() => {
                 proxy.journal.expire();
                 proxy.share_out_memory();

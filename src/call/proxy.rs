@@ -15,7 +15,7 @@ use crate::memory::{self, Reservation};
 use crate::policy::Moment;
 use crate::policy::memory::{Plan, Priority};
 use crate::quota::Quota;
-use crate::route::{Common, Routing};
+use crate::route::{Routing, SharedByRoutes};
 use crate::telemetry::trace::Tracer;
 use crate::telemetry::{AcceptErrors, AccessLog, Count, Counters, Throttle};
 use crate::{clock, upstream};
@@ -23,7 +23,7 @@ use crate::{clock, upstream};
 pub struct Proxy {
     pub journal: Arc<Journal>,
     pub routing: ArcSwap<Routing>,
-    pub common: Arc<Common>,
+    pub shared: Arc<SharedByRoutes>,
     pub access_log: ArcSwapOption<AccessLog>,
     pub tracer: Option<Tracer>,
     pub preserve_header_case: AtomicBool,
@@ -51,7 +51,7 @@ impl Proxy {
         Self {
             journal,
             routing: ArcSwap::default(),
-            common: Arc::default(),
+            shared: Arc::default(),
             access_log: ArcSwapOption::empty(),
             tracer,
             preserve_header_case: AtomicBool::new(false),
@@ -73,7 +73,7 @@ impl Proxy {
     /// Frees a descriptor and memory for a new connection, if they are short. A descriptor is set aside for each call,
     /// but an idle connection to another gateway may be using it.
     pub(super) fn make_room_to_connect(&self, memory: usize) {
-        if upstream::open_connections() >= self.common.calls.limit() {
+        if upstream::open_connections() >= self.shared.calls.limit() {
             self.drop_idle_connection();
         }
         self.make_room(|| memory::has_room(memory));
@@ -111,7 +111,7 @@ impl Proxy {
         let plan = *self.memory_plan.lock();
         let journal_bytes = self.journal.memory_used();
         memory::set_limit(plan.shared(journal_bytes));
-        self.common.calls.set_limit(self.connections.limit().min(plan.ordinary_calls(journal_bytes)));
+        self.shared.calls.set_limit(self.connections.limit().min(plan.ordinary_calls(journal_bytes)));
     }
 
     pub fn max_memory(&self) -> usize {
@@ -135,7 +135,7 @@ impl Proxy {
 
     /// Ends abandoned hung calls on every route if permits are short. One route's hang may be what is filling another.
     pub(super) fn reclaim_permits(&self) {
-        if self.common.calls.free() <= self.common.calls.limit() / 8 {
+        if self.shared.calls.free() <= self.shared.calls.limit() / 8 {
             self.release_bodies();
         }
     }
@@ -143,7 +143,7 @@ impl Proxy {
     /// Ends abandoned hung calls if spare permits are in use. A route that gets by on those refuses nothing, so no
     /// refusal would prompt this.
     pub(super) fn reclaim_spare_permits(&self) {
-        if self.common.calls.used() > self.common.calls.limit() {
+        if self.shared.calls.used() > self.shared.calls.limit() {
             self.release_bodies();
         }
     }
@@ -168,7 +168,7 @@ impl Proxy {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.connections.used() + self.overflow.used() + self.common.calls.used() == 0
+        self.connections.used() + self.overflow.used() + self.shared.calls.used() == 0
     }
 
     /// Returns a new call's deadline, or `None` if the drain would leave the call less than half of its `timeout`.

@@ -26,7 +26,7 @@ use crate::policy::breaker::Control;
 #[command(name = "breakerd", version, after_help = "Exit status: 0 fine, 1 failure, 2 bad usage or bad configuration.")]
 enum Command {
     /// Print a configuration file for one gateway or several
-    Init(init::Args),
+    Init(init::InitArgs),
     /// Run the sidecar
     Run(run::RunArgs),
     /// Check the configuration, and print the settings in effect

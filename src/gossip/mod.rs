@@ -21,13 +21,13 @@ pub struct Gossip {
 
 impl Gossip {
     /// Runs a round at intervals, and sooner when a route signals `has_news`.
-    pub async fn run(mut self, journal: &Journal, routing: &ArcSwap<Routing>, has_news: &Notify) {
+    pub async fn run(mut self, journal: &Journal, routing: &ArcSwap<Routing>, gossip_soon: &Notify) {
         loop {
             let began = Instant::now();
             let pause = self.round(journal, routing.load_full()).await;
             tokio::select! {
                 () = sleep_until(began + pause.unwrap_or_default()), if pause.is_some() => {}
-                () = has_news.notified() => sleep_until(began + SOONEST).await,
+                () = gossip_soon.notified() => sleep_until(began + SOONEST).await,
             }
         }
     }
@@ -53,10 +53,10 @@ impl Gossip {
         if let Some(news) = journal.gossip(values, if is_joining { 0 } else { self.cursor }).await {
             let now = clock::now();
             for route in &routing.routes {
-                is_urgent |= route.live.hear(&news.on(route.topic), is_joining.then_some(news.replicas), now);
+                is_urgent |= route.live.receive_gossip(&news.on(route.topic), is_joining.then_some(news.replicas), now);
             }
             for (&topic, limit) in &routing.rate_limits {
-                limit.lock().hear(&news.on(topic), news.replicas, now);
+                limit.lock().receive_gossip(&news.on(topic), news.replicas, now);
             }
             *self = Self { joined: Some(routing), cursor: news.cursor, replicas: news.replicas };
         }

@@ -26,7 +26,7 @@ use crate::upstream::{Pool, Upstream};
 
 /// The state that all routes share.
 #[derive(Default)]
-pub struct Common {
+pub struct SharedByRoutes {
     /// This counts the calls in flight, whether or not their callers are still connected.
     pub calls: Quota,
     /// This many permits exist beyond the limit on `calls`, for new calls that are sent while others are overdue.
@@ -34,12 +34,12 @@ pub struct Common {
     pub events: Events,
     pub history: Arc<History>,
     /// This wakes the gossip task when the other replicas should learn of a change soon.
-    pub has_news: Notify,
+    pub gossip_soon: Notify,
 }
 
 pub struct LiveRoute {
     name: Arc<str>,
-    pub(super) common: Arc<Common>,
+    pub(super) shared: Arc<SharedByRoutes>,
     inner: Mutex<LockedState>,
     pub counters: Counters,
     samples: Mutex<Samples>,
@@ -78,7 +78,7 @@ impl LockedState {
 
 impl LiveRoute {
     /// Creates a route's state. [`Self::reconfigure`] must be called before its first use.
-    pub(super) fn new(config: &RouteConfig, common: Arc<Common>) -> Self {
+    pub(super) fn new(config: &RouteConfig, shared: Arc<SharedByRoutes>) -> Self {
         let inner = LockedState {
             limiter: Limiter::new(config.max_in_flight),
             budget: Budget::default(),
@@ -90,7 +90,7 @@ impl LiveRoute {
         };
         Self {
             name: config.name.clone(),
-            common,
+            shared,
             inner: Mutex::new(inner),
             counters: Counters::default(),
             samples: Mutex::default(),
@@ -153,12 +153,12 @@ impl LiveRoute {
 
     /// Gives the breaker the other replicas' gossip, and returns whether it wants the next round soon. When this
     /// replica has just joined, `reports` holds all the current reports and `joining` is the number of replicas.
-    pub fn hear(self: &Arc<Self>, reports: &[Heard<Report>], joining: Option<usize>, now: Moment) -> bool {
+    pub fn receive_gossip(self: &Arc<Self>, reports: &[Heard<Report>], joining: Option<usize>, now: Moment) -> bool {
         self.with(|LockedState { circuit: Circuit { breaker, .. }, .. }| {
             match joining {
                 _ if reports.is_empty() => {}
                 Some(replicas) => breaker.join(reports, replicas, now),
-                None => breaker.hear(reports, now),
+                None => breaker.receive_gossip(reports, now),
             }
             breaker.is_urgent(now)
         })
@@ -191,7 +191,7 @@ impl LiveRoute {
             self.wake_waiting.notify_waiters();
         }
         if effects.gossip_soon {
-            self.common.has_news.notify_one();
+            self.shared.gossip_soon.notify_one();
         }
         result
     }
@@ -217,7 +217,7 @@ impl LiveRoute {
         let route = &*self.name;
         let [from, to] = [change.from.name(), change.to.name()];
         let reason = change.reason.to_string();
-        self.common.events.publish(&self.name, change);
+        self.shared.events.publish(&self.name, change);
         if from == to {
             return tracing::info!(route, state = to, reason, "circuit keeps its state");
         }
@@ -253,7 +253,7 @@ impl LiveRoute {
 
     /// Returns the counts of the calls in the last `seconds`, including those that have not been sampled yet.
     pub fn buckets(&self, seconds: u64) -> Vec<Bucket> {
-        let history = &self.common.history;
+        let history = &self.shared.history;
         let from = (clock::unix_millis() / 1000).saturating_sub(seconds);
         let pending = Some(self.samples.lock().pending(&self.counters)).filter(|counts| !counts.is_empty());
         let pending = pending.map(|counts| Bucket::at(history.latest_sample(), counts));
@@ -276,8 +276,8 @@ impl LiveRoute {
     /// Writes the latest outage's cost to the history, and returns when that outage began.
     fn record_cost(&self, inner: &mut LockedState) -> Option<u64> {
         let (began, cost) = inner.cost.read(&self.counters)?;
-        if self.common.history.outages.lock().set_cost(&self.name, began, cost) {
-            self.common.history.save_soon();
+        if self.shared.history.outages.lock().set_cost(&self.name, began, cost) {
+            self.shared.history.save_soon();
         }
         Some(began)
     }
@@ -296,16 +296,16 @@ impl LiveRoute {
             mode: inner.circuit.breaker.hold().map_or(inner.circuit.breaker.mode(), |_| Mode::Enforce),
             cost: inner.cost.take_initial_cost(change.reason, &self.counters),
         };
-        let (began, cost) = self.common.history.outages.lock().begin(outage);
+        let (began, cost) = self.shared.history.outages.lock().begin(outage);
         inner.cost.begin(began, cost, &self.counters);
-        self.common.history.save_soon();
+        self.shared.history.save_soon();
     }
 
     fn end_outage(&self, change: &Change, inner: &mut LockedState) {
         let Some(began) = self.record_cost(inner) else { return };
         inner.cost.end(change.at);
         let ended = clock::time_of_day(change.at).as_millisecond() as u64;
-        self.common.history.outages.lock().end(&self.name, began, ended, &change.reason.to_string());
-        self.common.history.save_soon();
+        self.shared.history.outages.lock().end(&self.name, began, ended, &change.reason.to_string());
+        self.shared.history.save_soon();
     }
 }

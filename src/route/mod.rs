@@ -12,8 +12,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use circuit::{CircuitSnapshot, LastFailure, WindowCounts};
-pub use live::Common;
 use live::LiveRoute;
+pub use live::SharedByRoutes;
 use parking_lot::Mutex;
 use table::RouteTable;
 
@@ -61,11 +61,11 @@ pub struct Routing {
 
 impl Routing {
     /// Builds the routing that replaces this one. Calls in flight keep the route that they were matched to.
-    pub fn next(&self, config: &Config, replica: Arc<str>, common: &Arc<Common>) -> Self {
+    pub fn next(&self, config: &Config, replica: Arc<str>, shared: &Arc<SharedByRoutes>) -> Self {
         let upstreams = config.upstreams.iter().map(|upstream| self.upstream(upstream, config.workers)).collect();
         let mut next = Self { upstreams, replica, ..Self::default() };
         for route in &config.routes {
-            next.add_route(route, self, config.routes.len() > 1, common);
+            next.add_route(route, self, config.routes.len() > 1, shared);
         }
         next.routes.sort_by(|one, other| one.config.name.cmp(&other.config.name));
         next.tables.resize_with(config.addresses.len(), RouteTable::default);
@@ -89,7 +89,7 @@ impl Routing {
     }
 
     /// Puts the journal's overrides in force.
-    pub fn obey(&self, journal: &Journal) {
+    pub fn apply_overrides(&self, journal: &Journal) {
         for given in journal.overrides() {
             if let Some(route) = self.named(&given.route) {
                 route.live.with(|inner| inner.circuit.apply_override(&given));
@@ -140,16 +140,16 @@ impl Routing {
     }
 
     /// Adds a route, which takes over the live state of the route with the same name in `previous`.
-    fn add_route(&mut self, config: &RouteConfig, previous: &Self, has_others: bool, common: &Arc<Common>) {
+    fn add_route(&mut self, config: &RouteConfig, previous: &Self, has_others: bool, shared: &Arc<SharedByRoutes>) {
         let upstream = &self.upstreams[config.upstream].clone();
         let own = config.rate_limit.map(|rate| (topic("route's rate", &config.name, upstream), rate));
-        let shared =
+        let of_upstream =
             upstream.config.rate_limit.map(|rate| (topic("upstream's rate", &upstream.config.name, upstream), rate));
-        let rates = own.into_iter().chain(shared);
+        let rates = own.into_iter().chain(of_upstream);
         let rate_limits = rates.map(|(topic, rate)| self.rate_limit(topic, rate, previous)).collect();
         let (live, epoch) = match previous.named(&config.name) {
             Some(old) => (old.live.clone(), old.epoch + u64::from(old.upstream.config.url != upstream.config.url)),
-            None => (Arc::new(LiveRoute::new(config, common.clone())), 0),
+            None => (Arc::new(LiveRoute::new(config, shared.clone())), 0),
         };
         live.reconfigure(config, upstream, epoch);
         self.routes.push(Arc::new(Route {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::circuit::LastFailure;
-use super::{Common, Route};
+use super::{Route, SharedByRoutes};
 use crate::policy::Moment;
 use crate::policy::admission::{Permit, Refusal};
 use crate::policy::breaker::{Blocked, CallIdentity, CallResult, Step};
@@ -25,7 +25,7 @@ impl Route {
         self.live.with(|inner| {
             let permit = inner.admission().admit(call, waiter, self.shared(), now)?;
             inner.budget.count_call(now);
-            self.live.common.calls.take(1);
+            self.live.shared.calls.take(1);
             Ok(permit)
         })
     }
@@ -112,7 +112,7 @@ impl Route {
         self.live.with(|inner| {
             let result = self.evidence(record.result(), inner.epoch);
             let outcome = inner.admission().finish(permit, result, now);
-            self.live.common.calls.release(1);
+            self.live.shared.calls.release(1);
             if inner.epoch == self.epoch {
                 record.outcome = outcome;
             }
@@ -137,7 +137,7 @@ impl Route {
     }
 
     fn shared(&self) -> SharedPermits {
-        let Common { calls, spare_calls, .. } = &*self.live.common;
+        let SharedByRoutes { calls, spare_calls, .. } = &*self.live.shared;
         SharedPermits::of(calls.used(), calls.limit(), spare_calls.load(Relaxed), self.has_others)
     }
 }

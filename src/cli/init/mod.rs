@@ -10,7 +10,7 @@ use crate::config::{DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN, Url};
 
 #[derive(clap::Args)]
 #[command(after_help = "It writes no file: breakerd init stripe > proxy.toml")]
-pub struct Args {
+pub struct InitArgs {
     /// The gateways to write routes for. Each one gets a port of its own
     #[arg(required = true, value_name = "GATEWAY", ignore_case = true)]
     gateways: Vec<Gateway>,
@@ -35,7 +35,7 @@ enum Gateway {
     Soap,
 }
 
-pub fn run(args: &Args) -> Result<(), Failure> {
+pub fn run(args: &InitArgs) -> Result<(), Failure> {
     let mut gateways = Vec::new();
     for gateway in &args.gateways {
         if !gateways.contains(gateway) {

@@ -101,9 +101,9 @@ impl RateLimit {
 
     /// Updates this replica's share from the others' demands. Call it after every gossip round that Valkey responded
     /// to, even one with no demands. `replicas` is the fleet's size, including this replica.
-    pub fn hear(&mut self, demands: &[Heard<Demand>], replicas: usize, now: Moment) {
+    pub fn receive_gossip(&mut self, demands: &[Heard<Demand>], replicas: usize, now: Moment) {
         self.drain(now);
-        self.share.hear(demands, replicas, self.rate.a_second(), now);
+        self.share.receive_gossip(demands, replicas, self.rate.a_second(), now);
     }
 
     /// Gives this replica the whole limit again.

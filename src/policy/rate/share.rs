@@ -63,7 +63,7 @@ impl FleetShare {
 
     /// Stores the others' demands and recomputes the share. Each replica gets its demand, scaled down if they add up to
     /// more than the limit, and the rest of the limit is split evenly.
-    pub fn hear(&mut self, demands: &[Heard<Demand>], replicas: usize, limit: f64, now: Moment) {
+    pub fn receive_gossip(&mut self, demands: &[Heard<Demand>], replicas: usize, limit: f64, now: Moment) {
         for Heard { replica, age, value: Demand(demand) } in demands.iter().filter(|heard| heard.value.0.is_finite()) {
             self.others.insert(*replica, (f64::from(demand.max(0.0)), now + EXPIRES.saturating_sub(*age)));
         }

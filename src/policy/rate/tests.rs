@@ -38,7 +38,7 @@ fn share(limit: u32, replicas: usize, network: Network, load: impl Fn(usize, u64
             if (step + index as u64).is_multiple_of(25)
                 && let Some((_, demands)) = valkey.exchange(index, limit.report(now), now)
             {
-                limit.hear(&demands, replicas, now);
+                limit.receive_gossip(&demands, replicas, now);
             }
             for _ in 0..(load(index, period) / 100.0 + rng.f64()) as u32 {
                 counts[period as usize].0 += 0.05;

@@ -176,7 +176,7 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
                 Action::End(permit, result) => drop(replica.admission().finish(permit, result, now)),
                 Action::Wake if replica.wake_at == Some(now) => self.wake(index, now),
                 Action::Gossip if replica.next_round == now => self.exchange(index, now),
-                Action::Hear(reports) => replica.breaker.hear(&reports, now),
+                Action::Hear(reports) => replica.breaker.receive_gossip(&reports, now),
                 Action::Wake | Action::Gossip => continue,
             }
             self.apply_effects(index, now);

@@ -58,7 +58,7 @@ impl Breaker {
     }
 
     /// Stores the other replicas' reports from one gossip round, and changes state if they call for it.
-    pub fn hear(&mut self, reports: &[Heard<Report>], now: Moment) {
+    pub fn receive_gossip(&mut self, reports: &[Heard<Report>], now: Moment) {
         if !self.settings.shared {
             return;
         }

@@ -27,7 +27,7 @@ impl Breaker {
     /// Stores the fleet's current reports in a new breaker, and opens it if other replicas are in an outage. `replicas`
     /// is the fleet's size, including this replica.
     pub fn join(&mut self, reports: &[Heard<Report>], replicas: usize, now: Moment) {
-        self.hear(reports, now);
+        self.receive_gossip(reports, now);
         let is_new = matches!(self.phase, Phase::Closed) && !self.traffic.has_succeeded();
         let Some(fleet) = self.fleet.as_mut().filter(|_| is_new) else { return };
         let open: Vec<_> = fleet.troubled(None).filter_map(|peer| peer.outage).collect();

@@ -90,7 +90,7 @@ fn a_replica_that_has_long_been_open_holds_back_no_others_probe() {
     let mut broken = Story::opened(Settings::default().with_cooldown(Auto::Exactly(seconds(30))));
     let heard = [Heard { replica: 1, age: Duration::ZERO, value: broken.breaker.report(2, broken.now).unwrap() }];
     let mut story = Story::new(Settings::default());
-    story.breaker.hear(&heard, story.now);
+    story.breaker.receive_gossip(&heard, story.now);
     story.steadily([Success; 100], millis(10));
     assert_eq!(story.steadily([Failure; 5], millis(10)), State::Open);
     assert!(story.cool() < millis(120));
@@ -140,7 +140,7 @@ fn a_report_is_small_and_any_bytes_are_harmless() {
     for values in values.chunks(4) {
         let heard = |(replica, &value)| Heard { replica, age: Duration::ZERO, value };
         let mut story = Story::opened(Settings::default());
-        story.breaker.hear(&(0..).zip(values).map(heard).collect::<Vec<_>>(), story.now);
+        story.breaker.receive_gossip(&(0..).zip(values).map(heard).collect::<Vec<_>>(), story.now);
         story.wait(seconds(60));
         assert_eq!(story.calls(&[Success; 2]), State::Closed);
     }
