@@ -5,14 +5,9 @@ use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
 macro_rules! hex_number {
     ($(#[$doc:meta])* $name:ident($number:ty), $digits:literal) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, derive_more::Display)]
+        #[display("{:01$x}", self.0, $digits)]
         pub struct $name(pub $number);
-
-        impl std::fmt::Display for $name {
-            fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                write!(formatter, "{:01$x}", self.0, $digits)
-            }
-        }
 
         impl std::str::FromStr for $name {
             type Err = String;

@@ -30,15 +30,10 @@ use crate::telemetry::trace::Tracer;
 /// The drain lasts this much longer than any timeout, so that a call that times out at its very end still gets its error.
 const LAST_RESPONSES: Duration = Duration::from_millis(750);
 
+#[derive(derive_more::From)]
 pub enum StartError {
     Config(ConfigError),
     System(io::Error),
-}
-
-impl From<io::Error> for StartError {
-    fn from(error: io::Error) -> Self {
-        Self::System(error)
-    }
 }
 
 pub struct Sidecar {
@@ -78,7 +73,7 @@ impl Sidecar {
         process::forbid_core_dumps()?;
         process::survive_file_size_limit()?;
         let mut files = Files::default();
-        let config = source.load_with(&mut files).map_err(StartError::Config)?;
+        let config = source.load_with(&mut files)?;
         let stop = StopSignals::listen()?;
         let hang_up = signal(SignalKind::hangup())?;
 

@@ -33,16 +33,9 @@ impl Reloader {
         proxy.access_log.store(AccessLog::open(&config.access_log)?.map(Arc::new));
         super::recording::open(&proxy, &config);
         let descriptors = super::process::raise_descriptor_limit();
-        let mut reloader = Self {
-            config,
-            longest_timeout: Duration::ZERO,
-            source,
-            proxy,
-            descriptors,
-            port,
-            loaded: files.clone(),
-            seen: files,
-        };
+        let longest_timeout = config.longest_timeout();
+        let (loaded, seen) = (files.clone(), files);
+        let mut reloader = Self { config, longest_timeout, source, proxy, descriptors, port, loaded, seen };
         reloader.apply().await?;
         Ok(reloader)
     }
@@ -88,9 +81,8 @@ impl Reloader {
             Err(cause) => {
                 tracing::error!(cause, "reload failed: the running configuration stays in force");
                 // A mistake in the file must not keep an expiring certificate from being replaced.
-                if let Some(Ok(config)) =
-                    self.config.text.as_deref().map(|text| self.source.load_text(text, &mut files))
-                {
+                let running = self.config.text.as_deref().map(|text| self.source.load_text(text, &mut files));
+                if let Some(Ok(config)) = running {
                     let _ = self.adopt(config).await;
                 }
             }

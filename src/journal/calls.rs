@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::open::Journal;
 use super::record::{Ending, Event, Grounds, Outcome, Resolution};
-use super::state::{EarlierWrites, Lookup, OriginalRequest, WriteState};
+use super::state::{EarlierWrites, KnownWrite, Lookup, WriteState};
 use super::valkey::{Confirmation, Fleet};
 use super::write::{RequestFacts, Write};
 use crate::clock::unix_millis;
@@ -83,8 +83,7 @@ impl Journal {
         let doubt = store.originals_of(write, entry.rules).find(|original| original.state != WriteState::InFlight);
         // A replica with another configuration makes another claim for the same payment, so Valkey has granted both.
         let flight = elsewhere.iter().find(|other| write.claim.is_some() && write.may_duplicate(other));
-        let flight =
-            flight.map(|other| OriginalRequest { time: other.id.millis(), state: WriteState::InFlight, status: None });
+        let flight = flight.map(|other| KnownWrite::in_flight(other, 0).original);
         if let Some(original) = doubt.or(flight) {
             return Err(Lookup::Duplicate(original));
         }
@@ -95,12 +94,7 @@ impl Journal {
     /// Records what became of a write, and resolves the earlier writes that its response accounts for.
     ///
     /// In a fleet, the result lets the call wait until the other replicas can see this.
-    pub fn end(
-        &self,
-        entry: Entry,
-        outcome: WriteOutcome,
-        upstream_request_id: Option<Arc<str>>,
-    ) -> Option<Confirmation> {
+    pub fn end(&self, entry: Entry, outcome: WriteOutcome, request_id: Option<Arc<str>>) -> Option<Confirmation> {
         let fleet = self.fleet.load();
         let write = &entry.write;
         let (status, frees_key) = match outcome {
@@ -109,7 +103,8 @@ impl Journal {
                 return fleet.as_ref().map(|fleet| fleet.end_not_sent(write));
             }
             WriteOutcome::InDoubt { cause, status, .. } => {
-                let doubt = self.store.lock().end_in_doubt(write, Grounds { cause, status, upstream_request_id });
+                let grounds = Grounds { cause, status, upstream_request_id: request_id };
+                let doubt = self.store.lock().end_in_doubt(write, grounds);
                 return fleet.as_ref().map(|fleet| match doubt {
                     Some((doubt, merged)) => fleet.end_in_doubt(&doubt, &merged),
                     None => fleet.end_answered(write, status, false),
@@ -122,34 +117,19 @@ impl Journal {
             let result = if frees_key || status >= 400 { Outcome::Declined } else { Outcome::Made };
             let resolution = Resolution { by: Some("repeat".into()), ..Resolution::new(result, at) };
             let repeat = Repeat { identity: write.identity(), outcome, rules: entry.rules };
-            self.resolve_earlier(write, repeat, earlier, &resolution, fleet.as_ref());
+            let mut store = self.store.lock();
+            let ids = store.resolved_by(write, repeat, earlier);
+            let mut resolved: Vec<_> = ids.into_iter().map(|id| (id, store.resolve(id, &resolution))).collect();
+            // Valkey hears of this replica's own writes in flight when they end.
+            resolved.retain(|(id, _)| !store.in_flight.contains_key(id));
+            drop(store);
+            for (fleet, (id, doubt)) in fleet.iter().cycle().zip(resolved) {
+                fleet.resolve_by_repeat(id, result, doubt.as_ref());
+            }
         }
         let ending = Ending::Answered { status: Some(status), frees_key };
         self.store.lock().record(Event::Ended { id: write.id, at, ending });
         fleet.as_ref().map(|fleet| fleet.end_answered(write, Some(status), frees_key))
-    }
-
-    fn resolve_earlier(
-        &self,
-        write: &Write,
-        repeat: Repeat<'_>,
-        earlier: &EarlierWrites,
-        resolution: &Resolution,
-        fleet: Option<&Arc<Fleet>>,
-    ) {
-        let mut store = self.store.lock();
-        let mut resolved = Vec::new();
-        for id in store.resolved_by(write, repeat, earlier) {
-            let doubt = store.resolve(id, resolution);
-            // Valkey hears of this replica's own writes in flight when they end.
-            if !store.in_flight.contains_key(&id) {
-                resolved.push((id, doubt));
-            }
-        }
-        drop(store);
-        for (fleet, (id, doubt)) in fleet.into_iter().cycle().zip(resolved) {
-            fleet.resolve_by_repeat(id, resolution.outcome, doubt.as_ref());
-        }
     }
 
     /// Remembers the keys of a read that is about to be sent.

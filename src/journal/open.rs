@@ -1,6 +1,5 @@
 //! Opens the journal where the configuration says, follows reloads, and closes it.
 
-use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,10 +13,10 @@ use super::disk::{Committer, OpenError, start_writer};
 use super::record::{Event, Override};
 use super::state::Limits;
 use super::store::Store;
-use super::valkey::{Fleet, start_fleet};
+use super::valkey::{Fleet, Routes, start_fleet};
 use crate::clock;
 use crate::config::{self, Config, StateDir};
-use crate::key::{Id, KeyHash};
+use crate::key::Id;
 
 /// A disk that has stalled must not keep the process from ending.
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
@@ -60,13 +59,8 @@ impl Journal {
         Id::at(clock::unix_time(), self.serial.fetch_add(1, Relaxed))
     }
 
-    /// Puts a configuration in force. `routes` has each route's name, with the hash of its upstream's URL.
-    pub async fn configure(
-        &self,
-        config: &Config,
-        replica: &Arc<str>,
-        routes: HashMap<Arc<str>, KeyHash>,
-    ) -> io::Result<()> {
+    /// Puts a configuration in force.
+    pub async fn configure(&self, config: &Config, replica: &Arc<str>, routes: Routes) -> io::Result<()> {
         let limits = Limits::new(config.keep_keys, config.max_memory);
         self.store.lock().inner.state.set_limits(limits);
         // A removed route's hold ends, or a route that took its name months later would find itself held.

@@ -22,6 +22,7 @@ const LOG_PAUSE: Duration = Duration::from_millis(30);
 /// No record of a call is as large as this.
 const ROOM_FOR_A_RECORD: usize = 8 << 10;
 
+#[derive(Default)]
 pub struct Store {
     /// The id stays the same across restarts, if there is a folder.
     pub id: Id,
@@ -33,6 +34,7 @@ pub struct Store {
     full_warning: Throttle,
 }
 
+#[derive(Default)]
 pub struct Inner {
     pub state: State,
     /// These records are waiting for the writer thread.
@@ -91,9 +93,7 @@ impl Store {
     }
 
     fn new(state: State, id: Id, disk: Option<Arc<Disk>>) -> Arc<Self> {
-        let inner = Mutex::new(Inner { state, unwritten: Vec::new(), recorded: 0, is_writer_idle: false });
-        let (dropped_doubts, expired_doubts, has_new_overrides, full_warning) = Default::default();
-        Arc::new(Self { id, disk, dropped_doubts, expired_doubts, has_new_overrides, inner, full_warning })
+        Arc::new(Self { id, disk, inner: Mutex::new(Inner { state, ..Inner::default() }), ..Self::default() })
     }
 
     pub fn lock(&self) -> LockedStore<'_> {
@@ -247,10 +247,9 @@ impl std::ops::Deref for LockedStore<'_> {
 fn forgetting(doubt: &Doubt, outcome: Outcome) -> Event {
     let Write { id, route, keys, reference, .. } = &*doubt.write;
     let key_hash = keys.first().map(tracing::field::display);
-    let cause = if outcome == Outcome::Expired {
-        "a write has been in doubt for 30 days"
-    } else {
-        "too many writes are in doubt"
+    let cause = match outcome {
+        Outcome::Expired => "a write has been in doubt for 30 days",
+        _ => "too many writes are in doubt",
     };
     tracing::warn!(%id, route = &**route, key_hash, reference = reference.as_deref(), "{cause}, so this one is forgotten");
     Event::Resolved { id: *id, resolution: Resolution::new(outcome, unix_millis()) }

@@ -1,13 +1,12 @@
 //! The kinds of field that a file can name.
 
-use std::fmt;
-
 use hyper::header::HeaderName;
 
 use super::json::Pointer;
 use super::xml::XmlPath;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, derive_more::Display)]
+#[display("{{ {} = {} }}", self.parts().0, toml::Value::from(self.parts().1))]
 pub enum Field {
     Header(HeaderName),
     Query(String),
@@ -35,12 +34,5 @@ impl Field {
             Self::Form(name) => ("form", name.clone()),
             Self::Xml(path) => ("xml", path.to_string()),
         }
-    }
-}
-
-impl fmt::Display for Field {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (kind, name) = self.parts();
-        write!(formatter, "{{ {kind} = {} }}", toml::Value::from(name))
     }
 }

@@ -26,14 +26,11 @@ impl FromStr for XmlPath {
             None => (typed, None),
         };
         let steps = elements.strip_prefix('/').unwrap_or(elements).split('/');
-        let elements: Vec<_> = steps.map(|step| if step == "*" { Ok(step.into()) } else { local_name(step) }).collect();
-        if elements.len() > MAX_STEPS {
+        if steps.clone().count() > MAX_STEPS {
             return Err(format!("too long: a path has at most {MAX_STEPS} elements"));
         }
-        Ok(Self {
-            elements: elements.into_iter().collect::<Result<_, _>>()?,
-            attribute: attribute.map(local_name).transpose()?,
-        })
+        let elements = steps.map(|step| if step == "*" { Ok(step.into()) } else { local_name(step) });
+        Ok(Self { elements: elements.collect::<Result<_, _>>()?, attribute: attribute.map(local_name).transpose()? })
     }
 }
 

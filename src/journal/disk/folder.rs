@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::format::{self, Damage};
+use super::format::{self, Damage, VERSION};
 use crate::journal::record::Event;
 use crate::key::Id;
 
@@ -35,30 +35,16 @@ struct Status {
     condition: Condition,
 }
 
+#[derive(derive_more::Display, derive_more::From)]
 pub enum OpenError {
+    #[display("another breakerd is using it, and each needs a folder of its own")]
     Locked,
+    #[display(
+        "it has format {_0}, from a later release, and this one reads {VERSION}: run that release, or name another folder"
+    )]
     NewerFormat(u32),
+    #[from]
     Unusable(io::Error),
-}
-
-impl From<io::Error> for OpenError {
-    fn from(error: io::Error) -> Self {
-        Self::Unusable(error)
-    }
-}
-
-impl std::fmt::Display for OpenError {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Locked => write!(formatter, "another breakerd is using it, and each needs a folder of its own"),
-            Self::NewerFormat(version) => write!(
-                formatter,
-                "it has format {version}, from a later release, and this one reads {}: run that release, or name another folder",
-                format::VERSION
-            ),
-            Self::Unusable(cause) => cause.fmt(formatter),
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -103,17 +89,15 @@ impl Folder {
             let _ = folder.handle.set_permissions(Permissions::from_mode(0o700));
         }
 
-        let mut gap = match &status {
-            None => (!parts.is_empty()).then_some("its status is missing"),
-            Some(Status { condition: Condition::Unrecorded, .. }) => {
-                Some("the disk was full or stalled when it last ran")
-            }
-            Some(Status { condition: Condition::Running, boot, .. }) if *boot != folder.boot || boot.is_none() => {
-                Some("the machine went down while it ran")
-            }
-            Some(_) => None,
+        let is_same_boot = status.as_ref().is_some_and(|status| status.boot.is_some() && status.boot == folder.boot);
+        let condition = status.map(|status| status.condition);
+        let mut gap = match condition {
+            None if !parts.is_empty() => Some("its status is missing"),
+            Some(Condition::Unrecorded) => Some("the disk was full or stalled when it last ran"),
+            Some(Condition::Running) if !is_same_boot => Some("the machine went down while it ran"),
+            _ => None,
         };
-        let was_killed = gap.is_none() && status.is_some_and(|status| status.condition == Condition::Running);
+        let was_killed = is_same_boot && condition == Some(Condition::Running);
         let current = &parts[parts.iter().rposition(|&(_, part)| part == Part::Snapshot).unwrap_or(0)..];
         if !is_complete(current) {
             gap = Some("a file is missing");
@@ -162,7 +146,7 @@ impl Folder {
             file => file?.take(64).read_to_end(&mut start)?,
         };
         match format::split_first_line(&start) {
-            Some((version, _)) if version > format::VERSION => Err(OpenError::NewerFormat(version)),
+            Some((version, _)) if version > VERSION => Err(OpenError::NewerFormat(version)),
             _ => Ok(()),
         }
     }
@@ -206,16 +190,14 @@ impl Folder {
         Ok(log)
     }
 
-    pub fn sync(&self) -> io::Result<()> {
-        self.handle.sync_all()
-    }
-
     /// Writes a snapshot, removes the files that it replaces, and returns its size.
     pub fn write_snapshot(&self, number: u64, events: impl Iterator<Item = Event>) -> io::Result<u64> {
+        // The log that follows the snapshot is new, so its name must reach the disk too.
+        self.handle.sync_all()?;
         let draft = self.path.join(DRAFT);
         let size = self.write_draft(events).inspect_err(|_| drop(fs::remove_file(&draft)))?;
         fs::rename(draft, self.path.join(name(number, Part::Snapshot)))?;
-        self.sync()?;
+        self.handle.sync_all()?;
         for (older, part) in self.parts()?.into_iter().filter(|&(other, _)| other < number) {
             fs::remove_file(self.path.join(name(older, part)))?;
         }

@@ -70,11 +70,8 @@ pub fn read_records(mut file: impl Read, mut apply: impl FnMut(Event)) -> io::Re
                 start += length;
             }
             None => {
-                damage.get_or_insert(if is_cut(rest) {
-                    Damage::CutRecord(drained + start as u64)
-                } else {
-                    Damage::Other
-                });
+                let found = if is_cut(rest) { Damage::CutRecord(drained + start as u64) } else { Damage::Other };
+                damage.get_or_insert(found);
                 start += 1 + memchr::memchr(MARK[0], &rest[1..]).unwrap_or(rest.len() - 1);
             }
         }

@@ -153,7 +153,7 @@ impl Disk {
 
     /// Writes the snapshot that replaces the files before log `number`. It holds the records up to `latest`.
     pub(super) fn compact(&self, number: u64, events: impl Iterator<Item = Event>, latest: u64) {
-        match self.folder.sync().and_then(|()| self.folder.write_snapshot(number, events)) {
+        match self.folder.write_snapshot(number, events) {
             Ok(size) => {
                 self.snapshot_size.store(size, Relaxed);
                 self.in_snapshot.store(latest, Release);

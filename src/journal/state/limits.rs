@@ -11,7 +11,7 @@ use crate::policy::sent_keys::SentKeys;
 pub const TRANSIENT: usize = 3 << 19;
 
 /// How long keys are kept, and how many bytes each part of the journal may take.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Limits {
     /// This is `keep_keys` in milliseconds.
     pub keep: u64,

@@ -21,6 +21,7 @@ pub struct InFlight {
     pub is_resolved: bool,
 }
 
+#[derive(Default)]
 pub struct State {
     pub keys: SentKeys,
     pub claims: Claims,
@@ -46,21 +47,7 @@ pub struct State {
 
 impl State {
     pub fn new(limits: Limits) -> Self {
-        Self {
-            keys: SentKeys::new(limits.keys),
-            claims: Claims::new(limits.claims),
-            in_flight: BTreeMap::new(),
-            flight_keys: BTreeSet::new(),
-            doubts: Doubts::default(),
-            made: Doubts::default(),
-            has_forgotten_made: false,
-            just_closed: BTreeSet::new(),
-            overrides: BTreeMap::new(),
-            roster: Roster::default(),
-            gap_until: 0,
-            limits,
-            sequence: 0,
-        }
+        Self { keys: SentKeys::new(limits.keys), claims: Claims::new(limits.claims), limits, ..Self::default() }
     }
 
     pub fn set_limits(&mut self, limits: Limits) {

@@ -11,5 +11,5 @@ pub use claims::{OriginalRequest, WriteState};
 pub use doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS, Row};
 pub use limits::{Capacity, Limits, TRANSIENT};
 pub use memory::State;
-pub use repeats::{EarlierWrites, Lookup};
+pub use repeats::{EarlierWrites, KnownWrite, Lookup};
 pub use scan::{Piece, Scan, Snapshot};

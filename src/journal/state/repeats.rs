@@ -50,7 +50,7 @@ pub struct KnownWrite {
 }
 
 impl KnownWrite {
-    fn in_flight(write: &Arc<Write>, known_since: u64) -> Self {
+    pub fn in_flight(write: &Arc<Write>, known_since: u64) -> Self {
         let original = OriginalRequest { time: write.id.millis(), state: WriteState::InFlight, status: None };
         Self { write: write.clone(), original, known_since }
     }

@@ -365,11 +365,11 @@ end
 function operations.replicas()
   local rows = {}
   local function list(id, heard)
-    local is_in_touch = now - (call('ZSCORE', P .. 'in-touch', id) or 0) <= DISCONNECTED
+    local is_connected = now - (call('ZSCORE', P .. 'in-touch', id) or 0) <= DISCONNECTED
     local is_awaited = tonumber(call('ZSCORE', P .. 'unrestored', id) or 0) >= now
     local known = get_member(id) or {}
     rows[#rows + 1] = string.format('{"name":%s,"in_touch":%s,"awaited":%s,"last_heard_ms":%.0f,%s',
-      cjson.encode(known.name or ''), tostring(is_in_touch), tostring(is_awaited),
+      cjson.encode(known.name or ''), tostring(is_connected), tostring(is_awaited),
       math.max(now - (heard or known.left or now), 0),
       string.sub(call('HGET', P .. 'status', id) or '{"routes":{}}', 2))
   end

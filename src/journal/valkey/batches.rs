@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
-use redis::{ErrorKind, RedisError, RedisResult, Script};
+use redis::{Cmd, ErrorKind, RedisError, Script};
 use serde_json::json;
 
 use super::connection::Connection;
@@ -48,7 +48,7 @@ pub fn start_fleet(fleet: Arc<Fleet>, run: Id) -> std::io::Result<()> {
     let work = move || {
         runtime.block_on(async {
             tokio::select! {
-                () = BatchSender::new(fleet.clone(), run).run() => {}
+                () = BatchSender { run, ..BatchSender::default() }.run(&fleet) => {}
                 () = fleet.stop.notified() => {}
             }
         });
@@ -57,8 +57,8 @@ pub fn start_fleet(fleet: Arc<Fleet>, run: Id) -> std::io::Result<()> {
     spawn_vital("fleet", work).map(drop)
 }
 
+#[derive(Default)]
 struct BatchSender {
-    fleet: Arc<Fleet>,
     run: Id,
     batches_sent: u64,
     unanswered: VecDeque<SentBatch>,
@@ -85,41 +85,18 @@ struct BatchSender {
 }
 
 impl BatchSender {
-    fn new(fleet: Arc<Fleet>, run: Id) -> Self {
-        let (seen_epoch, restored_epoch, unanswered) = Default::default();
+    async fn run(mut self, fleet: &Fleet) {
         // A reload may have replaced the fleet while writes were in flight.
-        let granted = fleet.store.lock().in_flight.keys().copied().collect();
-        Self {
-            fleet,
-            run,
-            batches_sent: 0,
-            unanswered,
-            seen_epoch,
-            restored_epoch,
-            restore: None,
-            cursor: 0,
-            version: 0,
-            has_all_doubts: false,
-            connected_since: None,
-            next_heartbeat: Moment::ZERO,
-            valkey_time: (0, Moment::ZERO),
-            granted,
-            has_sent_script: false,
-            has_sent_clean_exit: false,
-            loss_warning: Throttle::new(),
-        }
-    }
-
-    async fn run(mut self) {
+        self.granted = fleet.store.lock().in_flight.keys().copied().collect();
         let warning = Throttle::new();
         loop {
-            let cause = match Connection::open(&self.fleet.config).await {
-                Ok(connection) => self.use_connection(connection).await,
+            let cause = match Connection::open(&fleet.config).await {
+                Ok(connection) => self.use_connection(fleet, connection).await,
                 Err(error) => error,
             };
-            self.note_disconnected();
-            self.fleet.outbox.lock().put_back(self.unanswered.drain(..).flat_map(|sent| sent.operations).collect());
-            self.fleet.health.send_modify(|health| health.error = Some(cause.to_string()));
+            self.note_disconnected(fleet);
+            fleet.outbox.lock().put_back(self.unanswered.drain(..).flat_map(|sent| sent.operations).collect());
+            fleet.health.send_modify(|health| health.error = Some(cause.to_string()));
             if warning.allows(REPEAT_WARNING_AFTER) {
                 tracing::warn!(%cause, "the fleet's Valkey can't be used, so this replica works alone");
             }
@@ -128,8 +105,8 @@ impl BatchSender {
     }
 
     /// Sends batches until the connection fails, and returns why it did.
-    async fn use_connection(&mut self, connection: Connection) -> RedisError {
-        let (fleet, mut replies, mut timer) = (self.fleet.clone(), FuturesOrdered::new(), Timer::at(Moment::ZERO));
+    async fn use_connection(&mut self, fleet: &Fleet, connection: Connection) -> RedisError {
+        let (mut replies, mut timer) = (FuturesOrdered::new(), Timer::at(Moment::ZERO));
         // The first batch goes alone, because it loads the script.
         let mut most_batches = 1;
         self.next_heartbeat = Moment::ZERO;
@@ -139,9 +116,9 @@ impl BatchSender {
             while self.unanswered.len() < most_batches
                 && !self.has_sent_clean_exit
                 && fleet.outbox.lock().may_send_more()
-                && let Some(operations) = self.next_operations()
+                && let Some(operations) = self.next_operations(fleet)
             {
-                replies.push_back(self.send(operations, connection.clone()));
+                replies.push_back(connection.clone().run::<Reply>(self.begin_batch(fleet, operations)));
             }
             let due = match self.unanswered.front() {
                 Some(oldest) if self.connected_since.is_some() => oldest.at + fleet.config.timeout,
@@ -153,12 +130,12 @@ impl BatchSender {
             tokio::select! {
                 biased;
                 Some(reply) = replies.next() => match reply {
-                    Ok(reply) => self.take_in(reply),
+                    Ok(reply) => self.take_in(fleet, reply),
                     Err(error) => return error,
                 },
                 () = fleet.has_work.notified() => continue,
                 () = std::future::poll_fn(|context| timer.poll(context)) => match self.unanswered.front() {
-                    Some(_) if self.connected_since.is_some() => self.note_disconnected(),
+                    Some(_) if self.connected_since.is_some() => self.note_disconnected(fleet),
                     Some(_) => return (ErrorKind::Io, "it has stopped answering").into(),
                     None => {}
                 },
@@ -171,15 +148,15 @@ impl BatchSender {
         }
     }
 
-    fn next_operations(&mut self) -> Option<Vec<Operation>> {
-        let (mut outbox, now) = (self.fleet.outbox.lock(), clock::now());
+    fn next_operations(&mut self, fleet: &Fleet) -> Option<Vec<Operation>> {
+        let (mut outbox, now) = (fleet.outbox.lock(), clock::now());
         if std::mem::take(&mut outbox.has_overflowed) {
             (self.seen_epoch, self.restored_epoch, self.restore) = Default::default();
         }
         let is_restoring =
             self.unanswered.iter().flat_map(|sent| &sent.operations).any(|sent| sent.name.starts_with("restore"));
         if let Some(restore) = self.restore.as_mut().filter(|_| !is_restoring && outbox.len() < OPERATIONS_PER_BATCH)
-            && restore.step(&self.fleet.store, &mut outbox)
+            && restore.step(&fleet.store, &mut outbox)
         {
             self.restored_epoch = std::mem::take(&mut restore.epoch);
             self.restore = None;
@@ -190,7 +167,7 @@ impl BatchSender {
             if operations.iter().any(|operation| operation.name == "gossip") { HEARTBEAT / 2 } else { Duration::ZERO };
         if now + early >= self.next_heartbeat {
             self.next_heartbeat = now + HEARTBEAT + HEARTBEAT / 8;
-            let in_flight = &self.fleet.store.lock().in_flight;
+            let in_flight = &fleet.store.lock().in_flight;
             self.granted.retain(|id| in_flight.contains_key(id));
             operations.insert(0, Operation::heartbeat());
         }
@@ -198,14 +175,11 @@ impl BatchSender {
         (!operations.is_empty()).then_some(operations)
     }
 
-    fn send(
-        &mut self,
-        operations: Vec<Operation>,
-        mut connection: Connection,
-    ) -> impl Future<Output = RedisResult<Reply>> + use<> {
-        let (fleet, now) = (&self.fleet, clock::now());
+    /// Notes that these operations await a reply, and returns the command that runs the script on them.
+    fn begin_batch(&mut self, fleet: &Fleet, operations: Vec<Operation>) -> Cmd {
+        let now = clock::now();
         // A call that gave up waiting has gone ahead without Valkey.
-        if !fleet.is_usable.load(Relaxed) {
+        if !fleet.is_usable() {
             self.connected_since = None;
         }
         let (limits, has_history) = {
@@ -236,24 +210,13 @@ impl BatchSender {
             script.arg(operation.name).arg(&operation.json);
         }
         self.unanswered.push_back(SentBatch { at: now, operations });
-        async move { connection.run(&script).await }
+        script
     }
 
-    fn take_in(&mut self, reply: Reply) {
-        let (
-            epoch,
-            time,
-            complete_until,
-            version,
-            cursor,
-            has_more,
-            has_regrouped,
-            results,
-            changes,
-            members,
-            overrides,
-        ) = reply;
-        let (fleet, now) = (self.fleet.clone(), clock::now());
+    fn take_in(&mut self, fleet: &Fleet, reply: Reply) {
+        let (epoch, time, complete_until, version, cursor, has_more, is_warm, results, changes, members, overrides) =
+            reply;
+        let now = clock::now();
         let Some(sent) = self.unanswered.pop_front() else { return };
         fleet.outbox.lock().note_answered(&sent.operations);
         self.valkey_time = (time, now);
@@ -262,12 +225,7 @@ impl BatchSender {
             if !self.seen_epoch.is_empty() && self.loss_warning.allows(REPEAT_WARNING_AFTER) {
                 tracing::warn!("the fleet's Valkey may have lost data, so this replica gives it what it knows");
             }
-            let (mut outbox, mut store) = (fleet.outbox.lock(), fleet.store.lock());
-            // The operations that closed these may have been dropped, and then Valkey's open doubts are the truth.
-            store.inner.state.just_closed.clear();
-            let name = &fleet.config.name;
-            self.restore =
-                Some(Restore::begin(epoch.clone(), name, complete_until, &self.granted, &store, &mut outbox));
+            self.restore = Some(Restore::begin(fleet, epoch.clone(), complete_until, &self.granted));
             (self.seen_epoch, self.cursor) = (epoch, 0);
         }
         self.cursor = self.cursor.max(cursor);
@@ -301,7 +259,7 @@ impl BatchSender {
             self.granted.extend(operation.claimant.filter(|_| result.starts_with("new")));
             if operation.name == "heartbeat" {
                 let is_steady = self.connected_since.is_some_and(|since| now >= since + 2 * HEARTBEAT);
-                self.report(is_steady && has_regrouped && is_restored && !has_more, result == "new");
+                report(fleet, is_steady && is_warm && is_restored && !has_more, result == "new");
             }
             if operation.name == "resolve" && !result.is_empty() {
                 tracing::error!(
@@ -316,22 +274,23 @@ impl BatchSender {
         }
     }
 
-    fn note_disconnected(&mut self) {
-        self.fleet.is_usable.store(false, Relaxed);
+    fn note_disconnected(&mut self, fleet: &Fleet) {
+        fleet.is_usable.store(false, Relaxed);
         self.connected_since = None;
-        self.report(false, false);
+        report(fleet, false, false);
     }
+}
 
-    fn report(&self, is_connected: bool, has_every_key: bool) {
-        self.fleet.health.send_if_modified(|health| {
-            match (health.is_connected, is_connected) {
-                (false, true) => tracing::info!(fleet = self.fleet.config.name, "connected to the fleet"),
-                (true, false) => tracing::warn!(fleet = self.fleet.config.name, "out of touch with the fleet"),
-                _ => {}
-            }
-            health.error = health.error.take().filter(|_| !is_connected);
-            health.has_every_key = has_every_key;
-            std::mem::replace(&mut health.is_connected, is_connected) != is_connected
-        });
-    }
+/// Updates the health that operators see, and logs when this replica connects or disconnects.
+fn report(fleet: &Fleet, is_connected: bool, has_every_key: bool) {
+    fleet.health.send_if_modified(|health| {
+        match (health.is_connected, is_connected) {
+            (false, true) => tracing::info!(fleet = fleet.config.name, "connected to the fleet"),
+            (true, false) => tracing::warn!(fleet = fleet.config.name, "out of touch with the fleet"),
+            _ => {}
+        }
+        health.error = health.error.take().filter(|_| !is_connected);
+        health.has_every_key = has_every_key;
+        std::mem::replace(&mut health.is_connected, is_connected) != is_connected
+    });
 }

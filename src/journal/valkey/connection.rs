@@ -60,20 +60,16 @@ impl Connection {
         cluster.build()?.get_async_connection().await.map(Self::Cluster)
     }
 
-    pub async fn run<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+    pub async fn run<T: FromRedisValue>(self, command: Cmd) -> RedisResult<T> {
         match self {
-            Self::Server(connection) => command.query_async(connection).await,
-            Self::Cluster(connection) => command.query_async(connection).await,
+            Self::Server(mut connection) => command.query_async(&mut connection).await,
+            Self::Cluster(mut connection) => command.query_async(&mut connection).await,
         }
     }
 }
 
-fn address(
-    (host, port): &(String, u16),
-    login: RedisConnectionInfo,
-    config: &FleetConfig,
-) -> RedisResult<ConnectionInfo> {
-    let (host, port) = (host.clone(), *port);
+fn address(host: &(String, u16), login: RedisConnectionInfo, config: &FleetConfig) -> RedisResult<ConnectionInfo> {
+    let (host, port) = host.clone();
     let address = if config.url.tls {
         ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None }
     } else {

@@ -24,6 +24,9 @@ use crate::policy::breaker::State;
 /// An operator would rather wait this long than be told that the fleet is away.
 const OPERATOR_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// Each route's name, with the hash of its upstream's URL.
+pub type Routes = HashMap<Arc<str>, KeyHash>;
+
 pub struct Fleet {
     pub config: FleetConfig,
     pub replica: Arc<str>,
@@ -41,8 +44,8 @@ pub struct Fleet {
 #[derive(Default)]
 pub(super) struct FleetOverrides {
     pub all: Vec<Override>,
-    /// Only the overrides of these routes act here. Each route's name comes with the hash of its upstream's URL.
-    routes: HashMap<Arc<str>, KeyHash>,
+    /// Only the overrides of these routes act here.
+    routes: Routes,
 }
 
 /// The state of this replica's connection to its fleet.
@@ -133,7 +136,7 @@ impl Fleet {
         Arc::new(Self { config, replica, health, store, outbox, overrides, has_work, is_usable, stop })
     }
 
-    pub fn configure(&self, limits: Limits, routes: HashMap<Arc<str>, KeyHash>) {
+    pub fn configure(&self, limits: Limits, routes: Routes) {
         self.outbox.lock().most_bytes = limits.outbox;
         self.overrides.lock().routes = routes;
         self.adopt_overrides();

@@ -9,5 +9,5 @@ mod outbox;
 mod restore;
 
 pub use batches::start_fleet;
-pub use fleet::{Confirmation, Fleet, Health, Replica, RouteStatus, Status};
+pub use fleet::{Confirmation, Fleet, Health, Replica, RouteStatus, Routes, Status};
 pub use gossip::Values;

@@ -4,10 +4,11 @@ use std::collections::HashSet;
 
 use serde_json::json;
 
+use super::fleet::Fleet;
 use super::outbox::{Operation, Outbox};
 use crate::clock::unix_millis;
 use crate::journal::record::Outcome;
-use crate::journal::state::{OriginalRequest, Piece, Scan, State, WriteState};
+use crate::journal::state::{OriginalRequest, Piece, Scan, WriteState};
 use crate::journal::store::Store;
 use crate::key::{Id, KeyHash};
 
@@ -24,15 +25,11 @@ impl Restore {
     /// Queues the small parts of the state, and prepares to read the rest.
     ///
     /// Valkey already has all that happened before `since`. `granted` has the writes in flight that got their claims.
-    pub fn begin(
-        epoch: String,
-        fleet: &str,
-        since: u64,
-        granted: &HashSet<Id>,
-        state: &State,
-        outbox: &mut Outbox,
-    ) -> Self {
-        if state.roster.fleet == fleet && state.roster.epoch != epoch {
+    pub fn begin(fleet: &Fleet, epoch: String, since: u64, granted: &HashSet<Id>) -> Self {
+        let (mut outbox, mut state) = (fleet.outbox.lock(), fleet.store.lock());
+        // The operations that closed these may have been dropped, and then Valkey's open doubts are the truth.
+        state.inner.state.just_closed.clear();
+        if state.roster.fleet == fleet.config.name && state.roster.epoch != epoch {
             outbox.push_restoring(Operation::new("restore_members", &state.roster.members));
         }
         for given in state.overrides.values().filter(|given| !given.is_local) {
