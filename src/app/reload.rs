@@ -41,12 +41,9 @@ impl Reloader {
     }
 
     pub fn limits(&self) -> ConnectionLimits {
-        ConnectionLimits::within(
-            self.descriptors,
-            self.config.max_connections.min(self.config.memory_plan().most_connections()),
-            self.config.workers,
-            self.config.addresses.iter().flat_map(|listen| listen.addresses()).count(),
-        )
+        let callers = self.config.max_connections.min(self.config.memory_plan().most_connections());
+        let listeners = self.config.addresses.iter().flat_map(|listen| listen.addresses()).count();
+        ConnectionLimits::within(self.descriptors, callers, self.config.workers, listeners)
     }
 
     /// Reloads if the files have changed and have read the same twice, so that a half-written file isn't loaded.

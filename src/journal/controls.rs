@@ -10,7 +10,7 @@ use super::disk::Disk;
 use super::open::Journal;
 use super::record::{Event, Override, Resolution};
 use super::state::Row;
-use super::valkey::{Confirmation, Health, Replica, Status};
+use super::valkey::{Confirmation, Health, Operation, Replica, Status};
 use crate::clock::unix_millis;
 use crate::key::Id;
 
@@ -100,7 +100,8 @@ impl Journal {
         };
         let mut confirmation = None;
         for doubt in &resolved {
-            confirmation = self.fleet.load().as_ref().map(|fleet| fleet.resolve(doubt));
+            let operation = Operation::resolving("resolve", doubt.write.id, resolution.outcome, Some(doubt));
+            confirmation = self.fleet.load().as_ref().map(|fleet| fleet.send_for_operator(operation));
         }
         Ok(self.until_spread(confirmation).await)
     }
@@ -124,8 +125,8 @@ impl Journal {
             given.id = store.overrides.get(&given.route).map_or(given.id, |last| given.id.max(Id(last.id.0 + 1)));
             store.record(Event::Overridden(given.clone()));
             drop(store);
-            confirmation =
-                self.fleet.load().as_ref().filter(|_| !given.is_local).map(|fleet| fleet.add_override(&given));
+            let fleet = self.fleet.load_full().filter(|_| !given.is_local);
+            confirmation = fleet.map(|fleet| fleet.send_for_operator(Operation::new("override", &given)));
         }
         self.until_spread(confirmation)
     }
@@ -134,7 +135,8 @@ impl Journal {
         self.store.accept_gap();
         self.until_spread(None).await;
         let Some(fleet) = self.fleet.load_full() else { return Reach::Replica };
-        Reach::of_fleet(fleet.accept_gap().await && fleet.refresh().await)
+        let is_accepted = fleet.is_usable() && fleet.send_for_operator(Operation::new("accept_gap", &())).wait().await;
+        Reach::of_fleet(is_accepted && fleet.refresh().await)
     }
 
     /// Takes in what the other replicas have done.
@@ -158,7 +160,8 @@ impl Journal {
 
     /// Returns the fleet's replicas, or `None` if Valkey can't be asked.
     pub async fn replicas(&self) -> Option<Vec<Replica>> {
-        self.fleet.load_full()?.replicas().await
+        let fleet = self.fleet.load_full().filter(|fleet| fleet.is_usable())?;
+        serde_json::from_str(&fleet.send_for_operator(Operation::new("replicas", &())).result().await?).ok()
     }
 
     /// Tells the fleet the states of this replica's routes. Without a fleet, `status` is not called.

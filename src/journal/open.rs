@@ -64,20 +64,17 @@ impl Journal {
         let limits = Limits::new(config.keep_keys, config.max_memory);
         self.store.lock().inner.state.set_limits(limits);
         // A removed route's hold ends, or a route that took its name months later would find itself held.
-        for held in self.overrides().into_iter().filter(|held| held.open.is_some() && !routes.contains_key(&held.route))
-        {
+        let holds = self.overrides().into_iter().filter(|given| given.open.is_some());
+        for held in holds.filter(|held| !routes.contains_key(&held.route)) {
             // With the least id, this reset ends no planned hold, and no hold that the fleet still has.
             self.store.lock().record(Event::Overridden(Override { id: Id(0), open: None, is_local: true, ..held }));
         }
         if self.fleet.load().as_ref().map(|fleet| &fleet.config) != config.fleet.as_ref() {
             let new = config.fleet.clone().map(|config| Fleet::new(config, replica.clone(), self.store.clone()));
-            match self.fleet.swap(new.clone()) {
+            if let Some(old) = self.fleet.swap(new.clone()) {
                 // A clean exit would tell the other replicas that this one sends no more writes.
-                Some(old) if new.as_ref().is_some_and(|new| new.config.name == old.config.name) => {
-                    old.disconnect().await
-                }
-                Some(old) => old.leave().await,
-                None => {}
+                let stays_a_member = new.as_ref().is_some_and(|new| new.config.name == old.config.name);
+                if stays_a_member { old.disconnect().await } else { old.leave().await }
             }
             new.map_or(Ok(()), |new| start_fleet(new, self.next_id()))?;
         }

@@ -3,6 +3,8 @@
 //! Several gateways can share one file, so none of them may use `[defaults]`. A template instead ends with the settings
 //! that its routes have in common, and [`expand`] copies those into each route.
 
+use std::collections::HashSet;
+
 use clap::ValueEnum;
 
 use super::{Failure, say};
@@ -23,7 +25,7 @@ pub struct InitArgs {
     url: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ValueEnum)]
 enum Gateway {
     Stripe,
     Adyen,
@@ -36,12 +38,8 @@ enum Gateway {
 }
 
 pub fn run(args: &InitArgs) -> Result<(), Failure> {
-    let mut gateways = Vec::new();
-    for gateway in &args.gateways {
-        if !gateways.contains(gateway) {
-            gateways.push(*gateway);
-        }
-    }
+    let mut seen = HashSet::new();
+    let gateways: Vec<_> = args.gateways.iter().filter(|&gateway| seen.insert(gateway)).collect();
     let url = args.url.as_deref().map(str::parse::<Url>).transpose();
     let url = url.map_err(|cause| Failure::usage(format!("--url: {cause}")))?;
     if url.is_some() && gateways.len() > 1 {

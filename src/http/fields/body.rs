@@ -82,17 +82,15 @@ fn decompress<'a>(headers: &HeaderMap, sent: &'a [u8]) -> Option<Cow<'a, [u8]>> 
     let mut codings = codings.filter(|coding| !matches!(&**coding, b"" | b"identity" | b"utf-8"));
     match (codings.next().as_deref(), codings.next()) {
         (None, _) => Some(sent.into()),
-        (Some(b"gzip" | b"x-gzip"), None) => within_limit(MultiGzDecoder::new(sent)),
+        (Some(b"gzip" | b"x-gzip"), None) => inflate(MultiGzDecoder::new(sent)),
         // Some senders leave out zlib's wrapper (RFC 9110, section 8.4.1.2).
-        (Some(b"deflate"), None) => {
-            within_limit(ZlibDecoder::new(sent)).or_else(|| within_limit(DeflateDecoder::new(sent)))
-        }
+        (Some(b"deflate"), None) => inflate(ZlibDecoder::new(sent)).or_else(|| inflate(DeflateDecoder::new(sent))),
         _ => None,
     }
 }
 
 /// Returns what the decoder produces, or `None` if it fails or produces more than `MAX_BYTES`.
-fn within_limit(decoder: impl Read) -> Option<Cow<'static, [u8]>> {
+fn inflate(decoder: impl Read) -> Option<Cow<'static, [u8]>> {
     let mut bytes = Vec::new();
     decoder.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
     (bytes.len() <= MAX_BYTES).then(|| bytes.into())

@@ -43,10 +43,10 @@ impl Pointer {
     /// Each step is one pass over what the step before it found. Deep nesting needs no stack, because serde_json
     /// skips a value without recursion.
     pub(super) fn values<'a>(&self, document: &'a str) -> impl Iterator<Item = String> + use<'a> {
-        let found = self.0.iter().fold(vec![document], |parents, step| {
-            let children = parents.into_iter().filter_map(|parent| children(parent, step));
-            children.flatten().collect()
-        });
+        let mut found = vec![document];
+        for step in &self.0 {
+            found = found.into_iter().filter_map(|parent| children(parent, step)).flatten().collect();
+        }
         found.into_iter().filter_map(scalar).map(Cow::into_owned)
     }
 }

@@ -47,7 +47,8 @@ pub enum OpenError {
     Unusable(io::Error),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 enum Part {
     /// A snapshot holds all that came before the log of the same number.
     Snapshot,
@@ -153,15 +154,12 @@ impl Folder {
 
     /// Returns the snapshots and logs in the order in which they were written.
     fn parts(&self) -> io::Result<Vec<(u64, Part)>> {
-        let parse = |name: &str| match name.split_once('-')? {
-            ("snapshot", number) => Some((number.parse().ok()?, Part::Snapshot)),
-            ("log", number) => Some((number.parse().ok()?, Part::Log)),
-            _ => None,
-        };
+        let parse = |(part, number): (&str, &str)| number.parse().ok().zip(part.parse().ok());
         let mut parts = Vec::new();
         for entry in fs::read_dir(&self.path)? {
             let found = entry?.file_name();
-            parts.extend(found.to_str().and_then(parse).filter(|&(number, part)| found == *name(number, part)));
+            let parsed = found.to_str().and_then(|found| found.split_once('-')).and_then(parse);
+            parts.extend(parsed.filter(|&(number, part)| found == *name(number, part)));
         }
         parts.sort();
         Ok(parts)
@@ -229,5 +227,5 @@ fn is_complete(parts: &[(u64, Part)]) -> bool {
 }
 
 fn name(number: u64, part: Part) -> String {
-    format!("{}-{number:08}", if part == Part::Log { "log" } else { "snapshot" })
+    format!("{part}-{number:08}")
 }

@@ -40,9 +40,8 @@ struct Writer {
 pub fn start_writer(store: &Arc<Store>) -> io::Result<()> {
     let Some(disk) = store.disk.clone() else { return Ok(()) };
     let (log, compacted_at, quick_since) = Default::default();
-    let log_number = disk.folder.next_number;
-    let writer =
-        Writer { store: store.clone(), disk: disk.clone(), log, log_number, log_size: 0, compacted_at, quick_since };
+    let (store, log_number) = (store.clone(), disk.folder.next_number);
+    let writer = Writer { store, disk: disk.clone(), log, log_number, log_size: 0, compacted_at, quick_since };
     let thread = spawn_vital("journal", move || writer.run())?;
     disk.writer.get_or_init(|| thread.thread().clone());
     let sync = move || {

@@ -91,13 +91,10 @@ impl Snapshot {
     /// Returns the snapshot's events. `Gap` is always the last, so a file that lacks it is known to be cut off.
     pub fn events<S: Deref<Target = State>>(self, lock: impl Fn() -> S + Copy) -> impl Iterator<Item = Event> {
         let mut scan = Scan::new(Some(Id(0)), 0);
-        let losses = move || {
-            let state = lock();
-            Event::Forgot { keys: state.keys.loss, claims: state.claims.loss }
-        };
+        let losses = |state: S| Event::Forgot { keys: state.keys.loss, claims: state.claims.loss };
         (self.start.into_iter())
             .chain(std::iter::from_fn(move || scan.next(&lock())).flat_map(Piece::events))
-            .chain(std::iter::once_with(losses))
+            .chain(std::iter::once_with(move || losses(lock())))
             .chain([Event::Gap { until: self.gap_until }])
     }
 }

@@ -93,7 +93,7 @@ pub struct Confirmation {
 
 impl Confirmation {
     /// Returns the script's result, or `None` if Valkey is away. After one timeout, no call waits until Valkey is back.
-    pub(super) async fn result(self) -> Option<String> {
+    pub async fn result(self) -> Option<String> {
         let result = clock::before(self.due, self.reply?).await;
         if result.is_none() {
             self.fleet.is_usable.store(false, Relaxed);
@@ -187,12 +187,6 @@ impl Fleet {
         self.send(Operation::resolving("resolve_by_repeat", id, outcome, doubt));
     }
 
-    /// Closes a doubt that an operator has resolved.
-    pub fn resolve(self: &Arc<Self>, doubt: &Doubt) -> Confirmation {
-        let outcome = doubt.resolutions.last().map_or(Outcome::Other, |resolution| resolution.outcome);
-        self.send_for_operator(Operation::resolving("resolve", doubt.write.id, outcome, Some(doubt)))
-    }
-
     pub async fn look_up(self: &Arc<Self>, write: &Write) -> Lookup {
         if !self.is_usable() {
             return Lookup::Unchecked;
@@ -203,19 +197,6 @@ impl Fleet {
     /// Takes in what has changed in the fleet, and returns whether Valkey could be asked.
     pub async fn refresh(self: &Arc<Self>) -> bool {
         self.is_usable() && self.send(Operation::heartbeat()).wait().await
-    }
-
-    pub fn add_override(self: &Arc<Self>, given: &Override) -> Confirmation {
-        self.send_for_operator(Operation::new("override", given))
-    }
-
-    pub async fn accept_gap(self: &Arc<Self>) -> bool {
-        self.is_usable() && self.send_for_operator(Operation::new("accept_gap", &())).wait().await
-    }
-
-    pub async fn replicas(self: &Arc<Self>) -> Option<Vec<Replica>> {
-        let confirmation = self.is_usable().then(|| self.send_for_operator(Operation::new("replicas", &())))?;
-        serde_json::from_str(&confirmation.result().await?).ok()
     }
 
     pub fn publish(&self, status: &Status) {
@@ -232,7 +213,8 @@ impl Fleet {
         self.queue(operation, self.is_usable().then_some(self.config.timeout))
     }
 
-    fn send_for_operator(self: &Arc<Self>, operation: Operation) -> Confirmation {
+    /// Queues an operation whose result can be awaited even while Valkey is away, and for longer than a call would wait.
+    pub fn send_for_operator(self: &Arc<Self>, operation: Operation) -> Confirmation {
         self.queue(operation, Some(OPERATOR_TIMEOUT.max(self.config.timeout)))
     }
 

@@ -11,3 +11,4 @@ mod restore;
 pub use batches::start_fleet;
 pub use fleet::{Confirmation, Fleet, Health, Replica, RouteStatus, Routes, Status};
 pub use gossip::Values;
+pub use outbox::Operation;
