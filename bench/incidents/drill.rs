@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use breakerd::policy::incident::{Incident, Trouble, Usual};
+use crate::incident::{Incident, Trouble, Usual};
 use breakerd::policy::simulation::{Network, Setup};
 
 use super::{Mean, header, row};

@@ -3,16 +3,19 @@
 //! The sections are `drill`, `fleet`, `store`, `kinds`, `rates`, `latencies`, `errors`, `healthy` and `defaults`. The
 //! word `chart` redraws `docs/incidents.svg`.
 
+mod any_breaker;
 mod chart;
 mod drill;
+mod incident;
 mod windowed;
 
 use std::time::Duration;
 
+use any_breaker::replay;
 use breakerd::policy::breaker::{Auto, Breaker, Settings};
-use breakerd::policy::incident::{Incident, Trouble, Usual};
-use breakerd::policy::replay::{Cost, replay};
+use breakerd::policy::replay::Cost;
 use breakerd::policy::simulation::Setup;
+use incident::{Incident, Trouble, Usual};
 use windowed::Windowed;
 
 const SEEDS: u64 = 100;

@@ -4,9 +4,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use crate::any_breaker::AnyBreaker;
 use breakerd::policy::Moment;
 use breakerd::policy::health::CallOutcome;
-use breakerd::policy::replay::AnyBreaker;
 
 const WINDOW: usize = 100;
 const PROBES: usize = 10;

@@ -19,7 +19,7 @@ use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
-use tower_service::Service;
+use tower::Service;
 
 use super::connections::{AdminConnection, AdminConnections};
 use super::context::{Admin, AdminRef};

@@ -10,7 +10,7 @@ use super::error::{Error, ErrorKind};
 use super::hold::{self, HeldResponse};
 use super::rate_limit;
 use super::request::OutgoingRequest;
-use super::send::{self, Unanswered};
+use super::send::{self, NoResponse};
 use super::signals::Signal;
 use super::state::Call;
 use crate::clock;
@@ -101,7 +101,7 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
                 Ok(response) => return Ok(response),
                 Err(error) => error,
             },
-            Err(Unanswered::MaybeSent(error)) => error,
+            Err(NoResponse::MaybeSent(error)) => error,
             Err(not_processed) => {
                 call.delivery.not_processed();
                 replace_connection(request, &not_processed, is_new)?;
@@ -116,14 +116,14 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
 }
 
 /// Decides whether a request that was not processed may try another connection within the same attempt.
-fn replace_connection(request: &mut OutgoingRequest, cause: &Unanswered, was_new: bool) -> Result<(), ErrorKind> {
+fn replace_connection(request: &mut OutgoingRequest, cause: &NoResponse, was_new: bool) -> Result<(), ErrorKind> {
     match cause {
-        Unanswered::CertificateRefused => Err(ErrorKind::TlsFailed),
-        Unanswered::HandedBack if was_new => Err(ErrorKind::ClosedAtOnce),
-        Unanswered::StreamRefused if request.refused_streams == FREE_REFUSALS || request.message.is_none() => {
+        NoResponse::CertificateRefused => Err(ErrorKind::TlsFailed),
+        NoResponse::HandedBack if was_new => Err(ErrorKind::ClosedAtOnce),
+        NoResponse::StreamRefused if request.refused_streams == FREE_REFUSALS || request.message.is_none() => {
             Err(ErrorKind::StreamRefused)
         }
-        Unanswered::StreamRefused => {
+        NoResponse::StreamRefused => {
             request.refused_streams += 1;
             request.waited_until(clock::now());
             Ok(())

@@ -115,7 +115,7 @@ impl GrpcCall {
 pub fn read_status(trailers: Option<&HeaderMap>, summary: &mut UpstreamResponse, route: &Route) {
     let status = parse_trailers(trailers, summary);
     summary.is_listed_as_failure = route.config.breaker.failure_grpc_statuses.contains(status);
-    route.live.counters.count_grpc_answer(status);
+    route.live.counters.count_grpc_response(status);
 }
 
 /// Reads the status and the retry pushback. A response with no status has failed, which is how clients see it too.

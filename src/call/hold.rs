@@ -54,7 +54,7 @@ pub async fn hold(
 ) -> Result<HeldResponse, Error> {
     let is_grpc = call.grpc.is_some() && head.status == StatusCode::OK;
     if !is_grpc {
-        route.live.counters.count_answer(head.status.as_u16());
+        route.live.counters.count_response(head.status.as_u16());
         call.delivery.response_began(head.status.as_u16());
     }
     let mut summary = read_and_rewrite_head(call, &mut head, &mut body)?;
@@ -153,7 +153,7 @@ fn apply_rules(route: &Route, head: &Parts, body: &[u8], summary: &mut UpstreamR
     summary.is_unread = message.is_body_unreadable();
 }
 
-/// Adyen answers a key that is still being processed with error code 704, and not always with status 409.
+/// Adyen responds to a key that is still being processed with error code 704, and not always with status 409.
 fn is_adyens_key_in_use(head: &Parts, body: &Payload) -> bool {
     static ERROR_CODE: LazyLock<Vec<Field>> =
         LazyLock::new(|| "/errorCode".parse().map(Field::Json).into_iter().collect());

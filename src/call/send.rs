@@ -20,7 +20,7 @@ use crate::upstream::http2::{RequestStream, StreamError, StreamLease, StreamingR
 use crate::upstream::{Broken, BrokenBy, Http1Lease, SendError, UpstreamBody};
 
 /// Why a request got no response. All but the last prove that the gateway did not process it.
-pub enum Unanswered {
+pub enum NoResponse {
     /// The connection had closed, and hyper returned the request unwritten.
     HandedBack,
     /// The gateway refused the HTTP/2 stream, or its GOAWAY excluded it.
@@ -36,7 +36,7 @@ pub async fn http1(
     mut lease: Http1Lease,
     message: Request<Payload>,
     request: &mut OutgoingRequest,
-) -> Result<(Parts, UpstreamBody), Unanswered> {
+) -> Result<(Parts, UpstreamBody), NoResponse> {
     let sent = {
         let mut sending = pin!(lease.connection.send(message, request.deadline));
         let responded = poll_fn(|context| {
@@ -52,14 +52,14 @@ pub async fn http1(
         }
         Err(SendError::HandedBack(unsent)) => {
             request.message = Some(*unsent);
-            Err(Unanswered::HandedBack)
+            Err(NoResponse::HandedBack)
         }
         Err(SendError::CertificateRefused(cause)) => {
             route.upstream.log_cause("cannot connect to the upstream", &cause);
-            Err(Unanswered::CertificateRefused)
+            Err(NoResponse::CertificateRefused)
         }
-        Err(SendError::MaybeSent(cause)) => Err(Unanswered::MaybeSent(broken_error(&cause.into(), route))),
-        Err(SendError::TimedOut) => Err(Unanswered::MaybeSent(ErrorKind::TimedOut.into())),
+        Err(SendError::MaybeSent(cause)) => Err(NoResponse::MaybeSent(broken_error(&cause.into(), route))),
+        Err(SendError::TimedOut) => Err(NoResponse::MaybeSent(ErrorKind::TimedOut.into())),
     }
 }
 
@@ -70,11 +70,11 @@ pub async fn http2(
     lease: StreamLease,
     message: Request<Payload>,
     request: &mut OutgoingRequest,
-) -> Result<(Parts, UpstreamBody), Unanswered> {
+) -> Result<(Parts, UpstreamBody), NoResponse> {
     let is_streaming = request.streaming.is_some();
     let stream = RequestStream::open(lease, &route.upstream.config.url, message, &mut request.streaming, request.now);
     let mut wait = ResponseWait {
-        stream: stream.ok_or(Unanswered::StreamRefused)?,
+        stream: stream.ok_or(NoResponse::StreamRefused)?,
         timer: Timer::at(request.deadline),
         is_streaming,
         is_subscription: call.grpc.is_some_and(|grpc| grpc.is_subscription(route)),
@@ -87,7 +87,7 @@ pub async fn http2(
         }
         Err(unanswered) => (Err(unanswered), wait.stream.abandon()),
     };
-    if !matches!(sent, Err(Unanswered::StreamRefused)) && !call.delivery.may_be_repeated(&route.config.retry) {
+    if !matches!(sent, Err(NoResponse::StreamRefused)) && !call.delivery.may_be_repeated(&route.config.retry) {
         request.message = None;
     } else if is_streaming {
         rewind(request, streaming);
@@ -137,7 +137,7 @@ impl ResponseWait {
         route: &Route,
         request: &mut OutgoingRequest,
         context: &mut Context<'_>,
-    ) -> Poll<Result<(Parts, Inflow), Unanswered>> {
+    ) -> Poll<Result<(Parts, Inflow), NoResponse>> {
         request.message.take_if(|_| call.caller.signals.has(Signal::ReleaseBody));
         if self.stream.advance(context) && self.is_streaming {
             request.deadline = call.caller.proxy.end_of_silence(route.config.timeout, clock::now());
@@ -145,12 +145,12 @@ impl ResponseWait {
         }
         let progress = self.stream.progress();
         if progress == UploadProgress::CallerLeft || call.is_cancelled() {
-            return Poll::Ready(Err(Unanswered::MaybeSent(ErrorKind::Cancelled.into())));
+            return Poll::Ready(Err(NoResponse::MaybeSent(ErrorKind::Cancelled.into())));
         }
         if let Poll::Ready(responded) = self.stream.poll_response(context) {
             return Poll::Ready(responded.map_err(|error| match error {
-                StreamError::Unprocessed => Unanswered::StreamRefused,
-                StreamError::MaybeProcessed(broken) => Unanswered::MaybeSent(broken_error(&broken, route)),
+                StreamError::Unprocessed => NoResponse::StreamRefused,
+                StreamError::MaybeProcessed(broken) => NoResponse::MaybeSent(broken_error(&broken, route)),
             }));
         }
         self.time_if_response_is_owed(call, route, progress);
@@ -158,7 +158,7 @@ impl ResponseWait {
             self.stream.retire_connection();
             let error =
                 if self.is_streaming { silence_error(call, Some(progress)) } else { ErrorKind::TimedOut.into() };
-            Err(Unanswered::MaybeSent(error))
+            Err(NoResponse::MaybeSent(error))
         })
     }
 

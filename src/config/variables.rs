@@ -105,7 +105,7 @@ impl Variables {
         self.0.remove(&[key.to_owned()][..]);
     }
 
-    /// Returns the text to show in place of the value at `key`, if variables gave it.
+    /// Returns a text such as `(set by ${TOKEN})` to show instead of the value at `key`, if it came from variables.
     pub fn set_by(&self, key: &[impl ToString]) -> Option<String> {
         let given = self.0.get(&key.iter().map(ToString::to_string).collect::<Vec<_>>())?;
         set_by(&given.iter().flat_map(|expanded| expanded.names.clone()).collect::<Vec<_>>())

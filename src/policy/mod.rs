@@ -11,7 +11,6 @@ pub mod generations;
 pub mod gossip;
 pub mod grpc;
 pub mod health;
-pub mod incident;
 pub mod limiter;
 pub mod limits;
 pub mod memory;

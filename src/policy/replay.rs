@@ -1,10 +1,8 @@
-//! Plays calls whose outcomes are known through a breaker on a virtual clock, and counts what its decisions cost.
+//! Calls whose outcomes are known, and what a breaker's decisions about them cost.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Moment;
-use super::breaker::{Breaker, CallIdentity, CircuitPermit, State};
 use super::health::CallOutcome;
 
 /// When a call arrives, and how it ends if it is let through.
@@ -57,50 +55,4 @@ impl Cost {
             openings: of(|cost| cost.openings),
         }
     }
-}
-
-/// A breaker of any design, so that benchmarks can compare other designs with breakerd's on the same calls.
-pub trait AnyBreaker {
-    type CircuitPermit;
-
-    fn admit(&mut self, now: Moment) -> Option<Self::CircuitPermit>;
-    fn finish(&mut self, permit: Self::CircuitPermit, outcome: CallOutcome, now: Moment);
-    /// Returns how often the circuit has opened since this method was last called.
-    fn take_openings(&mut self) -> u64;
-}
-
-impl AnyBreaker for Breaker {
-    type CircuitPermit = CircuitPermit;
-
-    fn admit(&mut self, now: Moment) -> Option<CircuitPermit> {
-        self.arrive(&CallIdentity::default(), now).and_then(|()| Self::admit(self, CallIdentity::default(), now)).ok()
-    }
-
-    fn finish(&mut self, permit: CircuitPermit, outcome: CallOutcome, now: Moment) {
-        Self::finish(self, permit, outcome, now);
-    }
-
-    fn take_openings(&mut self) -> u64 {
-        self.take_changes().iter().filter(|change| change.from == State::Closed).count() as u64
-    }
-}
-
-/// Plays `calls`, which must be in order of time, through one breaker. No call waits and no limit applies: use
-/// [`super::simulation`] for those.
-pub fn replay<J: AnyBreaker>(mut breaker: J, calls: impl IntoIterator<Item = Fate>) -> Cost {
-    let mut cost = Cost::default();
-    let mut in_flight = BTreeMap::new();
-    for (index, call) in calls.into_iter().enumerate() {
-        while let Some(earliest) = in_flight.first_entry().filter(|entry| *entry.key() <= (call.at, index)) {
-            let ((ends, _), (permit, outcome)) = earliest.remove_entry();
-            breaker.finish(permit, outcome, ends);
-        }
-        let permit = breaker.admit(call.at);
-        cost.count(call, permit.is_some());
-        cost.openings += breaker.take_openings();
-        if let Some(permit) = permit {
-            in_flight.insert((call.at + call.takes, index), (permit, call.outcome));
-        }
-    }
-    cost
 }

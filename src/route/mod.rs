@@ -139,7 +139,8 @@ impl Routing {
         limit.clone()
     }
 
-    /// Adds a route, which takes over the live state of the route with the same name in `previous`.
+    /// Adds a route, which takes over the live state of the route with the same name in `previous`. `has_others` says
+    /// that the configuration has other routes, which compete for the shared permits.
     fn add_route(&mut self, config: &RouteConfig, previous: &Self, has_others: bool, shared: &Arc<SharedByRoutes>) {
         let upstream = &self.upstreams[config.upstream].clone();
         let own = config.rate_limit.map(|rate| (topic("route's rate", &config.name, upstream), rate));

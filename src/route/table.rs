@@ -40,7 +40,7 @@ impl RouteTable {
         self.longest_match(&RequestHead { method, target, headers }, target.path())?.route
     }
 
-    /// Returns the match with the most segments. The first wins a tie, which is why a literal segment beats `{name}`.
+    /// Returns the match with the most segments, at this node or below it. In a tie, a literal segment beats `{name}`.
     fn longest_match(&self, request: &RequestHead<'_>, path: &str) -> Option<BestMatch<'_>> {
         let path = path.trim_start_matches('/');
         if path.is_empty() || self.literals.is_empty() && self.any.is_none() {

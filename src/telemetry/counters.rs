@@ -72,7 +72,7 @@ pub struct Counters {
 }
 
 impl Counters {
-    pub fn count_answer(&self, status: u16) {
+    pub fn count_response(&self, status: u16) {
         let index = match status {
             ..300 => 0,
             300..400 => 1,
@@ -87,9 +87,9 @@ impl Counters {
     }
 
     /// Counts a gRPC status, and also the HTTP status that means the same, so that the alerts on 401 and 429 cover gRPC.
-    pub fn count_grpc_answer(&self, status: grpc::Status) {
+    pub fn count_grpc_response(&self, status: grpc::Status) {
         self.grpc_answers[usize::from(status.code())].add(1);
-        self.count_answer(status.as_http());
+        self.count_response(status.as_http());
     }
 
     /// Counts a field that could not be read or kept, and warns the first time that each cause occurs.

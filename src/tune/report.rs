@@ -23,7 +23,7 @@ const INCIDENTS_SHOWN: usize = 8;
 const DEFINITIONS: &str =
     "A doomed call was let through and failed. A refused call was blocked and would have succeeded.";
 
-/// What was found out about one route.
+/// A study holds one route's logged calls, and the advice that `tune` drew from replaying them.
 pub struct Study<'a> {
     pub route: &'a str,
     pub calls: &'a RouteCalls,

@@ -76,7 +76,7 @@ impl Resolver {
         })
     }
 
-    /// Looks the name up anew. If that fails, or takes longer than `patience`, the last addresses found will do.
+    /// Looks the name up anew. If that fails, or takes longer than `timeout`, the last addresses found will do.
     /// The log names the `upstream` that asks, since a host may come from a secret variable.
     pub async fn resolve(self: &Arc<Self>, upstream: &str, timeout: Duration) -> Result<Resolved, LookupError> {
         if let Ok(ip) = self.host.parse::<IpAddr>() {

@@ -1,15 +1,14 @@
 //! Opens TCP to addresses that are already resolved: the upstream's, or its egress proxy's and then a tunnel.
 
 use std::convert::Infallible;
-use std::future::{Ready, ready};
+use std::future::ready;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::task::{Context, Poll};
 use std::time::Duration;
 
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::dns::Name;
-use tower_service::Service;
+use tower::{Service, service_fn};
 
 use super::error::{ConnectError, ConnectFailure, io_errors};
 use super::tunnel;
@@ -33,7 +32,9 @@ pub async fn open(config: &UpstreamConfig, addresses: &[SocketAddr]) -> Result<T
 }
 
 async fn open_any(config: &UpstreamConfig, addresses: Vec<SocketAddr>) -> Result<Tcp, ConnectError> {
-    let mut tcp = HttpConnector::new_with_resolver(ResolvedAlready(addresses));
+    // hyper-util's connector needs a resolver, so it gets one that returns the addresses which were looked up already.
+    let resolver = service_fn(move |_: Name| ready(Ok::<_, Infallible>(addresses.clone().into_iter())));
+    let mut tcp = HttpConnector::new_with_resolver(resolver);
     tcp.enforce_http(false);
     tcp.set_nodelay(true);
     // Keepalive finds a peer that died silently within half a minute, and keeps a NAT from forgetting a waiting call.
@@ -64,22 +65,4 @@ fn has_source_address(address: &SocketAddr) -> bool {
     let any: IpAddr = if address.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let connected = UdpSocket::bind((any, 0)).and_then(|socket| socket.connect((address.ip(), 1)));
     !connected.is_err_and(|error| error.kind() == io::ErrorKind::AddrNotAvailable)
-}
-
-/// hyper-util's connector needs a resolver, so this one returns addresses that were looked up already.
-#[derive(Clone)]
-struct ResolvedAlready(Vec<SocketAddr>);
-
-impl Service<Name> for ResolvedAlready {
-    type Response = std::vec::IntoIter<SocketAddr>;
-    type Error = Infallible;
-    type Future = Ready<Result<Self::Response, Infallible>>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, _: Name) -> Self::Future {
-        ready(Ok(self.0.clone().into_iter()))
-    }
 }

@@ -28,8 +28,6 @@ mod stall;
 mod state;
 mod steps;
 mod tenants;
-#[cfg(test)]
-mod tests;
 mod traffic;
 mod transitions;
 

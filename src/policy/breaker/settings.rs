@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use smart_default::SmartDefault;
 
 use crate::policy::grpc;
-use crate::policy::health::Statuses;
+use crate::policy::health::{Statuses, is_default_failure};
 
 /// The values of a route's `breaker` table. A rule whose setting is `None` is switched off.
 #[derive(Clone, Debug, PartialEq, SmartDefault)]
@@ -34,7 +34,7 @@ pub struct Settings {
     pub successes_to_close: u32,
     /// A 408 is a failure by default because the gateway timed out on a request that breakerd had whole, so the caller
     /// isn't at fault. A 424 means that a service behind the gateway failed.
-    #[default(Statuses::class(5).chain([408, 424]).collect())]
+    #[default(Statuses::RANGE.filter(|&status| is_default_failure(status)).collect())]
     pub failure_statuses: Statuses,
     #[default(grpc::Statuses::usual_failures())]
     pub failure_grpc_statuses: grpc::Statuses,

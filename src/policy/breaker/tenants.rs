@@ -190,3 +190,36 @@ impl Tenants {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::breaker::{Auto, Breaker, CallIdentity, Settings, Tenant};
+    use crate::policy::health::CallOutcome::{Failure, Success};
+
+    #[test]
+    fn many_tenants_leave_memory_bounded_and_an_open_one_open() {
+        crowd_of(50_000);
+    }
+
+    #[test]
+    #[ignore = "slow in a debug build"]
+    fn a_million_tenants_leave_memory_bounded() {
+        crowd_of(1_000_000);
+    }
+
+    fn crowd_of(tenants: u64) {
+        let mut breaker = Breaker::new(Settings::default().with_cooldown(Auto::Exactly(Duration::from_secs(100))), 1);
+        let now = Duration::from_secs(1);
+        let mut is_sent = |id, outcome| {
+            let call = CallIdentity { tenant: Some(Tenant { id, name: "acct".into() }), ..CallIdentity::default() };
+            let permit = breaker.arrive(&call, now).and_then(|()| breaker.admit(call, now));
+            permit.map(|permit| breaker.finish(permit, outcome, now)).is_ok()
+        };
+        is_sent(2, Success);
+        while is_sent(1, Failure) {}
+        assert!((3..3 + tenants).all(|id| is_sent(id, if id % 5 == 0 { Failure } else { Success })));
+        assert!(breaker.tenants.as_ref().unwrap().failing.len() <= MOST_TENANTS);
+        assert_eq!(breaker.open_tenants(now).len(), 1);
+    }
+}

@@ -13,11 +13,11 @@ pub use valkey::Network;
 
 use super::Moment;
 use super::admission::{Admission, Permit};
-use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, Step};
+use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, State, Step};
 use super::gossip::{self, Heard};
 use super::health::CallOutcome;
 use super::limiter::{DEFAULT_MAX_IN_FLIGHT, Limiter, SharedPermits, Waiter};
-use super::replay::{AnyBreaker, Cost, Fate};
+use super::replay::{Cost, Fate};
 
 /// A call that waits longer than this before it is sent counts as delayed.
 const DELAYED: Duration = Duration::from_millis(250);
@@ -249,7 +249,8 @@ impl<F: FnMut(&Arrival, Moment) -> Fate> World<'_, F> {
     /// Counts the replica's openings, and does what its breaker has asked for.
     fn apply_effects(&mut self, index: usize, now: Moment) {
         let replica = &mut self.replicas[index];
-        replica.cost.openings += replica.breaker.take_openings();
+        replica.cost.openings +=
+            replica.breaker.take_changes().iter().filter(|change| change.from == State::Closed).count() as u64;
         let effects = replica.breaker.take_effects();
         let soonest = replica.latest_round + gossip::SOONEST;
         if effects.wake_waiting && !replica.waiting.is_empty() {

@@ -78,7 +78,7 @@ pub struct Figures {
     /// The estimated memory in use, which is kept within `limit`.
     pub(super) bytes: usize,
     limit: usize,
-    /// The index in [`WIDTHS`] of the narrowest width that memory allows at present.
+    /// This is the index in [`WIDTHS`] of the shortest time that a bucket may span, given the memory limit.
     narrowest: usize,
 }
 

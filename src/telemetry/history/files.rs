@@ -179,7 +179,7 @@ impl SaveSchedule {
 
 /// Writes a new file with a `line` for each entry of a map, and returns its size in bytes. `lock_map` is called once for
 /// each batch of lines, so the map is never locked during a write. The file is renamed into place, so a kill at any
-/// instant leaves either the old file or the new.
+/// instant leaves either the old file or the new. `stopped` records in its heading that this is a clean exit.
 fn replace<'a, K: Ord + Clone + 'a, V: 'a>(
     path: &Path,
     stopped: bool,

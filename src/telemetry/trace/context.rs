@@ -69,7 +69,8 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Returns whether to trace the call. The ratio is applied to the trace id, so every replica chooses alike.
+    /// Returns whether to trace the call. With `follows_parent`, a parent span's sampled flag decides. Otherwise the
+    /// ratio is applied to the trace id, so every replica chooses alike.
     pub fn takes(self, context: &TraceContext) -> bool {
         const CHANCES: u64 = 1 << 56;
         match context.parent {

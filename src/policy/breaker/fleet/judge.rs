@@ -97,7 +97,8 @@ impl Breaker {
         joined.is_some_and(|(at, first_call)| now < at + FORGET_AFTER && self.results.next > first_call)
     }
 
-    /// Starts a silence if there is one, and ends it if another replica has seen the gateway come back since it began.
+    /// Starts a silence, in which new calls wait unsent, if the gateway has stopped responding. Ends it if another
+    /// replica has seen the gateway come back since it began.
     fn follow_silence(&mut self, now: Moment) {
         self.check_for_silence(now);
         let (Some(fleet), Some(silence)) = (&self.fleet, self.silence) else { return };

@@ -1,9 +1,9 @@
 //! Tests that one bad request or one broken tenant is not mistaken for an outage of the gateway.
 
 use super::*;
-use crate::policy::incident::{Incident, Trouble, Usual};
-use crate::policy::replay::Cost;
-use crate::policy::simulation::{Arrival, Network, Setup, simulate};
+use crate::incident::{Incident, Trouble, Usual};
+use breakerd::policy::replay::Cost;
+use breakerd::policy::simulation::{Arrival, Network, Setup, simulate};
 
 fn keyed(key: u64) -> CallIdentity {
     CallIdentity { key: Some(key), ..CallIdentity::default() }
@@ -119,27 +119,4 @@ fn a_reset_or_a_forced_close_lets_an_open_tenant_through() {
         story.breaker.control(control, None, story.now);
         assert!(story.try_call(of(1), Success));
     }
-}
-
-#[test]
-fn many_tenants_leave_memory_bounded_and_an_open_one_open() {
-    crowd_of(50_000);
-}
-
-#[test]
-#[ignore = "slow in a debug build"]
-fn a_million_tenants_leave_memory_bounded() {
-    crowd_of(1_000_000);
-}
-
-fn crowd_of(tenants: u64) {
-    let mut story = Story::new(Settings::default().with_cooldown(Auto::Exactly(seconds(100))));
-    story.try_call(of(2), Success);
-    while story.try_call(of(1), Failure) {}
-    for id in 3..3 + tenants {
-        let permit = story.offer(of(id)).unwrap();
-        story.finish(permit, if id % 5 == 0 { Failure } else { Success });
-    }
-    assert!(story.breaker.tenants.as_ref().unwrap().failing.len() <= MOST_TENANTS);
-    assert_eq!(story.breaker.open_tenants(story.now).len(), 1);
 }

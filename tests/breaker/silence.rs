@@ -98,7 +98,7 @@ fn a_dead_pool_of_thirty_costs_six_payments_at_most() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, ..crate::policy::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
 
     #[test]
     fn no_call_waits_over_half_its_timeout_or_goes_out_while_open(

@@ -52,7 +52,7 @@ struct InFlight {
 }
 
 proptest! {
-    #![proptest_config(crate::policy::seeded())]
+    #![proptest_config(seeded())]
 
     #[test]
     fn the_rules_hold_in_any_order_of_events(settings in settings(), operations in operations()) {

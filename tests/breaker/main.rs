@@ -1,17 +1,31 @@
-//! The breaker's tests, on a virtual clock. This file has their helpers, and the tests of fixed thresholds.
+//! Drives the breaker through its public interface on a virtual clock, alone and in the benchmarks' simulated incidents.
+//! This file has the helpers, and the tests of fixed thresholds.
 
+#![allow(clippy::unwrap_used, reason = "in a test's helper, a panic is the report")]
+
+#[path = "../../bench/incidents/any_breaker.rs"]
+mod any_breaker;
 mod auto;
 mod blame;
 mod fleet;
+#[expect(dead_code, reason = "only the benchmarks play a flapping gateway")]
+#[path = "../../bench/incidents/incident.rs"]
+mod incident;
 mod incidents;
 mod rules;
 mod silence;
 
 use std::time::Duration;
 
-use super::*;
-use crate::policy::Moment;
-use crate::policy::health::CallOutcome::{self, Failure, Ignored, Success};
+use breakerd::policy::Moment;
+use breakerd::policy::breaker::*;
+use breakerd::policy::health::CallOutcome::{self, Failure, Ignored, Success};
+use proptest::test_runner::{Config, RngSeed};
+
+/// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
 
 const fn millis(millis: u64) -> Duration {
     Duration::from_millis(millis)

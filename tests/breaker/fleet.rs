@@ -4,10 +4,10 @@ use proptest::prelude::*;
 
 use super::incidents::{assert_within, played};
 use super::*;
-use crate::policy::gossip::Heard;
-use crate::policy::incident::{Incident, Trouble, Usual};
-use crate::policy::replay::{Cost, Fate};
-use crate::policy::simulation::{Arrival, Network, Setup, simulate};
+use crate::incident::{Incident, Trouble, Usual};
+use breakerd::policy::gossip::Heard;
+use breakerd::policy::replay::{Cost, Fate};
+use breakerd::policy::simulation::{Arrival, Network, Setup, simulate};
 
 const BAD_NETWORK: Network = Network { delay: millis(100), loss: 0.2, gone_from: None };
 
@@ -147,7 +147,7 @@ fn a_report_is_small_and_any_bytes_are_harmless() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 12, ..crate::policy::seeded() })]
+    #![proptest_config(ProptestConfig { cases: 12, ..seeded() })]
 
     #[test]
     fn whenever_the_store_vanishes_no_replica_stays_stuck(

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::health::CallOutcome;
-use super::replay::Fate;
-use super::simulation::{Arrival, Setup, Simulated, simulate};
+use breakerd::policy::health::CallOutcome;
+use breakerd::policy::replay::Fate;
+use breakerd::policy::simulation::{Arrival, Setup, Simulated, simulate};
 
 /// A route's traffic while nothing is wrong. Times are in seconds.
 #[derive(Clone, Copy, Debug)]

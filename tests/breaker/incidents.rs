@@ -1,10 +1,11 @@
 //! Tests the default settings against whole incidents. `bench/incidents` measures the same things more widely.
 
 use super::*;
-use crate::policy::incident::{Incident, Trouble, Usual};
-use crate::policy::limiter::DEFAULT_MAX_IN_FLIGHT;
-use crate::policy::replay::{Cost, replay};
-use crate::policy::simulation::{Arrival, Setup, simulate};
+use crate::any_breaker::replay;
+use crate::incident::{Incident, Trouble, Usual};
+use breakerd::policy::limiter::DEFAULT_MAX_IN_FLIGHT;
+use breakerd::policy::replay::Cost;
+use breakerd::policy::simulation::{Arrival, Setup, simulate};
 
 fn costs(usual: Usual, trouble: Trouble, lasts: f64, seeds: u64) -> Vec<Cost> {
     let incident = Incident { usual, trouble, before: (20.0 / usual.rate).max(4.0), lasts, after: 8.0 };
