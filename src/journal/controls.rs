@@ -66,7 +66,7 @@ impl Journal {
         }
     }
 
-    /// Returns up to `limit` rows of the list whose ids are greater than `after`, oldest first.
+    /// Returns up to `limit` rows of the list of doubts whose ids are greater than `after`, oldest first.
     pub fn doubts(&self, after: Id, route: Option<&str>, limit: usize) -> Vec<Row> {
         let doubts = &self.store.lock().doubts;
         doubts.after(after, route).filter_map(|doubt| doubts.row_of(doubt)).take(limit).collect()

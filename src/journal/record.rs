@@ -46,7 +46,8 @@ pub enum Event {
         at: u64,
         prefixes: Vec<[u8; 5]>,
     },
-    /// A snapshot has this for each claim whose write is neither in flight nor on the list.
+    /// A write holds this claim, by which `repeats = "refuse"` recognizes its repeats. A snapshot has this event for
+    /// each claim whose write is neither in flight nor on the list of doubts.
     Claimed {
         at: u64,
         claim: Claim,
@@ -109,7 +110,7 @@ pub struct Doubt {
     /// The write ended this many milliseconds after the time in its id. Zero means that this is not known.
     #[serde(default)]
     pub ended_after: u64,
-    /// A doubt has this if an earlier attempt at its payment was already on the list.
+    /// This is set if an earlier attempt at the same payment was already on the list of doubts.
     pub series: Option<Series>,
     /// An open doubt has none. The last one stands, and the others are those that it replaced.
     #[serde(default)]
@@ -146,7 +147,7 @@ impl Doubt {
     }
 }
 
-/// How a doubt left the list.
+/// This says how a doubt left the list of doubts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Resolution {
     pub outcome: Outcome,

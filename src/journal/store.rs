@@ -56,7 +56,8 @@ impl Store {
         Self::new(State::new(limits), Id::random(), None)
     }
 
-    /// Reads a folder. Nothing more is written to it until the writer is started.
+    /// Creates the journal's folder if it is missing, locks it, and rebuilds the state from its records. Nothing more
+    /// is written to it until the writer is started.
     pub fn open(path: &Path, limits: Limits) -> Result<Arc<Self>, OpenError> {
         let mut state = State::new(limits);
         let mut dropped = 0;

@@ -42,7 +42,7 @@ pub struct RequestFacts<'a> {
     /// This is the first key in clear. Only a write under `repeats = "refuse"` has it.
     pub claimed_key: Option<&'a [u8]>,
     pub reference: Option<Arc<str>>,
-    /// This is the tenant as the list shows it, so it may be dropped or shortened.
+    /// This is the tenant as the list of doubts shows it, so it may be dropped or shortened.
     pub tenant: Option<Arc<str>>,
     /// This is the tenant as the caller sent it. It is hashed, and never stored.
     pub whole_tenant: Option<&'a str>,

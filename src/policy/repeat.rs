@@ -32,7 +32,7 @@ pub struct WriteIdentity<'a> {
     pub upstream: u64,
     /// This is a hash of the whole tenant, the method, the path and the credentials. The previous release stored none.
     pub operation: Option<u64>,
-    /// The method, and the tenant as the list shows it, are compared where there is no `operation`.
+    /// The method, and the tenant as the list of doubts shows it, are compared where there is no `operation`.
     pub method: &'a str,
     pub shown_tenant: Option<&'a str>,
     pub reference: Option<&'a str>,

@@ -33,7 +33,7 @@ pub struct Doubts {
     bytes: usize,
 }
 
-/// One row of the list: all the attempts at one payment that are in doubt.
+/// A row of the list of doubts holds all the attempts at one payment that are in doubt.
 pub struct Row {
     /// The earliest attempt gives the row its id and its details.
     pub first: Doubt,

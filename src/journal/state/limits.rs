@@ -18,9 +18,9 @@ pub struct Limits {
     pub keys: usize,
     pub claims: usize,
     pub doubts: usize,
-    /// This limits the operations that wait for Valkey.
+    /// The operations that wait for Valkey may take this many bytes.
     pub outbox: usize,
-    /// This limits the records that wait for the disk. The writer may be busy with as many again.
+    /// The records that wait for the disk may take this many bytes. The writer may be busy with as many again.
     pub unwritten: usize,
 }
 

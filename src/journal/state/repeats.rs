@@ -70,6 +70,7 @@ impl State {
         let flights = flights.filter_map(|(_, id)| self.in_flight.get(id));
         let doubts = [&self.doubts, &self.made]
             .into_iter()
+            .filter(|doubts| doubts.len() > 0)
             .flat_map(move |doubts| doubts.with_key(key, Some(own).filter(|_| !on_any_path)));
         (flights.map(|flight| KnownWrite::in_flight(&flight.write, flight.known_since)))
             .chain(doubts.map(KnownWrite::of_doubt))

@@ -55,7 +55,7 @@ pub struct Outbox {
     pub most_bytes: usize,
     /// A restore's operations don't count against the limit, or they could overflow it and start the restore again.
     restoring_bytes: usize,
-    /// These bytes belong to operations that Valkey has been sent and hasn't answered.
+    /// The operations that have been sent to Valkey, and have no reply yet, take this many bytes.
     sent_bytes: usize,
     pub has_overflowed: bool,
     /// This replica's status is kept apart from the queue, because only the latest one matters.
