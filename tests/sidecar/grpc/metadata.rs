@@ -9,7 +9,7 @@ const FIELDS: &str = "[routes.gateway]\nidempotency_key = { header = 'Payment-Id
 
 #[test]
 fn a_doubt_has_the_calls_names_until_a_repeat_of_its_key_succeeds() {
-    let (gateway, sidecar, caller) = start(&[NEVER_OPENS, FIELDS].concat());
+    let (gateway, sidecar, caller) = start(&format!("key_lifetime = '24h'\n{NEVER_OPENS}{FIELDS}"));
     let metadata = ["payment-id: abc", "order: o-1", "shop: s-1"];
     unary(&caller, &gateway, PAY, &metadata, 13);
     for entry in [doubts(&sidecar, 1).remove(0), access_log(&sidecar, 1).remove(0)] {

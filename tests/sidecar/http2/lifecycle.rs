@@ -115,7 +115,8 @@ fn an_exit_at_once_refuses_no_stream_that_was_sent() {
 #[test]
 fn streams_in_flight_at_a_kill_are_in_doubt_and_their_keys_are_remembered() {
     let gateway = Http2Gateway::http();
-    let sidecar = Sidecar::start_in(Folder::with_config(format!("state_dir = 'journal'\n{}", config(&gateway, HTTP2))));
+    let config = config(&gateway, &format!("{HTTP2}key_lifetime = '24h'"));
+    let sidecar = Sidecar::start_in(Folder::with_config(format!("state_dir = 'journal'\n{config}")));
     let caller = Connection::to(sidecar.address);
     let _calls = ["a", "b"].map(|key| (caller.charge("/", &[&format!("idempotency-key: {key}")]), gateway.next()));
     let sidecar = crate::journal::restart(sidecar, Signal::KILL);
