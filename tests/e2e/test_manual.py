@@ -58,7 +58,8 @@ def test_the_architecture_lists_every_module():
     source = ROOT / "src"
     modules = {str(path.parent.relative_to(source)) for path in source.rglob("mod.rs") if path.parent.name != "tests"}
     modules |= {path.stem for path in source.glob("*.rs")} - {"lib", "main"}
-    first_cells = re.findall(r"^\| (`.+?`) \|", page("architecture.md").partition("\n## ")[0], re.MULTILINE)
+    section = page("architecture.md").partition("\n## The modules\n")[2].partition("\n## ")[0]
+    first_cells = re.findall(r"^\| (`.+?`) \|", section, re.MULTILINE)
     assert set(re.findall("`(.+?)`", " ".join(first_cells))) == modules
 
 
