@@ -99,14 +99,17 @@ impl Fault {
 
     /// Sends the response's head and some of its body, and returns the rest.
     pub fn begin_response(self, stream: &Stream, request: Admitted, response: &Response, dice: &mut Rng) -> Unsent {
-        let is_large = dice.u32(..if self.cuts_the_response() { 2 } else { 50 }) == 0;
-        let content =
-            body(request.call, if is_large { dice.usize(96 << 10..LARGEST_BODY) } else { dice.usize(1..2000) });
         let (status, grpc_status) = match response.status {
             Status::Http(status) => (status, None),
             Status::Grpc(status) => (200, Some(status)),
         };
         let is_grpc = grpc_status.is_some();
+        // A caller sends its whole request before it reads. If a gateway answered a large gRPC request with a large
+        // response and read nothing, each would wait for the other's window, with or without a proxy between them.
+        let would_deadlock = is_grpc && self == Self::RespondUnread;
+        let is_large = dice.u32(..if self.cuts_the_response() { 2 } else { 50 }) == 0 && !would_deadlock;
+        let content =
+            body(request.call, if is_large { dice.usize(96 << 10..LARGEST_BODY) } else { dice.usize(1..2000) });
         let lines = request.response_headers(response, content.len(), self.cuts_the_response());
         let mut headers: Vec<_> = lines.iter().map(String::as_str).collect();
         let content_length = format!("content-length: {}", content.len());
