@@ -1,6 +1,6 @@
 //! The part of `max_memory` that calls and connections share. They reserve from it before they allocate.
 //!
-//! A reservation is granted or refused at once. Nothing queues here, so no call waits for memory with its clock stopped.
+//! A reservation is granted or refused at once, and nothing queues here.
 
 use crate::policy::memory::{self, Priority};
 use crate::quota::Quota;

@@ -151,7 +151,7 @@ errors! {
     ConnectionLost: ConnectionLost, Failure, "connection_terminated",
         "The connection to the upstream was lost, and it may have acted on the request.";
     ResponseOutOfMemory: ConnectionLost, Ignored, "proxy_internal_error",
-        "The upstream's response has very large headers, and max_memory has no room for them. The upstream may have acted on the request.";
+        "The upstream's response is large, and max_memory had no room to read it. The upstream may have acted on the request.";
     BadResponse: BadResponse, Failure, "http_protocol_error",
         "The upstream's answer could not be read as HTTP, and it may have acted on the request.";
 }

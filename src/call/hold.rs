@@ -79,7 +79,7 @@ pub async fn hold(
         if frame.is_pending() {
             let last_heard = clock::now();
             let is_event_stream = is_event_stream(&head);
-            if may_hold && !is_grpc && !is_event_stream {
+            if may_hold && !is_grpc && !is_event_stream && !body.waits_for_memory() {
                 let holds_until = *holds_until.get_or_insert(last_heard + hold_time);
                 let times_out = last_heard + route.config.timeout;
                 let next = poll_fn(|context| body.poll_frame(context));
@@ -89,7 +89,7 @@ pub async fn hold(
                         if let Some(download) = body.http2() {
                             download.retire_connection();
                         }
-                        return Err(ErrorKind::TimedOut.into());
+                        return Err(send::timeout_error(body.waits_for_memory()));
                     }
                     None => {}
                 }

@@ -257,7 +257,9 @@ impl StreamingBody {
             let request_silent_until = upload.map(|(_, moved)| moved + self.route.config.timeout);
             let ends = self.silence_ends.max(request_silent_until.unwrap_or_default());
             ready!(self.silence.poll(context));
-            if now >= ends {
+            if now >= ends && self.rest.body.waits_for_memory() {
+                return Poll::Ready(ErrorKind::ResponseOutOfMemory.into());
+            } else if now >= ends {
                 if let Some(download) = self.rest.body.http2() {
                     download.retire_connection();
                 }

@@ -1,7 +1,6 @@
 //! Writes a request over either HTTP version, and waits for the head of its response.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::task::{Context, Poll};
 
 use hyper::Request;
@@ -31,21 +30,19 @@ pub enum NoResponse {
 }
 
 pub async fn http1(
-    call: &Call,
+    call: &mut Call,
     route: &Route,
     mut lease: Http1Lease,
     message: Request<Payload>,
     request: &mut OutgoingRequest,
 ) -> Result<(Parts, UpstreamBody), NoResponse> {
-    let sent = {
-        let mut sending = pin!(lease.connection.send(message, request.deadline));
-        let responded = poll_fn(|context| {
-            request.message.take_if(|_| call.caller.signals.has(Signal::ReleaseBody));
-            sending.as_mut().poll(context)
-        });
-        responded.await
+    let on_wait = |is_for_memory| {
+        request.message.take_if(|_| call.caller.signals.has(Signal::ReleaseBody));
+        if let Some(permit) = call.permit.as_mut().filter(|_| is_for_memory) {
+            route.stop_timing(permit);
+        }
     };
-    match sent {
+    match lease.connection.send(message, request.deadline, on_wait).await {
         Ok(response) => {
             let (head, body) = response.into_parts();
             Ok((head, UpstreamBody::Http1(body, lease)))
@@ -59,7 +56,7 @@ pub async fn http1(
             Err(NoResponse::CertificateRefused)
         }
         Err(SendError::MaybeSent(cause)) => Err(NoResponse::MaybeSent(broken_error(&cause.into(), route))),
-        Err(SendError::TimedOut) => Err(NoResponse::MaybeSent(ErrorKind::TimedOut.into())),
+        Err(SendError::TimedOut) => Err(NoResponse::MaybeSent(timeout_error(lease.connection.waits_for_memory()))),
     }
 }
 
@@ -106,6 +103,11 @@ pub fn broken_error(broken: &Broken, route: &Route) -> Error {
         BrokenBy::ReportedFailure { is_malformed: true } => ignored(ErrorKind::BadResponse),
         BrokenBy::ReportedFailure { is_malformed: false } => ignored(ErrorKind::ConnectionLost),
     }
+}
+
+/// Returns the error for a call whose timeout has passed. The gateway is not blamed for a response that we left unread.
+pub fn timeout_error(waits_for_memory: bool) -> Error {
+    if waits_for_memory { ErrorKind::ResponseOutOfMemory } else { ErrorKind::TimedOut }.into()
 }
 
 /// Returns the error for a stream that was silent until its timeout. It blames the gateway only if that owed us data.

@@ -26,6 +26,9 @@ pub const ORDINARY: usize = 8 * KIB;
 pub const LARGE_HEAD: usize = 64 * KIB;
 /// A large response takes this much while it is held back or buffered for its caller.
 pub const LARGE_RESPONSE: usize = 128 * KIB;
+/// An HTTP/1.1 connection with TLS takes this much more while it reads a large response, for one encrypted record and
+/// one decrypted record.
+pub const LARGE_TLS_RECORDS: usize = 36 * KIB;
 /// A gRPC request that streams takes this much, for its window and for the copy that a retry needs.
 pub const STREAMING_REQUEST: usize = 128 * KIB;
 
@@ -34,13 +37,19 @@ pub const STREAMING_REQUEST: usize = 128 * KIB;
 pub enum Priority {
     /// New work must leave the last sixteenth free.
     NewWork,
+    /// The responses to admitted calls may use most of that sixteenth, so that some of them can always be read.
+    ReadingResponse,
     /// Reading a head may use everything, because a request has to be read even to be refused.
     ReadingHead,
 }
 
 /// Returns whether `used` bytes in all are allowed, out of `shared`.
 pub fn fits(priority: Priority, used: usize, shared: usize) -> bool {
-    used <= if priority == Priority::NewWork { shared - shared / 16 } else { shared }
+    used <= match priority {
+        Priority::NewWork => shared - shared / 16,
+        Priority::ReadingResponse => shared - shared / 64,
+        Priority::ReadingHead => shared,
+    }
 }
 
 /// The settings from which breakerd works out how many calls and connections fit in memory.

@@ -68,7 +68,7 @@ impl Route {
         self.live.with(|inner| inner.circuit.breaker.is_within_usual_latency(&permit.circuit, now))
     }
 
-    /// Stops counting the call's wait as the gateway's latency, because the gateway owes no response yet.
+    /// Stops counting the call's wait as the gateway's latency, because the call waits for its caller or for memory.
     pub fn stop_timing(&self, permit: &mut Permit) {
         self.live.with(|inner| {
             inner.limiter.stop_waiting(&mut permit.concurrency);

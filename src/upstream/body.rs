@@ -38,6 +38,11 @@ impl UpstreamBody {
         }
     }
 
+    /// Returns whether the body is being left unread because `max_memory` has no room for it.
+    pub fn waits_for_memory(&self) -> bool {
+        matches!(self, Self::Http1(_, lease) if lease.connection.waits_for_memory())
+    }
+
     /// Returns the connection to its pool. Call this only after the body has been read to its end.
     pub fn release(self) {
         if let Self::Http1(_, lease) = self {

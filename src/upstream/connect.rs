@@ -14,6 +14,7 @@ use super::error::{ConnectError, ConnectFailure};
 use super::http1::Http1Connection;
 use super::resolver::{Resolved, Resolver};
 use super::socket::{Transport, UpstreamSocket};
+use super::tls_buffers::EncryptedSocket;
 use super::{http2, tcp};
 use crate::config::UpstreamConfig;
 use crate::net::Tcp;
@@ -79,16 +80,19 @@ impl Connector {
         let resolved = self.resolve(config, deadline).await?;
         let (tcp, resolved_at) = open(config, resolved, deadline).await?;
         let mut is_tls13 = false;
+        let mut tls_buffers = None;
         let mut is_http2 = version.is_http2();
         let transport: Box<dyn Transport> = match self.tls.as_ref().zip(config.tls.as_ref()) {
             None => Box::new(tcp),
             Some((connector, tls)) => {
-                let handshake = connector.with_alpn(alpn(version)).connect(tls.server_name.clone(), tcp);
+                let socket = EncryptedSocket::new(tcp);
+                let handshake = connector.with_alpn(alpn(version)).connect(tls.server_name.clone(), socket);
                 let handshake = within(deadline, "timed out in the TLS handshake", handshake).await?;
                 let mut stream = handshake.map_err(|error| ConnectFailure::Tls.because(error))?;
                 stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
                 is_tls13 = stream.get_ref().1.protocol_version() == Some(ProtocolVersion::TLSv1_3);
                 is_http2 |= stream.get_ref().1.alpn_protocol() == Some(b"h2");
+                tls_buffers = (!is_http2).then(|| stream.get_mut().0.count_buffers());
                 Box::new(stream)
             }
         };
@@ -112,6 +116,7 @@ impl Connector {
         let connection = Http1Connection::over(UpstreamSocket::http1(transport), config, counted).await;
         let mut connection = connection.map_err(|error| ConnectFailure::Tcp.because(error))?;
         connection.may_be_in_handshake = is_tls13;
+        connection.tls_buffers = tls_buffers;
         connection.retires_at = retires_at;
         Ok(Connected::Http1(connection))
     }

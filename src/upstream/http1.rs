@@ -14,6 +14,7 @@ use rustls::AlertDescription;
 use super::count::OpenConnection;
 use super::error::io_errors;
 use super::socket::UpstreamSocket;
+use super::tls_buffers::TlsBuffers;
 use crate::clock::{self, Timer};
 use crate::config::UpstreamConfig;
 use crate::http::payload::Payload;
@@ -33,6 +34,8 @@ pub struct Http1Connection {
     timer: Timer,
     /// The gateway may still refuse our client certificate. Under TLS 1.3 only its first response rules that out.
     pub(super) may_be_in_handshake: bool,
+    /// This is `None` without TLS.
+    pub(super) tls_buffers: Option<TlsBuffers>,
     _counted: OpenConnection,
 }
 
@@ -71,6 +74,7 @@ impl Http1Connection {
             idle_timeout: config.idle_timeout,
             timer: Timer::at(Moment::ZERO),
             may_be_in_handshake: false,
+            tls_buffers: None,
             _counted: counted,
         }))
     }
@@ -85,11 +89,18 @@ impl Http1Connection {
         self.connection.is_some() && self.sender.is_ready()
     }
 
-    /// Writes the request, and waits until `deadline` for the head of the response.
+    /// Returns whether a large response is being left unread because `max_memory` has no room for it.
+    pub fn waits_for_memory(&self) -> bool {
+        self.tls_buffers.as_ref().is_some_and(TlsBuffers::waits_for_memory)
+    }
+
+    /// Writes the request, and waits until `deadline` for the head of the response. It calls `on_wait` each time that
+    /// it has to wait, with whether that wait is for memory and not for the gateway.
     pub fn send(
         &mut self,
         request: Request<Payload>,
         deadline: Moment,
+        mut on_wait: impl FnMut(bool),
     ) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let response = self.sender.try_send_request(request);
         self.timer.reset(deadline);
@@ -109,7 +120,10 @@ impl Http1Connection {
                         }
                         None => SendError::MaybeSent(error.into_error()),
                     })),
-                    Poll::Pending => self.timer.poll(context).map(|()| Err(SendError::TimedOut)),
+                    Poll::Pending => {
+                        on_wait(self.waits_for_memory());
+                        self.timer.poll(context).map(|()| Err(SendError::TimedOut))
+                    }
                 }
             });
             result.await
@@ -192,7 +206,7 @@ mod tests {
         let mut link = link(ours).await;
         drop(theirs);
         let request = Request::post("/").body(Payload { data: "a=1".into(), trailers: None }).unwrap();
-        let sent = link.send(request, clock::now() + Duration::from_secs(20)).await;
+        let sent = link.send(request, clock::now() + Duration::from_secs(20), drop).await;
         assert!(matches!(sent, Err(SendError::HandedBack(request)) if request.body().data == "a=1"));
     }
 
@@ -213,7 +227,7 @@ mod tests {
             let mut link = link(tokio::io::join(Alert(starts.clone()), tokio::io::sink())).await;
             link.may_be_in_handshake = may_be_in_handshake;
             let deadline = clock::now() + Duration::from_secs(20);
-            let mut sent = pin!(link.send(Request::new(Payload::default()), deadline));
+            let mut sent = pin!(link.send(Request::new(Payload::default()), deadline, drop));
             assert!(sent.as_mut().poll(&mut no_waker()).is_pending());
             starts.get_or_init(|| ());
             match sent.await {
@@ -247,7 +261,8 @@ mod tests {
         let starts = std::sync::Arc::<std::sync::OnceLock<()>>::default();
         let flood = Flood { starts: starts.clone(), ends: clock::now() + Duration::from_secs(20) };
         let mut link = link(tokio::io::join(flood, tokio::io::sink())).await;
-        let mut sent = pin!(link.send(Request::new(Payload::default()), clock::now() + Duration::from_millis(200)));
+        let mut sent =
+            pin!(link.send(Request::new(Payload::default()), clock::now() + Duration::from_millis(200), drop));
         assert!(sent.as_mut().poll(&mut no_waker()).is_pending());
         starts.get_or_init(|| ());
         assert!(matches!(sent.await, Err(SendError::TimedOut)));

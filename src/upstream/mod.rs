@@ -13,6 +13,7 @@ mod pool;
 mod resolver;
 mod socket;
 mod tcp;
+mod tls_buffers;
 mod tunnel;
 
 pub use body::UpstreamBody;

@@ -74,6 +74,9 @@ impl Pool {
     }
 
     fn put(self: &Arc<Self>, worker: usize, mut connection: Box<Http1Connection>) {
+        if let Some(buffers) = &connection.tls_buffers {
+            buffers.release();
+        }
         let clock::Reading { now: since, uptime: since_uptime } = clock::read();
         if since_uptime < connection.retires_at && (connection.is_idle() || connection.is_usable()) {
             self.workers[worker].idle.lock().push(Idle { connection, since, since_uptime });

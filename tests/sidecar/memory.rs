@@ -90,6 +90,65 @@ path = '/brief'
     wait_until("both to count as successes", || sidecar.counts("brief") == [2, 0, 0, 0]);
 }
 
+/// Starts a sidecar whose gateway speaks TLS, and fills its memory with large responses that stall until `ends` opens.
+/// The calls in `others` are sent before the memory fills. Returns the callers of the large responses, and the others.
+fn fill_with_tls_records(
+    routes: &str,
+    ends: &Gate,
+    others: Vec<(&str, Reply)>,
+) -> (Gateway, Sidecar, Vec<Client>, Vec<Client>) {
+    raise_descriptor_limit();
+    let authority = Authority::generate();
+    let gateway = Gateway::https(authority.server("localhost"));
+    let config = config(&gateway, "48MiB", routes).replace(PATIENT, &[PATIENT, "ca_file = 'ca.pem'\n"].concat());
+    let folder = Folder::with_config(config).with("ca.pem", authority.pem());
+    let (sidecar, starts, half) = (Sidecar::start_in(folder), Gate::default(), noise(30_000));
+    gateway.always(Reply::head(200, &["Content-Length: 60000"]).send(&half).after(&starts).wait(ends).send(&half));
+    let large = begin(&sidecar, &gateway, 350);
+    let begin_other = |(path, reply)| {
+        let before = gateway.requests().len();
+        gateway.once(reply);
+        let caller = sidecar.begin(charge(path, &[]));
+        gateway.wait_for_requests(before + 1);
+        caller
+    };
+    let others = others.into_iter().map(begin_other).collect();
+    starts.open();
+    wait_until("the memory to fill", || sidecar.metric(USED) > 47.4 * MIB);
+    (gateway, sidecar, large, others)
+}
+
+#[test]
+fn large_responses_over_tls_take_turns_in_memory_and_ordinary_ones_pass_them() {
+    let (ends, responds) = (Gate::default(), Gate::default());
+    let others = vec![("/", Reply::new(201, &[], noise(5000)).after(&responds))];
+    let (_gateway, sidecar, mut large, mut others) = fill_with_tls_records("", &ends, others);
+    responds.open();
+    assert_eq!(others[0].answer().body.len(), 5000);
+    assert!(sidecar.metric(USED) <= 48.0 * MIB);
+
+    ends.open();
+    large.iter_mut().for_each(|caller| assert_eq!(caller.answer().body.len(), 60_000));
+    wait_until("all to count as successes", || sidecar.counts("gateway") == [351, 0, 0, 0]);
+    wait_until("the memory to be released", || sidecar.metric(USED) < 42.0 * MIB);
+}
+
+#[test]
+fn a_response_that_waits_for_memory_until_its_timeout_is_unknown_and_blames_nobody() {
+    let (ends, responds, large) = (Gate::default(), Gate::default(), noise(60_000));
+    let head = Reply::head(200, &["Content-Length: 60000"]);
+    let others =
+        vec![("/brief", Reply::new(200, &[], &large).after(&responds)), ("/brief", head.wait(&responds).send(&large))];
+    let routes = "[routes.brief]\npath = '/brief'\ntimeout = '4s'\n[routes.gateway]";
+    let (_gateway, sidecar, _large, mut others) = fill_with_tls_records(routes, &ends, others);
+    responds.open();
+    assert_error(&others[0].answer(), "connection_lost", Some("brief"));
+    assert!(!others[1].answer().whole);
+    wait_until("both to be ignored", || sidecar.counts("brief") == [0, 0, 2, 0]);
+    ends.open();
+    wait_until("payments to flow", || sidecar.post("/brief").status() == 200);
+}
+
 #[test]
 fn idle_connections_to_one_gateway_make_room_for_calls_to_another() {
     let ((first, sidecar), second) = (start(""), Gateway::http());
