@@ -99,6 +99,13 @@ pub const READ_AT_ONCE: u64 = (8 << 10) - 1;
 /// A stream that sends a small head and body in one plain `send`.
 pub struct Tcp(pub TcpStream);
 
+impl Tcp {
+    /// Returns how many bytes have arrived and are waiting in the kernel.
+    pub fn unread_bytes(&self) -> usize {
+        rustix::io::ioctl_fionread(&self.0).unwrap_or_default() as usize
+    }
+}
+
 impl AsyncRead for Tcp {
     fn poll_read(
         mut self: Pin<&mut Self>,

@@ -15,10 +15,12 @@ use super::signals::Signal;
 use super::state::Call;
 use crate::clock;
 use crate::http::payload::Payload;
+use crate::memory::Reservation;
 use crate::policy::Moment;
 use crate::policy::code::Code;
 use crate::policy::delivery::Relay;
 use crate::policy::health::CallOutcome;
+use crate::policy::memory::{LARGE_RESPONSE, ORDINARY, Priority};
 use crate::policy::retry::Conditions;
 use crate::route::Route;
 use crate::telemetry::trace::{SpanEnd, Wait};
@@ -56,17 +58,29 @@ async fn attempt_and_retry(
         if call.delivery.end_attempt(summary) == Relay::Earlier
             && let Some(earlier) = earlier.take()
         {
-            (result, call.record.upstream_request_id) = *earlier;
+            (result, call.record.upstream_request_id, _) = *earlier;
         }
         if summary.is_ok_and(|response| !route.config.retry.statuses.contains(response.status)) {
             return result;
         }
+        let Some(memory) = reserve_to_keep(&result) else { return result };
         // These are boxed so that the many calls that need one attempt don't carry room for a second.
-        let kept = Box::new((result, call.record.upstream_request_id.clone()));
+        let kept = Box::new((result, call.record.upstream_request_id.clone(), memory));
         let Some(now) = Box::pin(wait_to_retry(call, route, request)).await else { return kept.0 };
         request.now = now;
         request.has_waited = false;
         earlier = Some(kept);
+    }
+}
+
+/// Reserves the memory for keeping a result during the next attempt, whose response may be just as large. Returns
+/// `None` if there is no room.
+fn reserve_to_keep(result: &Result<HeldResponse, Error>) -> Option<Reservation> {
+    match result {
+        Ok(response) if response.rest.is_some() || response.held.data.len() > ORDINARY => {
+            Reservation::try_new(LARGE_RESPONSE, Priority::NewWork)
+        }
+        _ => Some(Reservation::default()),
     }
 }
 

@@ -28,7 +28,7 @@ pub const LARGE_HEAD: usize = 64 * KIB;
 pub const LARGE_RESPONSE: usize = 128 * KIB;
 /// An HTTP/1.1 connection with TLS takes this much more while it reads a large response, for one encrypted record and
 /// one decrypted record.
-pub const LARGE_TLS_RECORDS: usize = 36 * KIB;
+pub const LARGE_TLS_RECORDS: usize = 44 * KIB;
 /// A gRPC request that streams takes this much, for its window and for the copy that a retry needs.
 pub const STREAMING_REQUEST: usize = 128 * KIB;
 

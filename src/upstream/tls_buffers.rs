@@ -19,6 +19,8 @@ use crate::memory::Reservation;
 use crate::net::Tcp;
 use crate::policy::memory::{LARGE_TLS_RECORDS, ORDINARY, Priority};
 
+/// rustls reads this much before it has to enlarge its buffer.
+const FIRST_BUFFER: usize = 4 << 10;
 const TRY_EVERY: Duration = Duration::from_millis(50);
 
 /// The memory for one connection's large TLS records. The socket reserves it, and the pool releases it.
@@ -26,7 +28,7 @@ const TRY_EVERY: Duration = Duration::from_millis(50);
 pub struct TlsBuffers(Arc<Mutex<State>>);
 
 enum State {
-    /// This many bytes of the response have been read, which an ordinary call has room for.
+    /// This many bytes of the response have been read, and nothing is reserved.
     Ordinary(usize),
     /// There was no room for more. The socket tries again when the timer fires.
     Waiting(Pin<Box<Sleep>>),
@@ -47,17 +49,20 @@ impl TlsBuffers {
 }
 
 impl State {
-    /// Waits until there is room to read more of the response.
-    fn poll_room(&mut self, context: &mut Context<'_>) -> Poll<()> {
+    /// Waits until there is room to read more of the response that is coming over `tcp`.
+    fn poll_room(&mut self, tcp: &Tcp, context: &mut Context<'_>) -> Poll<()> {
         loop {
             match self {
-                Self::Ordinary(..ORDINARY) | Self::Large { .. } => return Poll::Ready(()),
+                Self::Ordinary(..FIRST_BUFFER) | Self::Large { .. } => return Poll::Ready(()),
                 Self::Ordinary(_) => {}
                 Self::Waiting(timer) => ready!(timer.as_mut().poll(context)),
             }
-            *self = match Reservation::try_new(LARGE_TLS_RECORDS, Priority::ReadingResponse) {
-                Some(_reservation) => Self::Large { _reservation },
-                None => Self::Waiting(Box::pin(sleep(TRY_EVERY))),
+            let reserved = Reservation::try_new(LARGE_TLS_RECORDS, Priority::ReadingResponse);
+            *self = match (reserved, &*self) {
+                (Some(_reservation), _) => Self::Large { _reservation },
+                // An ordinary response never waits, since its call has room for it.
+                (None, Self::Ordinary(read)) if read + tcp.unread_bytes() <= ORDINARY => return Poll::Ready(()),
+                (None, _) => Self::Waiting(Box::pin(sleep(TRY_EVERY))),
             };
         }
     }
@@ -86,7 +91,7 @@ impl AsyncRead for EncryptedSocket {
         let Self { tcp, buffers } = self.get_mut();
         let Some(buffers) = buffers else { return Pin::new(tcp).poll_read(context, buffer) };
         let mut state = buffers.0.lock();
-        ready!(state.poll_room(context));
+        ready!(state.poll_room(tcp, context));
         let filled = buffer.filled().len();
         ready!(Pin::new(tcp).poll_read(context, buffer))?;
         if let State::Ordinary(read) = &mut *state {

@@ -150,6 +150,34 @@ fn a_response_that_waits_for_memory_until_its_timeout_is_unknown_and_blames_nobo
 }
 
 #[test]
+fn a_large_response_is_not_kept_for_a_retry_while_memory_is_short() {
+    let routes = "[routes.gateway]
+methods = ['POST']
+breaker.consecutive_failures = 5
+retry = { resend_writes_with_header = 'idempotency-key', budget = 1.0 }";
+    let (gateway, sidecar) = start(routes);
+    let [starts, ends, responds] = [(); 3].map(|()| Gate::default());
+    let half = noise(30_000);
+    let busy = Reply::new(503, &[], &half);
+    gateway.always(Reply::head(200, &["Content-Length: 60000"]).send(&half).after(&starts).wait(&ends).send(&half));
+    let mut others = begin(&sidecar, &gateway, 250);
+    gateway.once(busy.clone().after(&responds));
+    let mut short_of_memory = sidecar.begin(charge("/", &["Idempotency-Key: first"]));
+    gateway.wait_for_requests(251);
+    starts.open();
+    wait_until("the memory to fill", || sidecar.metric(USED) > 45.5 * MIB);
+    let mut others: Vec<_> = others.iter_mut().map(|other| (other.head(), other)).collect();
+    responds.open();
+    let response = short_of_memory.answer();
+    assert_eq!((response.status(), response.body.len(), gateway.requests().len()), (503, half.len(), 251));
+
+    ends.open();
+    others.iter_mut().for_each(|(response, other)| other.read_body(response, usize::MAX));
+    gateway.in_turn([busy, Reply::status(201)]);
+    assert_eq!(sidecar.begin(charge("/", &["Idempotency-Key: second"])).answer().status(), 201);
+}
+
+#[test]
 fn idle_connections_to_one_gateway_make_room_for_calls_to_another() {
     let ((first, sidecar), second) = (start(""), Gateway::http());
     let routes = format!(
