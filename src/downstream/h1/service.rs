@@ -14,10 +14,7 @@ use super::session::Session;
 
 pub struct SessionService<'a, 'b>(pub &'a Mutex<Session<'b>>);
 
-pub struct ResponseFuture<'a, 'b> {
-    session: &'a Mutex<Session<'b>>,
-    has_yielded: bool,
-}
+pub struct ResponseFuture<'a, 'b>(&'a Mutex<Session<'b>>);
 
 impl<'a, 'b> Service<Request<Incoming>> for SessionService<'a, 'b> {
     type Response = Response<Http1Body>;
@@ -26,21 +23,15 @@ impl<'a, 'b> Service<Request<Incoming>> for SessionService<'a, 'b> {
 
     fn call(&self, request: Request<Incoming>) -> Self::Future {
         self.0.lock().begin_call(request);
-        ResponseFuture { session: self.0, has_yielded: false }
+        ResponseFuture(self.0)
     }
 }
 
 impl Future for ResponseFuture<'_, '_> {
     type Output = Result<Response<Http1Body>, Infallible>;
 
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        // Yielding once is only for speed. Calls that arrive together then all do their reading before any does its
-        // writing, so each step's code stays in the cache. hyper wakes the task again after a body anyway.
-        if !std::mem::replace(&mut self.has_yielded, true) {
-            context.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        let mut session = self.session.lock();
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut session = self.0.lock();
         ready!(session.poll_call(context));
         session.take_response().map_or(Poll::Pending, |response| Poll::Ready(Ok(response)))
     }

@@ -1,7 +1,7 @@
 //! The state of a session, which lasts while hyper has the connection. It starts each call and keeps it running.
 
 use std::io;
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -10,6 +10,7 @@ use hyper::header::{CONNECTION, EXPECT, HeaderValue};
 use hyper::{Request, Response, StatusCode, Version};
 use parking_lot::Mutex;
 use tokio::io::Interest;
+use tokio_util::sync::ReusableBoxFuture;
 
 use super::body::{Http1Body, Unflushed};
 use super::connection::Http1Caller;
@@ -30,6 +31,9 @@ pub struct Session<'a> {
     /// These are the signals of the latest call.
     pub signals: Option<Arc<Signals>>,
     call: CallState,
+    /// The session owns the call's future, where hyper would drop it, so that a call can outlive its caller. The next
+    /// call takes over its box, which is too large for the allocator's quick path.
+    future: Option<ReusableBoxFuture<'static, (Response<ResponseBody>, RequestBody)>>,
     expects_continue: bool,
     pub unflushed: Arc<Mutex<Unflushed>>,
     /// This is true from a request's head until the last byte of its response has been written.
@@ -44,12 +48,11 @@ pub struct Session<'a> {
     pub was_active_this_tick: bool,
 }
 
-/// The session owns the call's future, where hyper would drop it, so that a call can outlive its caller.
 #[derive(Default)]
 enum CallState {
     #[default]
     None,
-    Running(Pin<Box<dyn Future<Output = (Response<ResponseBody>, RequestBody)> + Send>>),
+    Running,
     Responded(Response<ResponseBody>, RequestBody),
 }
 
@@ -60,6 +63,7 @@ impl<'a> Session<'a> {
             head_bytes: 0,
             signals: None,
             call: CallState::None,
+            future: None,
             expects_continue: false,
             unflushed: Arc::default(),
             owes_response: false,
@@ -83,14 +87,19 @@ impl<'a> Session<'a> {
         if head.version == Version::HTTP_10 && !self.connection.resets_on_close {
             self.connection.resets_on_close = self.connection.socket.tcp.0.set_zero_linger().is_ok();
         }
-        self.call = CallState::Running(Box::pin(call::serve(caller, head, RequestBody::http1(body))));
+        let call = call::serve(caller, head, RequestBody::http1(body));
+        match &mut self.future {
+            Some(future) => future.set(call),
+            None => self.future = Some(ReusableBoxFuture::new(call)),
+        }
+        self.call = CallState::Running;
         self.notice_close();
     }
 
     /// Runs the call until it has a response.
     pub fn poll_call(&mut self, context: &mut Context<'_>) -> Poll<()> {
-        if let CallState::Running(call) = &mut self.call {
-            let (response, body) = ready!(call.as_mut().poll(context));
+        if let (CallState::Running, Some(call)) = (&self.call, &mut self.future) {
+            let (response, body) = ready!(call.poll(context));
             self.call = CallState::Responded(response, body);
         }
         Poll::Ready(())
@@ -121,7 +130,7 @@ impl<'a> Session<'a> {
 
     /// Returns whether hyper has read the request and has nothing to write, so that polling it would be a waste.
     pub fn waits_only_for_call(&self) -> bool {
-        matches!(self.call, CallState::Running(_)) && self.blocked_ticks == 0 && self.has_signal(Signal::RequestRead)
+        matches!(self.call, CallState::Running) && self.blocked_ticks == 0 && self.has_signal(Signal::RequestRead)
     }
 
     pub fn has_signal(&self, signal: Signal) -> bool {
@@ -171,7 +180,7 @@ impl<'a> Session<'a> {
 impl Drop for Session<'_> {
     fn drop(&mut self) {
         // A connection that ends with the process was not left by its caller.
-        if let CallState::Running(call) = std::mem::take(&mut self.call)
+        if let (CallState::Running, Some(call)) = (&self.call, self.future.take())
             && !self.connection.permit.proxy.is_exiting()
         {
             self.tell_call_that_caller_left();
