@@ -14,11 +14,12 @@ SOURCE = Path(__file__).parent.parent / "src"
 LAYERS = [
     {"cli"},
     {"app", "simulate", "tune"},
-    {"downstream", "admin"},
+    {"downstream", "admin", "reconcile"},
     {"call", "gossip"},
     {"route"},
     {"upstream", "journal"},
     {"telemetry"},
+    {"client"},
     {"tls"},
     {"config"},
     {"http"},

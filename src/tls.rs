@@ -1,4 +1,4 @@
-//! The TLS client for gateways and trace collectors: which certificate breakerd shows, and whom it trusts.
+//! The TLS client for gateways, reconcile handlers and trace collectors: which certificate breakerd shows, and whom it trusts.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use arc_swap::ArcSwapOption;
+use arc_swap::ArcSwap;
 use axum::extract::{Query, State};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::call::Proxy;
-use crate::config::Token;
+use crate::config::NamedToken;
 use crate::telemetry::Count;
 
 /// The extractor through which a handler reaches [`Admin`].
@@ -25,7 +25,7 @@ pub struct Admin {
     pub(super) max_connections: usize,
     /// Event streams never end, so they may use only half of the connections.
     pub(super) stream_permits: Arc<Semaphore>,
-    pub(super) token: ArcSwapOption<Token>,
+    pub(super) tokens: ArcSwap<Vec<NamedToken>>,
     pub(super) started: Timestamp,
     /// This is set when a shutdown begins, and makes `/readyz` fail.
     pub stopping: AtomicBool,
@@ -38,15 +38,15 @@ impl Admin {
             proxy,
             max_connections,
             stream_permits: Arc::new(Semaphore::new(max_connections / 2)),
-            token: ArcSwapOption::empty(),
+            tokens: ArcSwap::default(),
             started: Timestamp::now(),
             stopping: AtomicBool::new(false),
             reloads: Reloads::default(),
         }
     }
 
-    pub fn set_token(&self, token: Option<Token>) {
-        self.token.store(token.map(Arc::new));
+    pub fn set_tokens(&self, tokens: Vec<NamedToken>) {
+        self.tokens.store(Arc::new(tokens));
     }
 }
 

@@ -9,10 +9,10 @@ use axum::{Extension, Json};
 use serde::{Deserialize, Serialize};
 
 use super::context::{Admin, AdminRef, Params};
-use super::error::{ApiResult, bad_request, no_such_route, not_found, only_on_this_replica, unavailable};
+use super::error::{ApiResult, bad_request, check_reach, no_such_route, not_found, unavailable};
 use super::guard::Sender;
 use super::state::{self, RouteState};
-use crate::config::{closest, normalized_name};
+use crate::config::{Role, closest, normalized_name};
 use crate::journal::{GapReport, JournalState, Override, Reach};
 use crate::policy::breaker::Control;
 use crate::route::Route;
@@ -30,10 +30,10 @@ pub async fn on_route(
     let control = parse_control(&action)?;
     let routing = admin.proxy.routing.load_full();
     let route = routing.named(&normalized_name(&name));
-    sender.authorize(&action, route.map(|route| &*route.config.name))?;
+    let by = sender.authorize(Role::Operate, &action, route.map(|route| &*route.config.name))?;
     let route = route.ok_or_else(|| no_such_route(&name, &routing))?;
-    apply(&admin, &sender, control, &[route], parse_options(control, &query)?).await?;
-    Ok(Json(RouteState::of(route, &admin)))
+    apply(&admin, &sender, &by, control, &[route], parse_options(control, &query)?).await?;
+    Ok(Json(RouteState::of(route, &admin, true)))
 }
 
 /// Applies a control to the routes that `?all=true` or `?upstream=NAME` selects, and returns their new states.
@@ -44,7 +44,7 @@ pub async fn on_many(
     Query(query): Params,
 ) -> ApiResult<Response> {
     let control = parse_control(&action)?;
-    sender.authorize(&action, None)?;
+    let by = sender.authorize(Role::Operate, &action, None)?;
     let (selector, query): (Vec<_>, Vec<_>) =
         query.into_iter().partition(|(name, _)| name == "all" || name == "upstream");
     let upstream = match &selector[..] {
@@ -60,8 +60,8 @@ pub async fn on_many(
         let hint = near.map(|near| format!(": did you mean {near:?}?")).unwrap_or_default();
         return Err(not_found(format!("no such upstream{hint}")));
     }
-    apply(&admin, &sender, control, &routes, parse_options(control, &query)?).await?;
-    Ok(state::overview(routes, &admin))
+    apply(&admin, &sender, &by, control, &routes, parse_options(control, &query)?).await?;
+    Ok(state::overview(routes, &admin, true))
 }
 
 /// The journal's state, with what an operator accepts or would accept with its gap.
@@ -74,7 +74,7 @@ pub struct AcceptedGap {
 
 /// Says what accepting the gap would mean, and changes nothing.
 pub async fn describe_gap(admin: AdminRef, sender: Extension<Sender>) -> ApiResult<Json<AcceptedGap>> {
-    sender.authorize("accept-gap", None)?;
+    sender.authorize(Role::Read, "accept-gap --dry-run", None)?;
     let journal = &admin.proxy.journal;
     if journal.refresh().await == Reach::FleetIsAway {
         return Err(unavailable("the fleet could not be reached, so its gap is not known"));
@@ -83,7 +83,7 @@ pub async fn describe_gap(admin: AdminRef, sender: Extension<Sender>) -> ApiResu
 }
 
 pub async fn accept_gap(admin: AdminRef, sender: Extension<Sender>) -> ApiResult<Json<AcceptedGap>> {
-    sender.authorize("accept-gap", None)?;
+    let by = sender.authorize(Role::Operate, "accept-gap", None)?;
     let journal = &admin.proxy.journal;
     journal.refresh().await;
     if journal.is_fleet_moving() {
@@ -96,6 +96,7 @@ pub async fn accept_gap(admin: AdminRef, sender: Extension<Sender>) -> ApiResult
     let report = accepted.as_ref();
     tracing::warn!(
         action = "accept-gap",
+        by = &*by,
         peer = %sender.peer,
         lost_from = report.map(|report| &*report.period.from),
         lost_to = report.map(|report| &*report.period.to),
@@ -104,7 +105,7 @@ pub async fn accept_gap(admin: AdminRef, sender: Extension<Sender>) -> ApiResult
     );
     match journal.accept_gap().await {
         Reach::FleetIsAway => Err(unavailable("the fleet could not be reached, so its gap stands")),
-        Reach::Replica | Reach::Fleet => Ok(Json(AcceptedGap { journal: journal.state(), accepted })),
+        _ => Ok(Json(AcceptedGap { journal: journal.state(), accepted })),
     }
 }
 
@@ -116,6 +117,7 @@ fn gap_report(admin: &Admin) -> Option<GapReport> {
 async fn apply(
     admin: &Admin,
     sender: &Sender,
+    by: &str,
     control: Control,
     routes: &[&Arc<Route>],
     ControlOptions { duration, reason, is_local }: ControlOptions,
@@ -124,7 +126,7 @@ async fn apply(
     journal.refresh().await;
     let new_override = |route: &&Arc<Route>| {
         let id = journal.next_id();
-        tracing::warn!(route = &*route.config.name, action = control.name(), peer = %sender.peer,
+        tracing::warn!(route = &*route.config.name, action = control.name(), by, peer = %sender.peer,
             r#for = duration.map(units::duration), reason = reason.as_deref(), "a control was used");
         Override {
             id,
@@ -138,7 +140,7 @@ async fn apply(
     };
     let reach = journal.add_overrides(routes.iter().map(new_override).collect());
     admin.proxy.routing.load().apply_overrides(journal);
-    if reach.await == Reach::FleetIsAway { Err(only_on_this_replica()) } else { Ok(()) }
+    check_reach(reach.await)
 }
 
 fn parse_control(action: &str) -> ApiResult<Control> {

@@ -2,6 +2,7 @@
 //!
 //! Label values come only from the configuration and from fixed sets, so traffic can't add to the number of series.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 
 use axum::http::header::CONTENT_TYPE;
@@ -9,12 +10,15 @@ use axum::response::IntoResponse;
 use metrics::{Key, Label};
 use metrics_exporter_prometheus::LabelSet;
 use metrics_exporter_prometheus::formatting::{write_help_line, write_metric_line, write_type_line};
+use strum::VariantArray;
 
 use super::context::{Admin, AdminRef};
+use super::present;
 use crate::journal::Journal;
 use crate::policy::breaker::{Mode, State};
 use crate::policy::code::Code;
 use crate::policy::health::CallOutcome;
+use crate::policy::reconcile::CheckResult;
 use crate::route::{CircuitSnapshot, Route, Routing};
 use crate::telemetry::{self, BUCKETS, Count, Counters, FIELDS, STATUSES, UNREAD_CAUSES};
 use crate::upstream;
@@ -27,6 +31,7 @@ pub async fn scrape(admin: AdminRef) -> impl IntoResponse {
     calls(&mut page, &routes, &admin.proxy.unrouted);
     durations(&mut page, &routes);
     certificates(&mut page, &routing);
+    doubts(&mut page, &admin.proxy.journal, &routes);
     journal(&mut page, &admin.proxy.journal, &routing);
     sidecar(&mut page, &admin);
     process(&mut page);
@@ -138,16 +143,40 @@ fn certificates(page: &mut MetricsPage, routing: &Routing) {
     }
 }
 
-fn journal(page: &mut MetricsPage, journal: &Journal, routing: &Routing) {
+fn doubts(page: &mut MetricsPage, journal: &Journal, routes: &[Scraped<'_>]) {
     // This includes the routes that only other replicas have, or that a reload has removed, since their doubts remain.
-    let mut doubts = journal.doubts_by_route();
-    for route in &routing.routes {
-        doubts.entry(route.config.name.clone()).or_default();
-    }
+    let mut doubts: BTreeMap<_, _> = routes.iter().map(|scraped| (scraped.route.config.name.clone(), None)).collect();
+    doubts.extend(journal.doubts_by_route().into_iter().map(|(route, rows)| (route, Some(rows))));
     page.gauge("breakerd_writes_in_doubt", "Writes to be reconciled. Each replica counts those of its whole fleet.");
-    for (route, count) in doubts {
-        page.sample(&labels([("route", &route)]), count);
+    for (route, rows) in &doubts {
+        page.sample(&labels([("route", route)]), rows.map_or(0, |rows| rows.count));
     }
+    page.gauge(
+        "breakerd_oldest_doubt_age_seconds",
+        "How long ago the oldest write in doubt began, or 0 if there is none.",
+    );
+    let now = journal.time();
+    for (route, rows) in &doubts {
+        page.sample(
+            &labels([("route", route)]),
+            rows.map_or(0, |rows| now.saturating_sub(rows.oldest.millis()) / 1000),
+        );
+    }
+    let reconciled: Vec<_> = routes.iter().filter(|scraped| scraped.route.config.reconcile.is_some()).collect();
+    page.counter("breakerd_reconcile_questions_total", "POSTs from this replica to the reconcile handler, by result.");
+    for Scraped { labels, counters, .. } in &reconciled {
+        for (result, count) in CheckResult::VARIANTS.iter().zip(&counters.checks) {
+            page.sample_with(labels, ("result", <&str>::from(result)), count.get());
+        }
+    }
+    let help = "POSTs that have failed since the handler last answered, while doubts are waiting for it.";
+    page.gauge("breakerd_reconcile_failures_in_a_row", help);
+    for Scraped { route, labels, .. } in &reconciled {
+        page.sample(labels, present::handler_failures(route, journal));
+    }
+}
+
+fn journal(page: &mut MetricsPage, journal: &Journal, routing: &Routing) {
     let (dropped, expired) = journal.forgotten_doubts();
     page.counter("breakerd_doubts_expired_total", "Writes in doubt that were forgotten after 30 days.").only(expired);
     page.counter("breakerd_doubts_dropped_total", "Writes in doubt that were forgotten because there were too many.")

@@ -19,7 +19,9 @@ mod state;
 
 pub use context::Admin;
 pub use controls::AcceptedGap;
-pub use doubts::{DoubtList, ResolvedDoubt};
+pub use doubts::{
+    DoubtList, MOST_AT_ONCE, ReleasedKey, ResolveMany, ResolvedMany, Target, cell, csv_header, csv_rows, is_control,
+};
 pub use fleet::FleetState;
 pub use serve::serve;
 pub use state::{Overview, RouteState, RunEnd};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::clock;
+use crate::journal::Journal;
 use crate::policy::breaker::State;
 use crate::route::{CircuitSnapshot, Route};
 use crate::telemetry::history::{CallCounts, Counter, History, SAMPLE_EVERY};
@@ -108,6 +109,19 @@ pub fn assess(route: &Route, circuit: &CircuitSnapshot, history: &History) -> (P
     let hang = (overdue as u64 >= MIN_COUNT && has_waited_long && now[Counter::Success] == 0)
         .then(|| format!("{overdue} calls are overdue, and none is succeeding"));
     (present, failures.into_iter().chain(refusals).chain(hang).collect())
+}
+
+/// Returns how many POSTs in a row the route's reconcile handler has failed, or zero if nothing waits for it any more.
+pub fn handler_failures(route: &Route, journal: &Journal) -> u64 {
+    let failures = route.live.counters.failed_checks_in_a_row.get();
+    let is_needed = || journal.has_work_for_handler(&(route.config.name.clone(), route.upstream_hash));
+    if failures > 0 && route.config.reconcile.is_some() && is_needed() { failures } else { 0 }
+}
+
+pub fn handler_warning(route: &Route, journal: &Journal) -> Option<String> {
+    let failures = handler_failures(route, journal);
+    (failures >= MIN_COUNT)
+        .then(|| format!("the reconcile handler has failed {failures} times in a row (a doubt's last check says how)"))
 }
 
 /// Returns whether the last minute's counts may include calls from an outage that has ended.

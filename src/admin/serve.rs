@@ -39,7 +39,10 @@ pub fn serve(listeners: Vec<TcpListener>, admin: Arc<Admin>) {
         .route("/internal/controls/{control}", post(controls::on_many))
         .route("/internal/accept-gap", get(controls::describe_gap).post(controls::accept_gap))
         .route("/internal/doubts", get(doubts::list))
-        .route("/internal/doubts/{id}/resolve", post(doubts::resolve))
+        .route("/internal/doubts/resolve", post(doubts::resolve_many))
+        .route("/internal/doubts/{id}", get(doubts::one))
+        .route("/internal/doubts/{id}/resolve", post(doubts::resolve_one))
+        .route("/internal/keys/{claim}/release", post(doubts::release))
         .route("/internal/fleet", get(fleet::list))
         .route("/internal/outages", get(history::outages))
         .route("/internal/figures", get(history::figures))
@@ -98,7 +101,7 @@ impl AdminServer {
     ) {
         let _ = stream.set_nodelay(true);
         let service = service_fn(|mut request: Request<Incoming>| {
-            let access = guard::check(self.admin.token.load().as_deref(), local, peer, request.headers());
+            let access = guard::check(&self.admin.tokens.load(), local, peer, request.headers());
             request.extensions_mut().insert(Sender { peer, access });
             self.respond(request, &open)
         });

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::Path;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::{Deserialize, Serialize, Serializer};
 
 use super::context::{Admin, AdminRef};
 use super::error::{ApiResult, no_such_route};
+use super::guard::Sender;
 use super::history::ListedOutage;
 use super::present::{self, PresentStats};
-use crate::clock::{self, rfc3339};
+use crate::clock::{self, format_millis, rfc3339};
 use crate::config::normalized_name;
 use crate::journal::JournalState;
 use crate::policy::breaker::{Mode, OpenTenant, State};
@@ -42,7 +43,7 @@ pub struct SidecarState {
     pub previous_run: Option<RunEnd>,
     /// This is the time of the latest reload, if that reload failed.
     pub reload_failed: Option<String>,
-    /// This is true if the controls and the list of doubts need the admin token.
+    /// This is true if the controls and the list of doubts need an admin token.
     pub needs_token: bool,
     /// This is the latest event's number. A client whose event stream stays behind it knows that the stream is dead.
     pub latest_event: u64,
@@ -63,7 +64,7 @@ impl SidecarState {
             started: rfc3339(admin.started),
             previous_run: previous_run.map(|run| if run.stopped { RunEnd::Stopped } else { RunEnd::Died }),
             reload_failed: admin.reloads.failed_at.lock().map(rfc3339),
-            needs_token: admin.token.load().is_some(),
+            needs_token: !admin.tokens.load().is_empty(),
             latest_event: admin.proxy.shared.events.latest_id(),
         }
     }
@@ -87,6 +88,11 @@ pub struct RouteState {
     pub waiting: usize,
     pub tenants: Vec<TenantState>,
     pub in_doubt: usize,
+    /// The oldest open doubt's write began at this time.
+    pub oldest_doubt: Option<String>,
+    /// A handler is asked about the route's doubts.
+    #[serde(default)]
+    pub reconciles: bool,
     pub counts: OutcomeCounts,
     pub would_block: u64,
     pub would_wait: u64,
@@ -111,9 +117,10 @@ pub struct TenantState {
     pub retry_in_ms: u64,
 }
 
-impl From<OpenTenant> for TenantState {
-    fn from(OpenTenant { name, since, next_probe_in }: OpenTenant) -> Self {
-        Self { tenant: name, since: rfc3339(clock::time_of_day(since)), retry_in_ms: millis(next_probe_in) }
+impl TenantState {
+    fn of(OpenTenant { name, since, next_probe_in }: OpenTenant, may_read: bool) -> Self {
+        let tenant = if may_read { name } else { "(hidden)".into() };
+        Self { tenant, since: rfc3339(clock::time_of_day(since)), retry_in_ms: millis(next_probe_in) }
     }
 }
 
@@ -152,14 +159,17 @@ pub struct OutcomeCounts {
 }
 
 impl RouteState {
-    pub fn of(route: &Route, admin: &Admin) -> Self {
+    /// Tenants' ids are left out unless the sender `may_read` them.
+    pub fn of(route: &Route, admin: &Admin, may_read: bool) -> Self {
         let counters = &route.live.counters;
         let circuit = route.live.snapshot();
         let [success, failure, ignored, blocked] =
             CallOutcome::ALL.map(|outcome| counters.calls[outcome as usize].get());
         let settings = &route.config.breaker;
         let history = &admin.proxy.shared.history;
-        let (present, warnings) = present::assess(route, &circuit, history);
+        let (present, mut warnings) = present::assess(route, &circuit, history);
+        warnings.extend(present::handler_warning(route, &admin.proxy.journal));
+        let doubts = admin.proxy.journal.doubts_on_route(&route.config.name);
         route.live.update_outage();
         let last_outage = history.outages.lock().of(&route.config.name).next_back().map(ListedOutage::from);
         let outage =
@@ -181,13 +191,15 @@ impl RouteState {
             since: rfc3339(circuit.since),
             reason: circuit.describe_reason(),
             hold_reason: circuit.hold_note,
-            in_doubt: admin.proxy.journal.doubts_on_route(&route.config.name),
+            in_doubt: doubts.map_or(0, |rows| rows.count),
+            oldest_doubt: doubts.map(|rows| format_millis(rows.oldest.millis())),
+            reconciles: route.config.reconcile.is_some(),
             retry_in_ms: circuit.next_probe_in.map(millis),
             in_flight: route.live.in_flight() as u32,
             counts: OutcomeCounts { success, failure, ignored, blocked },
             silent: circuit.is_silent,
             waiting: route.live.waiting(),
-            tenants: circuit.open_tenants.into_iter().map(TenantState::from).collect(),
+            tenants: circuit.open_tenants.into_iter().map(|open| TenantState::of(open, may_read)).collect(),
             would_wait: counters.would_wait.get(),
             would_block: counters.would_block.get(),
             failures_in_a_row: circuit.failures_in_a_row,
@@ -211,17 +223,17 @@ fn millis(duration: Duration) -> u64 {
     duration.as_micros().div_ceil(1000) as u64
 }
 
-pub async fn all(admin: AdminRef) -> Response {
-    overview(admin.proxy.routing.load().routes.iter().collect(), &admin)
+pub async fn all(admin: AdminRef, sender: Extension<Sender>) -> Response {
+    overview(admin.proxy.routing.load().routes.iter().collect(), &admin, sender.may_read())
 }
 
 /// Returns the [`Overview`] of these routes as a response.
-pub fn overview(routes: Vec<&Arc<Route>>, admin: &Admin) -> Response {
+pub fn overview(routes: Vec<&Arc<Route>>, admin: &Admin, may_read: bool) -> Response {
     let worst = Cell::new(State::Closed);
     let journal = admin.proxy.journal.state();
     let sidecar = SidecarState::of(admin);
     let time = rfc3339(jiff::Timestamp::now());
-    let routes = RouteStates { routes, admin, worst: &worst };
+    let routes = RouteStates { routes, admin, may_read, worst: &worst };
     Json(Overview { time, routes, state: &worst, journal, sidecar }).into_response()
 }
 
@@ -229,6 +241,7 @@ pub fn overview(routes: Vec<&Arc<Route>>, admin: &Admin) -> Response {
 struct RouteStates<'a> {
     routes: Vec<&'a Arc<Route>>,
     admin: &'a Admin,
+    may_read: bool,
     /// This is the worst state so far among the routes that can block calls.
     worst: &'a Cell<State>,
 }
@@ -236,7 +249,7 @@ struct RouteStates<'a> {
 impl Serialize for RouteStates<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_map(self.routes.iter().map(|route| {
-            let state = RouteState::of(route, self.admin);
+            let state = RouteState::of(route, self.admin, self.may_read);
             if state.mode == Mode::Enforce || state.forced {
                 self.worst.set(self.worst.get().max(state.state));
             }
@@ -245,8 +258,8 @@ impl Serialize for RouteStates<'_> {
     }
 }
 
-pub async fn one(admin: AdminRef, Path(name): Path<String>) -> ApiResult<Json<RouteState>> {
+pub async fn one(admin: AdminRef, sender: Extension<Sender>, Path(name): Path<String>) -> ApiResult<Json<RouteState>> {
     let routing = admin.proxy.routing.load();
     let route = routing.named(&normalized_name(&name)).ok_or_else(|| no_such_route(&name, &routing))?;
-    Ok(Json(RouteState::of(route, &admin)))
+    Ok(Json(RouteState::of(route, &admin, sender.may_read())))
 }

@@ -110,7 +110,7 @@ impl Sidecar {
         tokio::spawn(upkeep::run(proxy.clone(), gossip));
 
         let admin = Arc::new(Admin::new(proxy.clone(), reloader.limits().admin));
-        admin.set_token(reloader.config.admin_token.clone());
+        admin.set_tokens(reloader.config.admin_tokens.clone());
         admin::serve(admin_listeners, admin.clone());
         let accept = |(address, listener)| {
             runtimes[0].spawn(crate::downstream::accept(listener, address, proxy.clone(), runtimes.clone()))
@@ -122,6 +122,7 @@ impl Sidecar {
     }
 
     pub async fn run_until_stopped(mut self) -> Result<(), NotHandedOver> {
+        let reconciling = tokio::spawn(crate::reconcile::run(self.proxy.clone()));
         let signal = loop {
             tokio::select! {
                 signal = self.stop.next() => break signal,
@@ -129,7 +130,8 @@ impl Sidecar {
                 () = sleep(LOOK_EVERY) => self.reloader.look(&self.admin).await,
             }
         };
-        // The service beside the sidecar got the same SIGTERM, and may still have calls to make.
+        // The service beside the sidecar got the same SIGTERM. Its handler is going away, but it may still have calls to make.
+        reconciling.abort();
         let delay =
             if signal == SignalKind::terminate() { self.reloader.config.shutdown_delay } else { Duration::ZERO };
         let grace = if signal == SignalKind::terminate() { self.reloader.config.stop_grace() } else { Duration::ZERO };

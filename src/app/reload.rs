@@ -43,7 +43,9 @@ impl Reloader {
     pub fn limits(&self) -> ConnectionLimits {
         let callers = self.config.max_connections.min(self.config.memory_plan().most_connections());
         let listeners = self.config.addresses.iter().flat_map(|listen| listen.addresses()).count();
-        ConnectionLimits::within(self.descriptors, callers, self.config.workers, listeners)
+        let reconciles = self.config.routes.iter().any(|route| route.reconcile.is_some());
+        let descriptors = self.descriptors.saturating_sub(if reconciles { crate::reconcile::MOST_POSTS } else { 0 });
+        ConnectionLimits::within(descriptors, callers, self.config.workers, listeners)
     }
 
     /// Reloads if the files have changed and have read the same twice, so that a half-written file isn't loaded.
@@ -84,7 +86,7 @@ impl Reloader {
                 }
             }
         }
-        admin.set_token(self.config.admin_token.clone());
+        admin.set_tokens(self.config.admin_tokens.clone());
         (self.loaded, self.seen) = (files.clone(), files);
     }
 
@@ -141,6 +143,7 @@ impl Reloader {
         journal.configure(config, &replica, routes).await?;
         journal.publish(|| proxy.routing.load().status());
         proxy.shared.gossip_soon.notify_one();
+        proxy.reloaded.notify_one();
         Ok(())
     }
 }

@@ -160,6 +160,17 @@ errors! {
         "The upstream's answer could not be read as HTTP, and it may have acted on the request.";
 }
 
+impl ErrorKind {
+    /// Returns what this error says of earlier calls with the key, unless it is a `duplicate`.
+    pub(super) fn lookup(self) -> Lookup {
+        match self {
+            Self::KeyUnchecked => Lookup::Unchecked,
+            Self::SentBefore => Lookup::SentBefore,
+            _ => Lookup::New,
+        }
+    }
+}
+
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
         let Description { code, counts_as, .. } = *kind.description();
@@ -312,9 +323,9 @@ impl Error {
 
     /// Returns the JSON that tells of the write which a `duplicate` repeats.
     fn original_as_json(self) -> Option<String> {
-        let OriginalRequest { time, state, status } = self.original?;
+        let OriginalRequest { time, state, status, claim } = self.original?;
         let time = clock::format_millis(time);
-        Some(serde_json::json!({ "time": time, "state": state, "status": status }).to_string())
+        Some(serde_json::json!({ "time": time, "state": state, "status": status, "claim": claim }).to_string())
     }
 
     /// Makes the body, which follows RFC 9457. It adds the members that gateways' SDKs look for: Stripe's `error`

@@ -13,15 +13,12 @@ use super::state::Call;
 use crate::config::{Repeats, RouteConfig};
 use crate::http::fields::{Absent, Field, Message};
 use crate::http::sensitive::{self, Sensitive};
-use crate::journal::{RequestFacts, Scope, unquoted};
+use crate::journal::{MAX_REFERENCE_CHARS, RequestFacts, Scope, shortened, unquoted};
 use crate::key::KeyHash;
 use crate::policy::breaker::{CallIdentity, Tenant};
 use crate::route::Route;
 use crate::telemetry::trace::Wait;
 use crate::telemetry::{NamedField, Unread};
-
-/// A reference or a tenant is shortened to this many characters, because it is stored and logged in clear.
-const LONGEST_TEXT: usize = 128;
 
 /// Only this much of a value is searched for card data. That is far more than is kept, and bounds the time it takes.
 const SEARCHED_BYTES: usize = 4096;
@@ -69,7 +66,7 @@ pub async fn identify<'a>(
         if values.is_key_unreadable {
             // This request can never have been sent, but a smaller one with the same key may be in doubt.
             call.is_key_unread =
-                route.is_ok_and(|route| call.caller.proxy.journal.doubts_on_route(&route.config.name) > 0);
+                route.is_ok_and(|route| call.caller.proxy.journal.doubts_on_route(&route.config.name).is_some());
             return Err(ErrorKind::KeyUnreadable.into());
         } else if values.key.is_none() && names_key(|_| true) {
             return Err(ErrorKind::NamedKeyMissing.into());
@@ -187,9 +184,7 @@ fn safe_to_keep(call: &Call, field: NamedField, text: &str) -> Option<Arc<str>> 
         let route = call.route.as_ref()?;
         route.live.counters.count_unread_field(&route.config.name, field, cause);
         None
-    } else if text.chars().nth(LONGEST_TEXT).is_some() {
-        Some(text.chars().take(LONGEST_TEXT - 1).chain(['…']).collect::<String>().into())
     } else {
-        Some(text.into())
+        Some(shortened(text, MAX_REFERENCE_CHARS))
     }
 }

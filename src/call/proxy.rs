@@ -23,6 +23,8 @@ use crate::{clock, upstream};
 pub struct Proxy {
     pub journal: Arc<Journal>,
     pub routing: ArcSwap<Routing>,
+    /// A notification tells the reconciler that `routing` has been replaced.
+    pub reloaded: Notify,
     pub shared: Arc<SharedByRoutes>,
     pub access_log: ArcSwapOption<AccessLog>,
     pub tracer: Option<Tracer>,
@@ -51,6 +53,7 @@ impl Proxy {
         Self {
             journal,
             routing: ArcSwap::default(),
+            reloaded: Notify::new(),
             shared: Arc::default(),
             access_log: ArcSwapOption::empty(),
             tracer,

@@ -36,8 +36,13 @@ pub async fn refuse(call: &mut Call, mut error: Error) -> HeldResponse {
         error.warn_if_overloaded(call.route.as_ref().map(|route| &*route.config.name));
         end_entry_in_fleet(call).await;
         call.trace.wait(Wait::Journal);
+        let mut earlier = error.kind.lookup();
         if error.verdict == Verdict::NotSent {
-            error = error.counting(earlier_calls(call).await);
+            earlier = earlier_calls(call).await;
+            error = error.counting(earlier);
+        }
+        if matches!(earlier, Lookup::Unchecked | Lookup::SentBefore) {
+            Box::pin(list_refusal(call, earlier)).await;
         }
         // A caller that left before anything was tried hears no error, so none is counted.
         if error.counts_as != CallOutcome::Ignored || !call.caller_has_left() {
@@ -80,6 +85,15 @@ async fn end_entry_in_fleet(call: &mut Call) {
     if let Some(confirmation) = call.end_entry_if_decided() {
         call.trace.wait(Wait::Journal);
         Box::pin(confirmation.wait()).await;
+    }
+}
+
+/// Puts a refused write on the list of doubts if that is needed. Its caller is told `unknown`, and will wait to hear more.
+async fn list_refusal(call: &Call, earlier: Lookup) {
+    let is_told = call.delivery.is_write() && call.route.is_some() && !call.caller_has_left();
+    let write = call.write.as_ref().filter(|_| is_told);
+    if let Some(confirmation) = write.and_then(|write| call.caller.proxy.journal.list_refusal(write, earlier)) {
+        confirmation.wait().await;
     }
 }
 

@@ -7,22 +7,22 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::header::AUTHORIZATION;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
 use hyper::http::request::Builder;
 use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::client::legacy::Client;
 use hyper_util::rt::TokioExecutor;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::output::{Failure, is_control};
-use crate::admin::Overview;
+use super::output::Failure;
+use crate::admin::{Overview, is_control};
 use crate::config::{self, Token, Url, parse_address};
 use crate::http::causes;
 use crate::net::Listen;
 
-pub const TOKEN_HELP: &str =
-    "The admin token comes from BREAKERD_ADMIN_TOKEN, or from the configuration's admin.token_file.";
+pub const TOKEN_HELP: &str = "The admin token, or your own named one, comes from BREAKERD_ADMIN_TOKEN. The default is the configuration's admin.token_file.";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ impl AdminUrl {
             Some(typed) => parse_url(typed).map_err(|cause| Failure::usage(format!("--admin-url: {cause}")))?,
             None => url_of(self.configured_address()?.address),
         };
-        Ok(AdminClient { base, token: None })
+        Ok(AdminClient { base, token: None, is_admin_port: false })
     }
 
     /// Returns a client with the admin token, after checking that the address really is an admin port. At a wrong port,
@@ -50,7 +50,7 @@ impl AdminUrl {
     pub async fn authorized_client(&self) -> Result<AdminClient, Failure> {
         let client = self.client()?;
         client.parse::<Overview>(&client.get("/internal/circuit-breaker").await?)?;
-        Ok(AdminClient { token: config::admin_token_for(self.file())?, ..client })
+        Ok(AdminClient { token: config::admin_token_for(self.file())?, is_admin_port: true, ..client })
     }
 
     /// Returns the configuration file that `run` would read. With BREAKERD_UPSTREAM, `run` ignores a proxy.toml that
@@ -77,36 +77,39 @@ pub struct AdminClient {
     /// This is the admin port's URL, with no slash at its end.
     pub base: String,
     token: Option<Token>,
+    /// The address has been seen to answer as an admin port does.
+    is_admin_port: bool,
 }
 
 /// A query's names and values. A parameter whose value is `None` is left out.
 type Params<'a> = &'a [(&'a str, Option<String>)];
 
 impl AdminClient {
-    /// Fetches a page that needs no token, whatever its status is.
+    /// Fetches a page, whatever its status is.
     pub async fn get(&self, path: &str) -> Result<Response<Bytes>, Failure> {
-        self.send(Request::get(format!("{}{path}", self.base))).await
+        self.send(Request::get(format!("{}{path}", self.base)), "").await
     }
 
     /// Sends a request with the token, and parses the response.
     pub async fn call<T: DeserializeOwned>(&self, method: Method, path: &str, query: Params<'_>) -> Result<T, Failure> {
         let given = query.iter().filter_map(|(name, value)| Some((name, value.as_ref()?)));
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish();
-        let mut request = Request::builder().method(method).uri(format!("{}{path}?{query}", self.base));
-        if let Some(token) = &self.token {
-            request = request.header(AUTHORIZATION, token.as_bearer());
-        }
-        let response = self.send(request).await?;
-        if response.status() == StatusCode::UNAUTHORIZED {
-            let hint = "put it in BREAKERD_ADMIN_TOKEN, or name the sidecar's file with --config";
-            return Err(Failure::new(format!("the admin token is missing or wrong (401): {hint}")));
-        }
-        self.parse(&response)
+        self.parse(&self.send(Request::builder().method(method).uri(format!("{}{path}?{query}", self.base)), "").await?)
+    }
+
+    /// POSTs a JSON body with the token, and parses the response.
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: &impl Serialize) -> Result<T, Failure> {
+        let request = Request::post(format!("{}{path}", self.base)).header(CONTENT_TYPE, "application/json");
+        self.parse(&self.send(request, &serde_json::json!(body).to_string()).await?)
     }
 
     /// Parses a successful response's JSON. For any other response, returns the admin port's message as a failure.
     pub fn parse<T: DeserializeOwned>(&self, response: &Response<Bytes>) -> Result<T, Failure> {
         let status = response.status();
+        if status == StatusCode::UNAUTHORIZED && self.is_admin_port {
+            let hint = "put it in BREAKERD_ADMIN_TOKEN, or name the sidecar's file with --config";
+            return Err(Failure::new(format!("the admin token is missing or wrong (401): {hint}")));
+        }
         if let Some(parsed) = serde_json::from_slice(response.body()).ok().filter(|_| status.is_success()) {
             return Ok(parsed);
         }
@@ -119,10 +122,13 @@ impl AdminClient {
         }))
     }
 
-    async fn send(&self, request: Builder) -> Result<Response<Bytes>, Failure> {
+    async fn send(&self, mut request: Builder, body: &str) -> Result<Response<Bytes>, Failure> {
+        if let Some(token) = &self.token {
+            request = request.header(AUTHORIZATION, token.as_bearer());
+        }
         let hint = "Is it running? --admin-url names another address";
         let no_sidecar = |cause| Failure::new(format!("no sidecar answers at {}: {cause}. {hint}", self.base));
-        send(request, "").await.map_err(no_sidecar)
+        send(request, body).await.map_err(no_sidecar)
     }
 }
 

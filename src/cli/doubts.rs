@@ -1,29 +1,61 @@
-//! `breakerd doubts` and `breakerd resolve`, which list the writes in doubt and take them off the list.
+//! `breakerd doubts`, which lists doubts or shows one.
 
 use std::io::{self, Write};
 
 use hyper::Method;
-use serde_json::Value;
+use serde_json::json;
 
-use super::client::{self, AdminUrl};
-use super::output::{Failure, is_control, plain_table, say};
-use crate::admin::{DoubtList, ResolvedDoubt};
+use super::client::{self, AdminClient, AdminUrl};
+use super::output::{Failure, plain_table, say};
+use crate::admin::{DoubtList, cell, csv_header, csv_rows};
+use crate::journal::{DoubtState, ListedDoubt};
 use crate::units;
 
-/// The CSV's header. Each column is named after the field of a doubt's JSON that fills it.
-const CSV_HEADER: &str = "id,time,route,replica,method,cause,key_hash,reference,tenant,trace_id,upstream_request_id,\
-                          status,attempts,last_ended,got_2xx";
-const TABLE: [&str; 9] = ["id", "time", "route", "cause", "status", "attempts", "reference", "tenant", "key_hash"];
+/// Each column has its heading, and the path of the field that fills it.
+const COLUMNS: [(&str, &str); 9] = [
+    ("ID", "id"),
+    ("TIME", "time"),
+    ("ROUTE", "route"),
+    ("CAUSE", "cause"),
+    ("STATUS", "status"),
+    ("ATTEMPTS", "attempts"),
+    ("REFERENCE", "reference"),
+    ("TENANT", "tenant"),
+    ("KEY HASH", "key_hash"),
+];
+/// These columns are shown only if some row has a value for them.
+const LATER_COLUMNS: [(&str, &str); 4] = [
+    ("LAST CHECK", "last_check.result"),
+    ("RESOLVED AS", "resolution.outcome"),
+    ("BY", "resolution.by"),
+    ("NOTE", "resolution.note"),
+];
+/// One doubt is shown with those of these fields that it has.
+const DETAILS: &str = "id state reference tenant time route method replica cause status attempts last_ended got_2xx \
+                       upstream_request_id key_hash trace_id last_check.time last_check.result last_check.note \
+                       last_check.count last_check.next awaits_delivery";
 
 #[derive(clap::Args)]
 #[command(after_help = client::TOKEN_HELP)]
 pub struct DoubtsArgs {
+    /// Show this one doubt, with its last check and every resolution that it has had
+    #[arg(value_name = "ID", conflicts_with_all = ["reference", "state", "since", "route", "cause"])]
+    id: Option<String>,
+    /// Only those whose reference, such as your order id, is exactly this
+    #[arg(long, value_name = "REF", allow_hyphen_values = true)]
+    reference: Option<String>,
+    /// Which doubts to list: open, resolved or all [default: open]
+    #[arg(long, value_name = "STATE", value_parser = parse_state)]
+    state: Option<DoubtState>,
     /// Only those of the last so long, as in 24h, or since a time in RFC 3339
     #[arg(long, value_name = "DURATION", value_parser = parse_since)]
     since: Option<String>,
     /// Only those of this route
     #[arg(long, value_name = "NAME")]
     route: Option<String>,
+    /// Only those with this cause, such as timeout
+    #[arg(long, value_name = "CAUSE")]
+    cause: Option<String>,
     /// Print JSON
     #[arg(long, conflicts_with = "csv")]
     json: bool,
@@ -32,6 +64,10 @@ pub struct DoubtsArgs {
     csv: bool,
     #[command(flatten)]
     admin: AdminUrl,
+}
+
+fn parse_state(typed: &str) -> Result<DoubtState, &'static str> {
+    typed.parse().map_err(|_| "it is open, resolved or all")
 }
 
 /// Checks the value of `--since`. The value stays text, because a duration must be counted back on the sidecar's clock.
@@ -43,104 +79,75 @@ fn parse_since(typed: &str) -> Result<String, String> {
     Ok(typed.to_owned())
 }
 
-pub async fn list(args: DoubtsArgs) -> Result<(), Failure> {
+pub async fn run(args: DoubtsArgs) -> Result<(), Failure> {
     let sidecar = args.admin.authorized_client().await?;
-    let mut all = DoubtList { doubts: Vec::new(), next: None, is_current: true };
-    loop {
-        let after = all.next.map(|id| id.to_string());
-        let query = [("since", args.since.clone()), ("route", args.route.clone()), ("after", after)];
-        let page: DoubtList = sidecar.call(Method::GET, "/internal/doubts", &query).await?;
-        all.doubts.extend(page.doubts);
-        all.is_current &= page.is_current;
-        all.next = page.next;
-        if all.next.is_none() {
-            break;
-        }
+    let say_csv = |doubts: &[ListedDoubt]| say((csv_header() + &csv_rows(doubts)).trim_end_matches('\n'));
+    if let Some(id) = &args.id {
+        let doubt = sidecar.call(Method::GET, &format!("/internal/doubts/{}", client::segment(id)), &[]).await?;
+        return if args.csv {
+            say_csv(&[doubt])
+        } else if args.json {
+            say(json!(doubt))
+        } else {
+            say(details(&doubt))
+        };
     }
+    let all = fetch_all(&sidecar, &args).await?;
     if !all.is_current {
         let _ = writeln!(io::stderr(), "warning: the fleet could not be reached, so other replicas may have more");
     }
-    let doubts = all.doubts.iter().map(|doubt| serde_json::json!(doubt));
     if args.json {
         say(serde_json::to_string(&all).map_err(Failure::new)?)
     } else if args.csv {
-        say(csv(doubts).map_err(Failure::new)?.trim_end_matches('\n'))
+        say_csv(&all.doubts)
     } else if all.doubts.is_empty() {
-        say("no write is in doubt")
+        say(match (args.state.unwrap_or_default(), args.reference.is_some()) {
+            (DoubtState::Open, false) => "no write is in doubt",
+            (DoubtState::Open, true) => "no write with that reference is in doubt: --state all adds the resolved ones",
+            _ => "no doubt matches",
+        })
     } else {
-        let header = TABLE.map(|column| column.replace('_', " ").to_uppercase());
-        say(plain_table(header, doubts.map(|doubt| TABLE.map(|column| cell(&doubt[column]))), 0..0))
+        say(table(&all.doubts))
     }
 }
 
-/// Returns a field as text that is safe for a terminal, with its control characters replaced. `--json` keeps the
-/// original.
-fn cell(value: &Value) -> String {
-    match value {
-        Value::Null => String::new(),
-        Value::String(text) => text.replace(is_control, "\u{fffd}"),
-        other => other.to_string(),
-    }
-}
-
-fn csv(doubts: impl Iterator<Item = Value>) -> Result<String, Box<dyn std::error::Error>> {
-    let mut sheet = csv::Writer::from_writer(Vec::new());
-    sheet.write_record(CSV_HEADER.split(','))?;
-    for doubt in doubts {
-        sheet.write_record(CSV_HEADER.split(',').map(|column| as_text(cell(&doubt[column]))))?;
-    }
-    Ok(String::from_utf8(sheet.into_inner()?)?)
-}
-
-/// Puts an apostrophe before a cell that a spreadsheet would misread. A spreadsheet would run a formula, round a long
-/// number or drop its zeros, and take `12/2026` for a date.
-fn as_text(cell: String) -> String {
-    let text = cell.trim();
-    let is_formula = text.starts_with(['=', '+', '-', '@', '\'', '＝', '＋', '－', '＠']);
-    let is_short_integer = cell.len() <= 11 && cell.parse::<u64>().is_ok_and(|number| number.to_string() == cell);
-    let is_figure = text.contains(|letter: char| letter.is_ascii_digit())
-        && (!text.contains(char::is_alphabetic) || text.parse::<f64>().is_ok());
-    let is_boolean = text.to_ascii_lowercase().parse::<bool>().is_ok();
-    if is_formula || is_boolean || is_figure && !is_short_integer { format!("'{cell}") } else { cell }
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Verdict {
-    /// The gateway has the payment
-    Made,
-    /// It doesn't, so its key may be sent again
-    #[value(alias = "not_made")]
-    NotMade,
-}
-
-#[derive(clap::Args)]
-#[command(after_help = client::TOKEN_HELP)]
-pub struct ResolveArgs {
-    /// As `breakerd doubts` lists them
-    #[arg(required = true, value_name = "ID")]
-    ids: Vec<String>,
-    /// What the gateway says became of them
-    #[arg(long = "as", value_name = "VERDICT")]
-    verdict: Verdict,
-    /// Refuse if a write doesn't have this many attempts, as when it was sent again after you listed it
-    #[arg(long, value_name = "COUNT")]
-    attempts: Option<u64>,
-    #[command(flatten)]
-    admin: AdminUrl,
-}
-
-/// Resolves each write in turn. A failure is reported at the end, and doesn't stop the others.
-pub async fn resolve(args: ResolveArgs) -> Result<(), Failure> {
-    let sidecar = args.admin.authorized_client().await?;
-    let verdict = if let Verdict::Made = args.verdict { "made" } else { "not_made" };
-    let mut failures = Vec::new();
-    for id in &args.ids {
-        let path = format!("/internal/doubts/{}/resolve", client::segment(id.trim_start_matches('\'')));
-        let query = [("as", Some(verdict.to_owned())), ("attempts", args.attempts.map(|count| count.to_string()))];
-        match sidecar.call::<ResolvedDoubt>(Method::POST, &path, &query).await {
-            Ok(resolved) => say(format_args!("{} is resolved as {}", resolved.id, resolved.verdict.replace('_', " ")))?,
-            Err(Failure { message, .. }) => failures.push(format!("{}: {message}", id.escape_debug())),
+async fn fetch_all(sidecar: &AdminClient, args: &DoubtsArgs) -> Result<DoubtList, Failure> {
+    let mut all = DoubtList { doubts: Vec::new(), next: None, total: 0, is_current: true };
+    loop {
+        let query = [
+            ("reference", args.reference.clone()),
+            ("state", args.state.map(|state| state.to_string())),
+            ("since", args.since.clone()),
+            ("route", args.route.clone()),
+            ("cause", args.cause.clone()),
+            ("after", all.next.map(|id| id.to_string())),
+        ];
+        let page: DoubtList = sidecar.call(Method::GET, "/internal/doubts", &query).await?;
+        all.doubts.extend(page.doubts);
+        all.is_current &= page.is_current;
+        (all.next, all.total) = (page.next, all.doubts.len());
+        if all.next.is_none() {
+            return Ok(all);
         }
     }
-    if failures.is_empty() { Ok(()) } else { Err(Failure::new(failures.join("\nerror: "))) }
+}
+
+fn table(doubts: &[ListedDoubt]) -> String {
+    let columns: Vec<_> = COLUMNS.into_iter().chain(LATER_COLUMNS).collect();
+    let cells = |doubt: serde_json::Value| columns.iter().map(|(_, path)| cell(&doubt, path)).collect::<Vec<_>>();
+    let rows: Vec<_> = doubts.iter().map(|doubt| cells(json!(doubt))).collect();
+    let is_shown = |&index: &usize| index < COLUMNS.len() || rows.iter().any(|row| !row[index].is_empty());
+    let shown: Vec<_> = (0..columns.len()).filter(is_shown).collect();
+    let header: Vec<_> = shown.iter().map(|&index| columns[index].0).collect();
+    plain_table(header, rows.iter().map(|row| shown.iter().map(|&index| &row[index]).collect::<Vec<_>>()), 0..0)
+}
+
+fn details(doubt: &ListedDoubt) -> String {
+    let json = json!(doubt);
+    let fields = DETAILS.split(' ').map(|path| (path, cell(&json, path))).filter(|(_, value)| !value.is_empty());
+    let text = fields.map(|(path, value)| format!("{path:21}{value}")).collect::<Vec<_>>().join("\n");
+    let Some(stands) = &doubt.resolution else { return text };
+    let history = stands.replaced.iter().flatten().chain([stands]).map(|resolution| json!(resolution));
+    let rows = history.map(|resolution| ["time", "outcome", "by", "note"].map(|field| cell(&resolution, field)));
+    format!("{text}\n\n{}", plain_table(["RESOLVED AT", "AS", "BY", "NOTE"], rows, 0..0))
 }

@@ -7,6 +7,7 @@ mod demo;
 mod doubts;
 mod init;
 mod output;
+mod resolve;
 mod run;
 mod simulate;
 mod status;
@@ -43,10 +44,12 @@ enum Command {
     ForceClose(control::HoldArgs),
     /// End any hold, close a route's circuit and clear what it has counted
     Reset(control::ControlArgs),
-    /// List the writes that are in doubt, and have to be reconciled
+    /// List or search the writes that are in doubt, or were
     Doubts(doubts::DoubtsArgs),
-    /// Take writes off that list, once the gateway has said what became of them
-    Resolve(doubts::ResolveArgs),
+    /// Say what became of writes in doubt, or correct what was said
+    Resolve(resolve::ResolveArgs),
+    /// Free an answered write's key, so that a route which refuses repeats sends it again
+    ReleaseKey(resolve::ReleaseKeyArgs),
     /// End a gap early, after reconciling its period: a key that the journal lacks then counts as new
     #[command(after_help = TOKEN_HELP)]
     AcceptGap(control::AcceptGapArgs),
@@ -101,8 +104,9 @@ impl Command {
             Self::ForceOpen(args) => control::hold(Control::ForceOpen, args).await,
             Self::ForceClose(args) => control::hold(Control::ForceClose, args).await,
             Self::Reset(args) => control::run(Control::Reset, args, Vec::new()).await,
-            Self::Doubts(args) => doubts::list(args).await,
-            Self::Resolve(args) => doubts::resolve(args).await,
+            Self::Doubts(args) => doubts::run(args).await,
+            Self::Resolve(args) => resolve::resolve(args).await,
+            Self::ReleaseKey(args) => resolve::release_key(args).await,
             Self::AcceptGap(args) => control::accept_gap(args).await,
             Self::Schema => say(crate::config::schema()),
             Self::Completions { shell } => {

@@ -56,12 +56,6 @@ pub fn say(text: impl Display) -> Result<(), Failure> {
     }
 }
 
-/// Returns whether a character is unsafe to print. The characters that set the direction of text are included, because
-/// they could reverse the rest of a row.
-pub fn is_control(letter: char) -> bool {
-    letter.is_control() || matches!(letter, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-}
-
 /// Lays out a table without borders. The columns in `numbers` are aligned to the right.
 pub fn plain_table(header: impl Into<Row>, rows: impl Iterator<Item: Into<Row>>, numbers: Range<usize>) -> String {
     let mut table = Table::new();

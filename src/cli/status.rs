@@ -6,8 +6,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::client::{AdminClient, AdminUrl};
-use super::output::{Failure, is_control, plain_table, say};
-use crate::admin::{FleetState, Overview, RouteState, RunEnd};
+use super::output::{Failure, plain_table, say};
+use crate::admin::{FleetState, Overview, RouteState, RunEnd, is_control};
 use crate::journal::{JournalState, LARGE_SKEW, MAY_EVICT};
 use crate::policy::breaker::{Mode, State};
 use crate::units::{count, roughly, time_left};
@@ -48,7 +48,8 @@ pub async fn health(admin: &AdminUrl) -> Result<(), Failure> {
 }
 
 pub async fn run(args: StatusArgs) -> Result<(), Failure> {
-    let client = args.admin.client()?;
+    // The token only adds tenants' ids, so a status works without it.
+    let client = args.admin.authorized_client().await.or_else(|_| args.admin.client())?;
     let mut reading = read(&client, &args).await?;
     if !args.watch {
         return say(reading.text);

@@ -15,8 +15,9 @@ use serde::{Deserialize, Serialize};
 use super::memory::LEAST_MEMORY;
 use super::setting::Setting;
 use super::values::{
-    AccessLog, Count, Delay, EgressProxy, FieldName, FieldNames, FleetName, FleetUrl, KeyHeader, List, Literal, Name,
-    OrAuto, OrOff, Password, Pattern, Period, Protocol, Reason, Repeats, Share, Size, StateDir, StatusRange, Url, When,
+    AccessLog, Count, Delay, EgressProxy, FieldName, FieldNames, FleetName, FleetUrl, HandlerUrl, KeyHeader, List,
+    Literal, Name, OrAuto, OrOff, Password, Pattern, Period, Protocol, Reason, Repeats, Role, Share, Size, StateDir,
+    StatusRange, Url, When,
 };
 use crate::net::Listen;
 use crate::policy::breaker::{Mode, State};
@@ -73,6 +74,20 @@ pub struct Admin {
     pub listen: Setting<Listen>,
     /// This file holds the token for the controls. BREAKERD_ADMIN_TOKEN overrides it.
     pub token_file: Setting<PathBuf>,
+    /// These are further tokens, by name. The log and the record of doubts say which one was used.
+    pub tokens: BTreeMap<String, AdminToken>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(extend("required" = ["role"], "oneOf" = [{ "required": ["file"] }, { "required": ["value"] }]))]
+pub struct AdminToken {
+    /// This file holds the token.
+    pub file: Setting<PathBuf>,
+    /// This is the token itself, which usually comes from a variable, as in "${SUPPORT_TOKEN}".
+    pub value: Setting<Password>,
+    /// "read" sees doubts and tenants, "resolve" also resolves doubts and releases keys, and "operate" may do everything.
+    pub role: Setting<Role>,
 }
 
 #[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
@@ -167,6 +182,8 @@ pub struct Route {
     pub breaker: Breaker,
     /// These settings say when a call gets another attempt.
     pub retry: Retry,
+    /// These settings name the service's handler, which breakerd asks about each write in doubt.
+    pub reconcile: Reconcile,
     /// These rules say what a response means, where its status and failure_statuses don't.
     #[schemars(with = "Vec<Answer>")]
     pub answers: Option<Arc<[Answer]>>,
@@ -220,6 +237,27 @@ pub struct Retry {
     pub resend_writes_with_header: Setting<KeyHeader>,
 }
 
+#[derive(Clone, Default, Deserialize, Serialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Reconcile {
+    /// breakerd POSTs each doubt to this URL. "off" leaves a route's doubts to people.
+    pub url: Setting<OrOff<HandlerUrl>>,
+    /// This is sent to the handler as a bearer token.
+    pub token: Setting<Password>,
+    /// The handler's "not_made" is believed only once this time has passed since the last write with the key.
+    pub not_made_after: Setting<Period<{ 29 * 24 * 3600 }, true>>,
+    /// This limits the POSTs of the whole fleet. Routes that have the same limit share it.
+    pub rate_limit: Setting<Rate>,
+    /// The handler may take this long to answer.
+    pub timeout: Setting<Period<300>>,
+    /// The PEM certificates in this file are trusted instead of the system's roots.
+    pub ca_file: Setting<PathBuf>,
+    /// The PEM certificate chain in this file is presented to the handler.
+    pub client_cert: Setting<PathBuf>,
+    /// This file holds the PEM private key of client_cert, unless client_cert holds the key too.
+    pub client_key: Setting<PathBuf>,
+}
+
 #[derive(Default, Deserialize, Serialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[schemars(extend("anyOf" = [{ "required": ["counts_as"] }, { "required": ["outcome"] }]))]
@@ -260,6 +298,10 @@ impl File {
     /// Makes every relative path start from `folder`, which is the configuration file's own.
     pub fn put_paths_under(&mut self, folder: &Path) {
         let mut settings = vec![&mut self.admin.token_file];
+        settings.extend(self.admin.tokens.values_mut().map(|token| &mut token.file));
+        for Route { reconcile, .. } in self.routes.values_mut().chain([&mut self.defaults]) {
+            settings.extend([&mut reconcile.ca_file, &mut reconcile.client_cert, &mut reconcile.client_key]);
+        }
         if let Some(fleet) = &mut self.fleet {
             settings.extend([&mut fleet.ca_file, &mut fleet.client_cert, &mut fleet.client_key]);
         }
@@ -279,25 +321,32 @@ impl File {
     }
 }
 
-impl Fleet {
+/// A table that has `ca_file`, `client_cert` and `client_key`.
+pub trait HasTlsFiles {
+    fn tls_files(&self) -> [&Setting<PathBuf>; 3];
+
     /// Returns the keys that name a file for TLS, among those that are set.
-    pub fn tls_keys(&self) -> impl Iterator<Item = &'static str> {
-        set_tls_keys([&self.ca_file, &self.client_cert, &self.client_key])
+    fn tls_keys(&self) -> impl Iterator<Item = &'static str> {
+        let settings = ["ca_file", "client_cert", "client_key"].into_iter().zip(self.tls_files());
+        settings.filter(|(_, setting)| setting.is_set()).map(|(key, _)| key)
     }
 }
 
-fn set_tls_keys(settings: [&Setting<PathBuf>; 3]) -> impl Iterator<Item = &'static str> {
-    ["ca_file", "client_cert", "client_key"]
-        .into_iter()
-        .zip(settings)
-        .filter(|(_, setting)| setting.is_set())
-        .map(|(key, _)| key)
+impl HasTlsFiles for Fleet {
+    fn tls_files(&self) -> [&Setting<PathBuf>; 3] {
+        [&self.ca_file, &self.client_cert, &self.client_key]
+    }
 }
 
-impl Upstream {
-    /// Returns the keys that name a file for TLS, among those that are set.
-    pub fn tls_keys(&self) -> impl Iterator<Item = &'static str> {
-        set_tls_keys([&self.ca_file, &self.client_cert, &self.client_key])
+impl HasTlsFiles for Upstream {
+    fn tls_files(&self) -> [&Setting<PathBuf>; 3] {
+        [&self.ca_file, &self.client_cert, &self.client_key]
+    }
+}
+
+impl HasTlsFiles for Reconcile {
+    fn tls_files(&self) -> [&Setting<PathBuf>; 3] {
+        [&self.ca_file, &self.client_cert, &self.client_key]
     }
 }
 

@@ -26,13 +26,13 @@ mod variables;
 pub use files::Files;
 pub use problem::{ConfigError, closest, toml_key};
 pub use resolve::{DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN};
-pub use resolved::{Config, FleetConfig, PlannedHold, RouteConfig, UpstreamConfig};
+pub use resolved::{Config, FleetConfig, PlannedHold, ReconcileConfig, RouteConfig, UpstreamConfig};
 pub use schema::schema;
 pub use show::{breaker_keys, settings};
 pub use source::{Origin, Source, admin_listen_in, admin_token_for, breakers_in, file_if_any};
 pub use tls::Tls;
-pub use token::Token;
+pub use token::{NamedToken, Token};
 pub use values::{
-    AccessLog, EgressProxy, Protocol, Repeats, Segment, StateDir, Url, WhenMatch, default_state_dir, normalized_name,
-    parse_address, parse_reason,
+    AccessLog, EgressProxy, Protocol, Repeats, Role, Segment, StateDir, Url, WhenMatch, default_state_dir,
+    normalized_name, parse_address, parse_reason,
 };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::document::Document;
-use super::file::{File, Hold};
+use super::file::{File, HasTlsFiles, Hold};
 use super::files::Files;
 use super::problem::{ConfigError, dotted, parts};
 use super::setting::{LEFT_OUT, Setting};
@@ -93,8 +93,10 @@ fn placeholder(key: &[&str]) -> &'static str {
     match key {
         ["listen"] | ["admin", "listen"] | ["upstreams", _, "listen"] => "127.0.0.1:0",
         ["fleet", "url"] => ANY_FLEET_URL,
-        ["upstreams", _, "url"] => "https://unknown.invalid",
-        ["upstreams", _, "client_cert"] => "unknown.pem",
+        ["upstreams", _, "url"] | [.., "reconcile", "url"] => "https://unknown.invalid",
+        ["upstreams", _, "client_cert"] | [.., "reconcile", "client_cert"] => "unknown.pem",
+        ["admin", "tokens", _, "file" | "value"] => "unknown",
+        ["admin", "tokens", _, "role"] => "read",
         _ => LEFT_OUT,
     }
 }
@@ -106,7 +108,14 @@ fn named_files(file: &File) -> impl Iterator<Item = String> {
     let upstreams = file.upstreams.iter().flat_map(|(name, upstream)| {
         upstream.tls_keys().map(|key| dotted(&["upstreams", &normalized_name(name), key]))
     });
-    token.into_iter().map(str::to_owned).chain(fleet).chain(upstreams)
+    let tokens = file.admin.tokens.iter().filter(|(_, token)| token.file.is_set());
+    let tokens = tokens.map(|(name, _)| dotted(&["admin", "tokens", &normalized_name(name), "file"]));
+    let default_handler = file.defaults.reconcile.tls_keys().map(|key| format!("defaults.reconcile.{key}"));
+    let handlers = file.routes.iter().flat_map(|(name, route)| {
+        route.reconcile.tls_keys().map(|key| dotted(&["routes", &normalized_name(name), "reconcile", key]))
+    });
+    let admin = token.into_iter().map(str::to_owned).chain(tokens);
+    admin.chain(fleet).chain(upstreams).chain(default_handler).chain(handlers)
 }
 
 /// Replaces the route, hold or rules that lack `key` with ones that conflict with nothing. Names and indexes stay.

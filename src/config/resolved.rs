@@ -12,8 +12,10 @@ use hyper::header::HeaderName;
 use jiff::Timestamp;
 
 use super::tls::Tls;
-use super::token::Token;
-use super::values::{AccessLog, EgressProxy, FleetUrl, Pattern, Protocol, Repeats, StateDir, Test, Url, When};
+use super::token::{NamedToken, Token};
+use super::values::{
+    AccessLog, EgressProxy, FleetUrl, HandlerUrl, Pattern, Protocol, Repeats, StateDir, Test, Url, When,
+};
 use super::variables::Variables;
 use crate::http::fields::{Field, Message};
 use crate::key::KeyHash;
@@ -36,7 +38,7 @@ pub struct Config {
     /// Calls arrive at these addresses. The first is `listen`, and the others are upstreams' own.
     pub addresses: Vec<Listen>,
     pub admin_listen: Listen,
-    pub admin_token: Option<Token>,
+    pub admin_tokens: Vec<NamedToken>,
     pub workers: usize,
     pub access_log: AccessLog,
     pub shutdown_delay: Duration,
@@ -150,6 +152,19 @@ pub struct RouteConfig {
     /// The holds are sorted by `from`. Holds that overlap have the same state.
     pub holds: Vec<PlannedHold>,
     pub answers: Arc<[AnswerRule]>,
+    pub reconcile: Option<Arc<ReconcileConfig>>,
+}
+
+/// The service's handler for a route's doubts, and the rules for asking it.
+#[derive(Debug, PartialEq)]
+pub struct ReconcileConfig {
+    pub url: HandlerUrl,
+    pub token: Option<Token>,
+    pub not_made_after: Duration,
+    pub rate_limit: Rate,
+    pub timeout: Duration,
+    /// This is present if the URL is `https`.
+    pub tls: Option<Tls>,
 }
 
 /// A period in which a route's circuit is held open or closed.

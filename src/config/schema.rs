@@ -12,7 +12,7 @@ use super::problem::closest;
 use super::resolve;
 
 /// Each table has its place in the schema, its place in a resolved file, and the words that tell a user where it is.
-const TABLES: [(&str, &str, &str); 9] = [
+const TABLES: [(&str, &str, &str); 11] = [
     ("", "", "at the top of the file, above the first table"),
     ("/definitions/Admin", "/admin", "under [admin]"),
     ("/definitions/Upstream", "/upstreams/a", "under [upstreams.NAME]"),
@@ -21,6 +21,8 @@ const TABLES: [(&str, &str, &str); 9] = [
     ("/definitions/Retry", "/routes/a/retry", "under [routes.NAME.retry] or [defaults.retry]"),
     ("/definitions/Answer", "/routes/a/answers/0", "under [[routes.NAME.answers]] or [[defaults.answers]]"),
     ("/definitions/Fleet", "/fleet", "under [fleet]"),
+    ("/definitions/Reconcile", "/routes/a/reconcile", "under [routes.NAME.reconcile] or [defaults.reconcile]"),
+    ("/definitions/AdminToken", "/admin/tokens/a", "under [admin.tokens.NAME]"),
     ("/definitions/Hold", "/holds/0", "under [[holds]]"),
 ];
 
@@ -45,6 +47,7 @@ fn derived() -> Value {
 fn add_defaults(schema: &mut Value) {
     const ONLY_WHAT_IS_REQUIRED: &str = "upstreams.a.url = 'http://gateway.example'
         fleet.url = 'redis://valkey.example'
+        defaults.reconcile.url = 'http://service.example'
         holds = [{ upstream = 'a', from = 2000-01-01T00:00:00Z, until = 2000-01-02T00:00:00Z }]";
     // The default of `max_memory` depends on the machine, and the others are what that file sets.
     const NO_DEFAULT: [&str; 6] = ["url", "upstream", "holds", "from", "until", "max_memory"];

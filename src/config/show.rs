@@ -16,7 +16,8 @@ use super::values::{StateDir, default_state_dir};
 use crate::policy::breaker::Settings;
 
 /// These keys hold tables that get a header of their own. Every other key is printed on one line.
-const SECTIONS: [&str; 8] = ["admin", "fleet", "upstreams", "defaults", "holds", "breaker", "retry", "answers"];
+const SECTIONS: [&str; 10] =
+    ["admin", "tokens", "fleet", "upstreams", "defaults", "holds", "breaker", "retry", "reconcile", "answers"];
 
 /// Returns the text for a `file` that has been resolved to `config`. It is written piece by piece, as it may be large.
 pub fn settings(mut file: File, config: &Config) -> impl fmt::Display {
@@ -26,9 +27,12 @@ pub fn settings(mut file: File, config: &Config) -> impl fmt::Display {
         if !file.keep_keys.is_set() {
             writeln!(out, "# keep_keys is its default: 1h, and 24h where repeats are refused, while memory has room.")?;
         }
-        let has_token = config.admin_token.is_some();
+        let has_token = !config.admin_tokens.is_empty();
         let token = if has_token { "need the token" } else { "have no token, so they work only over loopback" };
         writeln!(out, "\n[admin]\n{}# The controls {token}.", lines(&file.admin, None))?;
+        for (name, token) in &file.admin.tokens {
+            write!(out, "\n[admin.tokens.{}]\n{}", toml_key(name), lines(token, None))?;
+        }
         if let Some((table, fleet)) = file.fleet.as_ref().zip(config.fleet.as_ref()) {
             let has_credentials =
                 table.url.set_by.is_none() && (fleet.url.username.is_some() || fleet.url.password.is_some());
@@ -46,6 +50,9 @@ pub fn settings(mut file: File, config: &Config) -> impl fmt::Display {
             write!(out, "\n[{header}]{comment}\n{}", lines(typed, None))?;
             write!(out, "[{header}.breaker]\n{}", lines(&typed.breaker, None))?;
             write!(out, "[{header}.retry]\n{}", lines(&typed.retry, None))?;
+            if route.reconcile.is_some() {
+                write!(out, "[{header}.reconcile]\n{}", lines(&typed.reconcile, None))?;
+            }
             for rule in typed.answers.as_deref().unwrap_or_default() {
                 write!(out, "[[{header}.answers]]\n{}", lines(rule, None))?;
             }

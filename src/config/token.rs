@@ -1,32 +1,51 @@
-//! The token that the admin port's controls ask for.
+//! Bearer tokens: those that the admin port asks for, and the one that a reconcile handler is sent.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use aws_lc_rs::constant_time::verify_slices_are_equal;
 use aws_lc_rs::digest::{SHA256, digest};
 
 use super::files::Files;
 use super::problem::{Problem, refuse};
+use super::values::Role;
 
 const VARIABLE: &str = "BREAKERD_ADMIN_TOKEN";
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Token(String);
+
+/// One of the admin port's tokens.
+#[derive(Clone)]
+pub struct NamedToken {
+    pub name: Arc<str>,
+    pub role: Role,
+    pub token: Token,
+}
+
+impl std::fmt::Debug for Token {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("(hidden)")
+    }
+}
 
 impl Token {
     /// Returns the token in the environment, or else the one in `file`.
     pub(super) fn find(file: Option<&Path>, files: &mut Files) -> Result<Option<Self>, Problem> {
-        const KEY: &[&str] = &["admin", "token_file"];
         if let Some(text) = Self::in_environment() {
             return Self::parse(&text, VARIABLE, &[]).map(Some);
         }
-        let Some(path) = file else { return Ok(None) };
-        // The error doesn't repeat the path, in case the token itself was typed in its place.
-        let text = files.read_lossy(path).or_else(|cause| refuse(KEY, format!("the file cannot be read: {cause}")))?;
-        Self::parse(&text, "the file", KEY).map(Some)
+        file.map(|path| Self::read(path, &["admin", "token_file"], files)).transpose()
     }
 
-    fn parse(text: &str, origin: &str, key: &[&str]) -> Result<Self, Problem> {
+    /// Reads the file that the setting `key` names.
+    pub(super) fn read(path: &Path, key: &[&str], files: &mut Files) -> Result<Self, Problem> {
+        // The error doesn't repeat the path, in case the token itself was typed in its place.
+        let text = files.read_lossy(path).or_else(|cause| refuse(key, format!("the file cannot be read: {cause}")))?;
+        Self::parse(&text, "the file", key)
+    }
+
+    pub(super) fn parse(text: &str, origin: &str, key: &[&str]) -> Result<Self, Problem> {
         let token = text.trim();
         if token.is_empty() || !token.bytes().all(|byte| byte.is_ascii_graphic()) {
             return refuse(key, format!("{origin} must hold the token alone: one word of ASCII characters"));

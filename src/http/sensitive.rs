@@ -36,8 +36,17 @@ pub fn find(text: &str) -> Option<Sensitive> {
     if is_document(&twice) {
         return Some(Sensitive::Document);
     }
-    // Unescaping can also take digits away, as it would from "50%4242424242424242".
-    (holds_card_number(text) || twice != text && holds_card_number(&twice)).then_some(Sensitive::CardNumber)
+    has_card_number_in_either(text, &twice).then_some(Sensitive::CardNumber)
+}
+
+/// Returns whether free text, which may quote markup, has a card number.
+pub fn has_card_number(text: &str) -> bool {
+    has_card_number_in_either(text, &unescape(&unescape(text)))
+}
+
+/// Searches both forms, because unescaping can also take digits away, as it would from "50%4242424242424242".
+fn has_card_number_in_either(text: &str, unescaped: &str) -> bool {
+    holds_card_number(text) || unescaped != text && holds_card_number(unescaped)
 }
 
 /// Undoes one layer of percent-encoding and of `ESCAPES`. The result is only fit for the checks in this file.

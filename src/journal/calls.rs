@@ -4,18 +4,20 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::doubt::Grounds;
 use super::doubt_log;
 use super::gap::Gap;
 use super::open::Journal;
-use super::record::{Ending, Event, Grounds, Outcome, Resolution};
+use super::record::{Ending, Event};
 use super::scope::Scope;
-use super::state::{EarlierWrites, KnownWrite, Lookup, State, WriteState};
+use super::state::{EarlierWrites, KnownWrite, Lookup, OriginalRequest, State, WriteState};
+use super::store::Merged;
 use super::valkey::{CLAIM_WAIT, Confirmation, Fleet, Verdict};
 use super::write::{Checks, RequestFacts, Write};
 use crate::clock;
 use crate::key::KeyHash;
 use crate::policy::Moment;
-use crate::policy::outcome::WriteOutcome;
+use crate::policy::outcome::{Cause, WriteOutcome};
 use crate::policy::repeat::{KeyRules, Repeat};
 
 /// A claim that Valkey can't decide yet is offered again after this long.
@@ -95,8 +97,10 @@ impl Journal {
         latest: Moment,
     ) -> Result<Entry, Refusal> {
         let fleet = self.fleet.load_full();
-        if let Some(fleet) = fleet.as_ref().filter(|_| self.is_forbidden_by_doubt(write, rules)) {
-            Box::pin(fleet.refresh()).await;
+        if let Some(fleet) = &fleet
+            && let Some(original) = self.ended_original(write, rules)
+        {
+            Box::pin(fleet.check_again(original)).await;
         }
         let mut store = self.store.lock();
         if let Some(original) = store.originals_of(write, rules).next() {
@@ -184,33 +188,48 @@ impl Journal {
                 let grounds = Grounds { cause, status, upstream_request_id: request_id };
                 let doubt = self.store.lock().end_in_doubt(write, grounds);
                 // The call itself warns of a write whose caller didn't hear how it ended.
-                if let Some((doubt, _)) = doubt.as_ref().filter(|_| !outcome.is_unheard()) {
+                if let Some(Merged { doubt, .. }) = doubt.as_ref().filter(|_| !outcome.is_unheard()) {
                     doubt_log::made(doubt);
                 }
                 return fleet.as_ref().map(|fleet| match doubt {
-                    Some((doubt, merged)) => fleet.end_in_doubt(&doubt, &merged),
+                    Some(merged) => fleet.end_in_doubt(&merged),
                     None => fleet.end_answered(write, status, false),
                 });
             }
             WriteOutcome::Answered { status, frees_key, .. } => (status, frees_key),
         };
-        if let Some(earlier) = &entry.earlier {
-            let result = if frees_key || status >= 400 { Outcome::Declined } else { Outcome::Made };
-            let resolution = Resolution { by: Some("repeat".into()), ..Resolution::new(result, self.time()) };
+        let mut store = self.store.lock();
+        let mut changes = Vec::new();
+        if entry.earlier.is_some() || store.doubts.len() > 0 {
             let repeat = Repeat { identity: write.identity(), outcome, rules: entry.rules };
-            let mut store = self.store.lock();
-            let ids = store.resolved_by(write, repeat, earlier);
-            let mut resolved: Vec<_> = ids.into_iter().map(|id| (id, store.resolve(id, &resolution))).collect();
-            // Valkey hears of this replica's own writes in flight when they end.
-            resolved.retain(|(id, _)| !store.in_flight.contains_key(id));
-            drop(store);
-            for (fleet, (id, doubt)) in fleet.iter().cycle().zip(resolved) {
-                fleet.resolve_by_repeat(id, result, doubt.as_ref());
-            }
+            changes = store.apply_repeat(write, repeat, entry.earlier.as_deref());
         }
-        let ending = Ending::Answered { status: Some(status), frees_key };
-        self.store.lock().record(Event::Ended { id: write.id, at, ending });
+        store.record(Event::Ended { id: write.id, at, ending: Ending::Answered { status: Some(status), frees_key } });
+        drop(store);
+        for (fleet, change) in fleet.iter().cycle().zip(changes) {
+            fleet.tell(&change);
+        }
         fleet.as_ref().map(|fleet| fleet.end_answered(write, Some(status), frees_key))
+    }
+
+    /// Lists a write that was refused unsent, if its caller is told `unknown` and no other row would end that.
+    ///
+    /// `earlier` is what was known of its keys. In a fleet, the result lets the call wait until the others can see the row.
+    pub fn list_refusal(&self, write: &Write, earlier: Lookup) -> Option<Confirmation> {
+        let mut store = self.store.lock();
+        let cause = match earlier {
+            Lookup::Unchecked => Cause::KeyUnchecked,
+            Lookup::SentBefore if store.follows_not_made(write) => Cause::SentBefore,
+            _ => return None,
+        };
+        // The write's own id may have ended as not sent. With no claim, the row neither takes nor frees a key.
+        let refused = Arc::new(Write { id: self.next_id(), claim: None, checks: None, ..write.clone() });
+        let merged = store.end_in_doubt(&refused, cause.into())?;
+        drop(store);
+        if merged.doubt.series.is_none() {
+            doubt_log::refused(&merged.doubt);
+        }
+        self.fleet.load().as_ref().map(|fleet| fleet.end_in_doubt(&merged))
     }
 
     /// Remembers the keys of a read that is about to be sent.
@@ -244,8 +263,8 @@ impl Journal {
     }
 
     async fn look_up_in_fleet(&self, write: &Write, rules: KeyRules, fleet: Arc<Fleet>) -> Lookup {
-        if self.is_forbidden_by_doubt(write, rules) {
-            fleet.refresh().await;
+        if let Some(original) = self.ended_original(write, rules) {
+            fleet.check_again(original).await;
         }
         let here = self.store.lock().look_up(write, rules);
         // Valkey can add something only if this replica knows nothing, or if another replica may hold the claim.
@@ -258,9 +277,9 @@ impl Journal {
         }
     }
 
-    /// Returns whether a doubt forbids this write. In a fleet, another replica may have resolved that doubt just now.
-    fn is_forbidden_by_doubt(&self, write: &Write, rules: KeyRules) -> bool {
-        self.store.lock().originals_of(write, rules).any(|original| original.state == WriteState::InDoubt)
+    /// Returns an ended write that forbids this one. In a fleet, another replica may have freed its key just now.
+    fn ended_original(&self, write: &Write, rules: KeyRules) -> Option<OriginalRequest> {
+        self.store.lock().originals_of(write, rules).find(|original| original.state != WriteState::InFlight)
     }
 }
 

@@ -112,12 +112,15 @@ impl JournalClock {
 }
 
 impl Now {
-    /// Returns the least and the greatest age of a time on the shared clock, which was then `lead` ahead of the steady
-    /// one. The two differ if the shared clock has stepped since, or the machine was down.
-    pub fn age(self, time: u64, lead: i64) -> (Duration, Duration) {
-        let [one, other] = [self.shared, self.steady.saturating_add_signed(lead)];
-        let age = |now: u64| Duration::from_millis(now.saturating_sub(time));
-        (age(one.min(other)), age(one.max(other)))
+    /// Returns the greatest age of a time on the shared clock, which was then `lead` ahead of the steady one. The two
+    /// clocks give different ages if the shared one has stepped since, or the machine was down.
+    pub fn greatest_age(self, time: u64, lead: i64) -> Duration {
+        Duration::from_millis(self.shared.max(self.steady.saturating_add_signed(lead)).saturating_sub(time))
+    }
+
+    /// Returns the least age in milliseconds, which is negative for a time that has yet to come.
+    pub fn least_age(self, time: u64, lead: i64) -> i64 {
+        (self.shared.min(self.steady.saturating_add_signed(lead)) as i64).saturating_sub_unsigned(time)
     }
 
     /// Converts a time on the steady clock to one that people can read.

@@ -1,8 +1,6 @@
 //! What an operator sees of the journal and does to it. A change acts here at once, and in the fleet as soon as it can.
 
-use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,8 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::disk::Disk;
 use super::open::Journal;
-use super::record::{Event, Override, Resolution};
-use super::state::Row;
+use super::record::{Event, Override};
 use super::stops::LostPeriod;
 use super::valkey::{Confirmation, Health, Operation, Replica, Status};
 use crate::clock;
@@ -59,18 +56,14 @@ pub enum Reach {
     Replica,
     Fleet,
     FleetIsAway,
+    /// Neither a disk nor the fleet has the change, although one should have, so a restart would undo it.
+    OnlyInMemory,
 }
 
 impl Reach {
-    fn of_fleet(was_reached: bool) -> Self {
+    pub fn of_fleet(was_reached: bool) -> Self {
         if was_reached { Self::Fleet } else { Self::FleetIsAway }
     }
-}
-
-pub enum ResolveError {
-    NotInDoubt,
-    /// The row has this many attempts, which is not the number that the operator saw.
-    OtherAttempts(u64),
 }
 
 impl Journal {
@@ -86,7 +79,7 @@ impl Journal {
             clock_skew_ms: fleet.as_ref().map(|fleet| fleet.clock_skew),
             fleet_may_evict: fleet.as_ref().is_some_and(|fleet| fleet.may_evict),
             fleet_connected: fleet.map(|fleet| fleet.is_connected),
-            in_doubt: store.doubts.rows_by_route().values().sum(),
+            in_doubt: store.doubts.rows_by_route().values().map(|rows| rows.count).sum(),
         }
     }
 
@@ -97,46 +90,6 @@ impl Journal {
     /// Returns how many claims this run has forgotten early for want of room.
     pub fn dropped_claims(&self) -> u64 {
         self.store.lock().claims.dropped
-    }
-
-    /// Returns up to `limit` rows of the list of doubts whose ids are greater than `after`, oldest first.
-    pub fn doubts(&self, after: Id, route: Option<&str>, limit: usize) -> Vec<Row> {
-        let doubts = &self.store.lock().doubts;
-        doubts.after(after, route).filter_map(|doubt| doubts.row_of(doubt)).take(limit).collect()
-    }
-
-    /// Returns the number of rows for each route that has any.
-    pub fn doubts_by_route(&self) -> BTreeMap<Arc<str>, usize> {
-        self.store.lock().doubts.rows_by_route().clone()
-    }
-
-    pub fn doubts_on_route(&self, route: &str) -> usize {
-        self.store.lock().doubts.rows_by_route().get(route).copied().unwrap_or(0)
-    }
-
-    /// Returns how many doubts this run has dropped for want of room, and how many have expired.
-    pub fn forgotten_doubts(&self) -> (u64, u64) {
-        (self.store.dropped_doubts.get(), self.store.expired_doubts.get())
-    }
-
-    /// Resolves the attempts that are now in the row of this doubt. `attempts` is the number that the operator saw.
-    pub async fn resolve(&self, id: Id, resolution: Resolution, attempts: Option<u64>) -> Result<Reach, ResolveError> {
-        let resolved: Vec<_> = {
-            let mut store = self.store.lock();
-            let (_, doubt) = store.doubts.get(id).ok_or(ResolveError::NotInDoubt)?;
-            let ids: Vec<_> = store.doubts.ids_in_row(&doubt.write).filter(|&other| other != id).chain([id]).collect();
-            let listed = ids.iter().filter_map(|&id| store.doubts.get(id)).map(|(_, doubt)| doubt.attempts()).sum();
-            if attempts.is_some_and(|seen| seen != listed) {
-                return Err(ResolveError::OtherAttempts(listed));
-            }
-            ids.into_iter().filter_map(|id| store.resolve(id, &resolution)).collect()
-        };
-        let mut confirmation = None;
-        for doubt in &resolved {
-            let operation = Operation::resolving("resolve", doubt.write.id, resolution.outcome, Some(doubt));
-            confirmation = self.fleet.load().as_ref().map(|fleet| fleet.send_for_operator(operation));
-        }
-        Ok(self.until_spread(confirmation).await)
     }
 
     /// Returns the latest override of each route.
@@ -174,7 +127,7 @@ impl Journal {
 
     pub async fn accept_gap(&self) -> Reach {
         self.store.accept_gap();
-        self.until_spread(None).await;
+        self.until_stored(Reach::Replica).await;
         let Some(fleet) = self.fleet.load_full() else { return Reach::Replica };
         let is_accepted = fleet.is_usable() && fleet.send_for_operator(Operation::new("accept_gap", &())).wait().await;
         Reach::of_fleet(is_accepted && fleet.refresh().await)
@@ -214,10 +167,22 @@ impl Journal {
         }
     }
 
-    /// Waits for the disk, and then for Valkey. Valkey takes operations in order, so the last confirms them all.
+    /// Waits for Valkey, and then for the disk. Valkey takes operations in order, so the last confirms them all.
     async fn until_spread(&self, last: Option<Confirmation>) -> Reach {
-        let _ = tokio::time::timeout(WRITE_WITHIN, self.store.until_written()).await;
-        let Some(last) = last else { return Reach::Replica };
-        Reach::of_fleet(last.wait().await)
+        let reach = match last {
+            Some(last) => Reach::of_fleet(last.wait().await),
+            None => Reach::Replica,
+        };
+        self.until_stored(reach).await
+    }
+
+    /// Waits for the disk, and corrects `reach` if a restart would undo the latest change.
+    pub async fn until_stored(&self, reach: Reach) -> Reach {
+        let is_written = tokio::time::timeout(WRITE_WITHIN, self.store.until_written()).await.is_ok();
+        let is_on_disk = self.store.disk.as_ref().map(|disk| is_written && !disk.cannot_sync());
+        match (reach, is_on_disk) {
+            (Reach::Replica, Some(false)) | (Reach::FleetIsAway, Some(false) | None) => Reach::OnlyInMemory,
+            _ => reach,
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::record::{Doubt, Grounds, Outcome};
+use super::doubt::{Doubt, Grounds, Outcome};
 use super::write::Write;
 use crate::clock::format_millis;
 
@@ -42,6 +42,19 @@ pub fn pace(lines: usize) {
 
 pub fn made(doubt: &Doubt) {
     log_doubt!(warn, doubt, "a write is in doubt");
+}
+
+pub fn refused(doubt: &Doubt) {
+    log_doubt!(warn, doubt, "a write was not sent, but its caller was told unknown, so it is listed as a doubt");
+}
+
+/// Logs that this replica's resolution has given way to one that reached the fleet first.
+pub fn overruled(doubt: &Doubt) {
+    log_doubt!(
+        error,
+        doubt,
+        "a doubt had been resolved another way on another replica: check that payment with the gateway"
+    );
 }
 
 pub fn not_handed_over(doubt: &Doubt) {

@@ -204,7 +204,7 @@ impl Journal {
         }
         let mut after = Id(0);
         for lines in 1.. {
-            let Some(doubt) = self.store.lock().doubts.after(after, None).next() else { break };
+            let Some(doubt) = self.store.lock().doubts.after(after).next() else { break };
             doubt_log::not_handed_over(&doubt);
             doubt_log::pace(lines);
             after = doubt.write.id;

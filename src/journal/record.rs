@@ -5,14 +5,13 @@
 
 use std::sync::Arc;
 
-use serde::de::{DeserializeOwned, Error};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde::{Deserialize, Serialize};
 
+use super::doubt::{Doubt, Grounds, Resolution};
 use super::gap::Gaps;
 use super::write::Write;
 use crate::key::{Claim, Id, KeyHash, TraceId};
 use crate::policy::keep::Keep;
-use crate::policy::outcome::Cause;
 use crate::policy::recent::Loss;
 
 /// One record of a file. A new kind goes just before `Unknown`.
@@ -74,6 +73,7 @@ pub enum Event {
         /// This has the `latest` of each loss.
         latest: (u64, u64),
     },
+    /// A doubt is now as given here, whether it is new, has been checked, or has been resolved or corrected.
     Doubted(Doubt),
     Resolved {
         id: Id,
@@ -91,6 +91,11 @@ pub enum Event {
         route: Arc<str>,
         keeps: RouteKeeps,
     },
+    /// An operator has freed this claim, which a write that began at this time had held.
+    Released {
+        claim: Claim,
+        time: u64,
+    },
     /// A later release wrote a kind of record that this one skips.
     #[serde(other)]
     Unknown,
@@ -107,100 +112,6 @@ pub enum Ending {
     AnsweredInFormat1 { status: u16, is_final: bool },
     InDoubt(Grounds),
     Answered { status: Option<u16>, frees_key: bool },
-}
-
-/// Why a write is in doubt, with what the gateway said of it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Grounds {
-    pub cause: Cause,
-    pub status: Option<u16>,
-    pub upstream_request_id: Option<Arc<str>>,
-}
-
-impl From<Cause> for Grounds {
-    fn from(cause: Cause) -> Self {
-        Self { cause, status: None, upstream_request_id: None }
-    }
-}
-
-/// A write whose payment may or may not have been made.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Doubt {
-    #[serde(serialize_with = "serialize_nested", deserialize_with = "deserialize_nested")]
-    pub write: Arc<Write>,
-    pub grounds: Grounds,
-    /// The write ended this many milliseconds after the time in its id. Zero means that this is not known.
-    #[serde(default)]
-    pub ended_after: u64,
-    /// This is set if an earlier attempt at the same payment was already on the list of doubts.
-    pub series: Option<Series>,
-    /// An open doubt has none. The last one stands, and the others are those that it replaced.
-    #[serde(default)]
-    pub resolutions: Vec<Resolution>,
-}
-
-/// The attempts that one doubt stands for: its own write, and earlier repeats that were merged into it.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Series {
-    /// Only the journal with this id may merge the doubt into a later one, so that no attempt is counted twice.
-    pub journal: Id,
-    /// This is the payment's first attempt, which has a doubt of its own.
-    pub first: Id,
-    pub attempts: u64,
-    pub got_2xx: bool,
-}
-
-impl Doubt {
-    pub fn new(write: Arc<Write>, grounds: Grounds) -> Self {
-        Self { write, grounds, ended_after: 0, series: None, resolutions: Vec::new() }
-    }
-
-    pub fn first_attempt(&self) -> Id {
-        self.series.map_or(self.write.id, |series| series.first)
-    }
-
-    pub fn attempts(&self) -> u64 {
-        self.series.map_or(1, |series| series.attempts)
-    }
-
-    /// Returns whether the gateway began a 2xx response to any attempt that this doubt stands for.
-    pub fn got_2xx(&self) -> bool {
-        matches!(self.grounds.status, Some(200..300)) || self.series.is_some_and(|series| series.got_2xx)
-    }
-}
-
-/// This says how a doubt left the list of doubts.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Resolution {
-    pub outcome: Outcome,
-    pub time: u64,
-    /// This is `repeat`, `local` or the name of an admin token, where that is known.
-    pub by: Option<Arc<str>>,
-    pub note: Option<Arc<str>>,
-}
-
-impl Resolution {
-    pub fn new(outcome: Outcome, time: u64) -> Self {
-        Self { outcome, time, by: None, note: None }
-    }
-}
-
-/// What became of a doubt. Only `NotMade` frees its key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outcome {
-    Made,
-    Declined,
-    NotMade,
-    /// A later attempt's doubt now stands for this one too.
-    Merged,
-    /// Nobody resolved the doubt within 30 days.
-    Expired,
-    /// The list had no room for the doubt.
-    Dropped,
-    /// The doubt ended in some other way, or in a way that only a later release knows.
-    #[serde(other)]
-    Other,
 }
 
 /// A route's keep times. They are stored so that its keys outlast the route, which a rollback may remove for a while.
@@ -287,31 +198,4 @@ impl Event {
             _ => 0,
         }
     }
-}
-
-pub fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).unwrap_or_default()
-}
-
-/// Decodes a value that an earlier or a later release may have written.
-///
-/// Bytes after the known fields are ignored. Missing fields are read from zeros, which mean none, false, zero or empty.
-pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
-    postcard::from_bytes(bytes).or_else(|_| postcard::from_bytes(&[bytes, &[0; 32]].concat())).ok()
-}
-
-/// On disk, a doubt's write has its length before it, so that the write and the doubt can each gain fields.
-fn serialize_nested<S: Serializer>(write: &Arc<Write>, serializer: S) -> Result<S::Ok, S::Error> {
-    if serializer.is_human_readable() {
-        write.serialize(serializer)
-    } else {
-        serializer.serialize_bytes(&encode(write))
-    }
-}
-
-fn deserialize_nested<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Arc<Write>, D::Error> {
-    if deserializer.is_human_readable() {
-        return Arc::deserialize(deserializer);
-    }
-    decode(<&[u8]>::deserialize(deserializer)?).ok_or_else(|| D::Error::custom("not a write"))
 }

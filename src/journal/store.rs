@@ -10,10 +10,11 @@ use tokio::sync::Notify;
 
 use super::clock::{JournalClock, Now};
 use super::disk::{Disk, Folder, Lack, OpenError, append_record, upgrade};
+use super::doubt::{Doubt, FollowUp, Grounds, Outcome, Resolution, Series};
 use super::doubt_log::{self, LINES_AT_ONCE};
 use super::gap::{Gap, GapCause, Gaps};
-use super::record::{Doubt, Ending, Event, Grounds, Outcome, Resolution};
-use super::state::{KEEP_DOUBTS, Limits, State, TRANSIENT};
+use super::record::{Ending, Event};
+use super::state::{KEEP_DOUBTS, Limits, Row, State, TRANSIENT};
 use super::write::Write;
 use crate::key::{Id, KeyHash};
 use crate::policy::outcome::Cause;
@@ -36,6 +37,8 @@ pub struct Store {
     pub dropped_doubts: Count,
     pub expired_doubts: Count,
     pub has_new_overrides: Notify,
+    /// A doubt has been made or changed, so a question or a delivery may be due sooner.
+    pub has_changed_doubts: Notify,
     /// This run has seen these epochs of the fleet, so it can say who was a member when each ended.
     pub witnessed_epochs: Mutex<Vec<String>>,
     /// Valkey has given these writes in flight their claims. Only they may take a claim again after a loss.
@@ -54,6 +57,12 @@ pub struct Inner {
     pub recorded: u64,
     /// The writer has stopped looking for records by itself, so the next record must wake it.
     pub is_writer_idle: bool,
+}
+
+/// A doubt as it now is, with the ids of the doubts that were merged into it.
+pub struct Merged {
+    pub doubt: Doubt,
+    pub others: Vec<Id>,
 }
 
 /// The store while it is locked, so that looking at the state and recording an event are one step.
@@ -109,7 +118,7 @@ impl Store {
             tracing::warn!(writes, "writes were in flight when breakerd died: `breakerd doubts` lists them");
         }
         for (write, count) in in_flight.iter().zip(1..) {
-            if let Some((doubt, _)) = store.lock().end_in_doubt(write, Cause::SidecarDied.into()) {
+            if let Some(Merged { doubt, .. }) = store.lock().end_in_doubt(write, Cause::SidecarDied.into()) {
                 doubt_log::made(&doubt);
             }
             doubt_log::pace(count);
@@ -186,10 +195,10 @@ impl Store {
                 "one of the journal's memories is filling: raise max_memory, shorten keep_keys or resolve doubts"
             );
         }
-        if store.has_forgotten_made && self.full_warning.allows(REPEAT_WARNING_AFTER) {
-            store.inner.state.has_forgotten_made = false;
+        if store.has_forgotten_resolved && self.full_warning.allows(REPEAT_WARNING_AFTER) {
+            store.inner.state.has_forgotten_resolved = false;
             tracing::warn!(
-                "doubts resolved as made are forgotten early, so a late repeat may be sent: raise max_memory"
+                "resolved doubts are forgotten early, so a late repeat may be sent, or a handler not told: raise max_memory"
             );
         }
     }
@@ -206,49 +215,82 @@ impl Store {
 impl LockedStore<'_> {
     /// Applies an event, and queues it for the disk.
     pub fn record(&mut self, event: Event) {
-        let bytes_before = self.doubts.bytes();
+        let bytes_before = self.doubt_bytes();
         self.append(event);
         self.make_room(bytes_before);
     }
 
-    /// Ends a write that may have been made. Returns its doubt, with the ids of the doubts that were merged into it.
-    /// Returns `None` if a repeat has already resolved the write.
-    pub fn end_in_doubt(&mut self, write: &Arc<Write>, grounds: Grounds) -> Option<(Doubt, Vec<Id>)> {
-        let (id, now, bytes_before) = (write.id, self.clock.now(), self.doubts.bytes());
-        let at = now.steady;
+    /// Ends a write that may have been made, or lists one that was refused. Returns `None` if a repeat has already
+    /// resolved the write.
+    pub fn end_in_doubt(&mut self, write: &Arc<Write>, grounds: Grounds) -> Option<Merged> {
+        let (id, now) = (write.id, self.clock.now());
         if self.in_flight.get(&id).is_some_and(|flight| flight.is_resolved) {
-            self.append(Event::Ended { id, at, ending: Ending::Answered { status: grounds.status, frees_key: false } });
+            let ending = Ending::Answered { status: grounds.status, frees_key: false };
+            self.append(Event::Ended { id, at: now.steady, ending });
             return None;
         }
         let ended_after = now.shared.saturating_sub(id.millis()).max(1);
         let mut doubt = Doubt { ended_after, ..Doubt::new(write.clone(), grounds) };
-        let merged = self.join_row(&mut doubt, self.store.id);
-        // The new doubt comes first, so that a kill between these records loses no attempt.
-        self.append(Event::Doubted(doubt.clone()));
-        for &id in &merged {
-            self.append(Event::Resolved { id, resolution: Resolution::new(Outcome::Merged, now.shared), at });
+        let mut others = self.join_row(&mut doubt, self.store.id);
+        if !doubt.is_refusal() {
+            others.extend(self.refusals_of(write));
         }
-        self.make_room(bytes_before);
-        Some((doubt, merged))
+        Some(self.record_merged(Merged { doubt, others }))
     }
 
-    /// Resolves a doubt or a write in flight. Returns the resolved doubt, if there was one.
-    pub fn resolve(&mut self, id: Id, resolution: &Resolution) -> Option<Doubt> {
+    /// Resolves the attempts in a row, which become one record. If the row is a record already, this corrects it.
+    pub fn resolve_row(&mut self, row: Row, resolution: Resolution, must_deliver: bool) -> Merged {
+        let mut doubt = Doubt { must_deliver, ..row.first.clone() };
+        doubt.resolutions.push(resolution);
+        for follower in &row.followers {
+            doubt.follow_up.merge(&follower.follow_up);
+        }
+        if !row.followers.is_empty() {
+            let (journal, first) = (self.store.id, doubt.first_attempt());
+            doubt.series = Some(Series { journal, first, attempts: row.attempts(), got_2xx: row.got_2xx() });
+            doubt.ended_after = row.last_ended().saturating_sub(doubt.write.id.millis());
+        }
+        self.record_merged(Merged { doubt, others: row.followers.iter().map(|follower| follower.write.id).collect() })
+    }
+
+    fn record_merged(&mut self, merged: Merged) -> Merged {
+        let (now, bytes_before) = (self.clock.now(), self.doubt_bytes());
+        // The doubt that remains comes first, so that a kill between these records loses no attempt.
+        self.append(Event::Doubted(merged.doubt.clone()));
+        for &id in &merged.others {
+            self.append(Event::Resolved {
+                id,
+                resolution: Resolution::new(Outcome::Merged, now.shared),
+                at: now.steady,
+            });
+        }
+        self.make_room(bytes_before);
+        merged
+    }
+
+    /// Keeps a write that is in flight here from leaving a doubt. It does nothing to any other write.
+    pub fn resolve_flight(&mut self, id: Id) {
         if self.in_flight.get(&id).is_some_and(|flight| !flight.is_resolved) {
             self.append(Event::FlightResolved { id });
         }
-        let (_, mut doubt) = self.doubts.get(id)?;
-        doubt.resolutions.push(resolution.clone());
-        self.append(Event::Resolved { id, resolution: resolution.clone(), at: self.clock.steady() });
-        Some(doubt)
+    }
+
+    /// Adds to what has happened since a doubt was made, if this replica has the doubt.
+    pub fn follow_up(&mut self, id: Id, news: &FollowUp) {
+        let Some(known) = self.doubt(id) else { return };
+        let mut doubt = known.clone();
+        doubt.follow_up.merge(news);
+        if doubt != known {
+            self.record(Event::Doubted(doubt));
+        }
     }
 
     /// Drops only as many doubts as a new one needs. [`Store::expire`] drops the rest, at a pace that the log can take.
     fn make_room(&mut self, bytes_before: usize) {
-        while self.doubts.bytes() > bytes_before && self.drop_surplus_doubt() {}
+        while self.doubt_bytes() > bytes_before && self.drop_surplus_doubt() {}
     }
 
-    /// Drops the oldest doubt if the doubts don't all fit, and returns whether it did.
+    /// Drops a doubt if the doubts don't all fit, and returns whether it did.
     fn drop_surplus_doubt(&mut self) -> bool {
         let Some(doubt) = self.surplus_doubt() else { return false };
         self.append(forgetting(&doubt, Outcome::Dropped, self.clock.now()));
@@ -275,8 +317,10 @@ impl LockedStore<'_> {
                 disk.written.wake_thread();
             }
         }
-        if matches!(event, Event::Overridden(_)) {
-            self.store.has_new_overrides.notify_one();
+        match event {
+            Event::Overridden(_) => self.store.has_new_overrides.notify_one(),
+            Event::Doubted(_) | Event::Resolved { .. } => self.store.has_changed_doubts.notify_one(),
+            _ => {}
         }
         inner.state.apply(event);
     }

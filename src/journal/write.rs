@@ -144,7 +144,7 @@ impl Write {
 
     /// Returns whether every clock agrees that `time`, which belongs to this write, is more than `millis` ago.
     pub(super) fn is_surely_older(&self, time: u64, millis: u64, now: Now) -> bool {
-        now.age(time, self.lead).0 > Duration::from_millis(millis)
+        now.least_age(time, self.lead) > millis as i64
     }
 
     pub(super) fn identity(&self) -> WriteIdentity<'_> {

@@ -41,6 +41,11 @@ impl<T> Closed<T> {
         })
     }
 
+    fn bucket_mut(&mut self, bucket: usize) -> impl Iterator<Item = &mut T> {
+        let (start, end) = (self.bounds[bucket], self.bounds[bucket + 1]);
+        self.blocks[start / BLOCK..].iter_mut().flatten().skip(start % BLOCK).take(end - start)
+    }
+
     fn len(&self) -> usize {
         self.bounds[BUCKETS]
     }
@@ -82,6 +87,12 @@ impl<T: Copy> Generations<T> {
     pub fn buckets(&self, bucket: u8) -> impl Iterator<Item = &[T]> {
         let closed = self.closed.iter().rev().flat_map(move |closed| closed.bucket(bucket.into()));
         std::iter::once(&*self.open[usize::from(bucket)]).chain(closed)
+    }
+
+    /// Returns the items of one bucket, to be changed in place.
+    pub fn bucket_mut(&mut self, bucket: u8) -> impl Iterator<Item = &mut T> {
+        let closed = self.closed.iter_mut().flat_map(move |closed| closed.bucket_mut(bucket.into()));
+        self.open[usize::from(bucket)].iter_mut().chain(closed)
     }
 
     /// Returns each generation's latest time and its number of items, oldest first.

@@ -18,6 +18,7 @@ pub mod memory;
 pub mod outcome;
 pub mod rate;
 pub mod recent;
+pub mod reconcile;
 pub mod repeat;
 pub mod replay;
 pub mod response;

@@ -115,6 +115,11 @@ impl<T: Copy> Recent<T> {
         self.series.iter().flat_map(move |(_, generations)| generations.buckets(bucket))
     }
 
+    /// Returns every item in one of the 256 buckets, to be changed in place.
+    pub fn bucket_mut(&mut self, bucket: u8) -> impl Iterator<Item = &mut T> {
+        self.series.iter_mut().flat_map(move |(_, generations)| generations.bucket_mut(bucket))
+    }
+
     /// Forgets what has been kept for long enough.
     pub fn expire(&mut self, now: u64) {
         for index in 0..self.series.len() {

@@ -2,11 +2,14 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use strum::VariantArray;
+
 use super::record::CallRecord;
 use crate::policy::breaker::State;
 use crate::policy::code::Code;
 use crate::policy::grpc;
 use crate::policy::health::CallOutcome;
+use crate::policy::reconcile::CheckResult;
 
 /// These are the upper bounds of the duration histogram's buckets, in milliseconds.
 pub const BUCKETS: [u64; 14] = [1, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000, 60_000];
@@ -69,9 +72,21 @@ pub struct Counters {
     /// This has the calls in each of [`BUCKETS`], not cumulated, and then those beyond the last bucket.
     pub durations: [Count; BUCKETS.len() + 1],
     pub total_micros: Count,
+    /// These count the POSTs to the route's reconcile handler.
+    pub checks: [Count; CheckResult::VARIANTS.len()],
+    pub failed_checks_in_a_row: Count,
 }
 
 impl Counters {
+    pub fn count_check(&self, result: CheckResult) {
+        self.checks[result as usize].add(1);
+        if result == CheckResult::Failed {
+            self.failed_checks_in_a_row.add(1);
+        } else {
+            self.failed_checks_in_a_row.0.store(0, Relaxed);
+        }
+    }
+
     pub fn count_response(&self, status: u16) {
         let index = match status {
             ..300 => 0,

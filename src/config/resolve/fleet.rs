@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::config::file::Fleet;
+use crate::config::file::{Fleet, HasTlsFiles};
 use crate::config::files::Files;
 use crate::config::problem::{Problem, refuse};
 use crate::config::resolved::FleetConfig;

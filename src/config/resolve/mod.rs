@@ -6,7 +6,9 @@ mod breaker;
 mod fields;
 mod fleet;
 mod holds;
+mod reconcile;
 mod routes;
+mod tokens;
 mod upstreams;
 
 use std::collections::BTreeMap;
@@ -19,7 +21,6 @@ use super::files::Files;
 use super::memory::default_max_memory;
 use super::problem::{Problem, refuse};
 use super::resolved::Config;
-use super::token::Token;
 use super::values::{AccessLog, Repeats, StateDir, normalized_name};
 use crate::net::Listen;
 use crate::policy::breaker::Settings;
@@ -33,24 +34,24 @@ pub const DEFAULT_ADMIN_LISTEN: Listen = Listen::only(SocketAddr::new(IpAddr::V4
 pub fn config(file: &mut File, mut files: Option<&mut Files>) -> Result<Config, Problem> {
     normalize_names("upstreams", &mut file.upstreams)?;
     normalize_names("routes", &mut file.routes)?;
+    normalize_names("tokens", &mut file.admin.tokens).map_err(|problem| problem.under(&["admin"]))?;
     let mut addresses = vec![file.listen.or_set(DEFAULT_LISTEN)];
     let upstreams = upstreams::resolve(file, &mut addresses, files.as_deref_mut())?;
     let admin_listen = admin_listen(file, &addresses)?;
     let fleet = fleet::resolve(&mut file.fleet, files.as_deref_mut())?;
     let mut routes = routes::resolve(file, &upstreams)?;
+    reconcile::resolve(file, &mut routes, &addresses, files.as_deref_mut())?;
     holds::resolve(&mut file.holds, &upstreams, &mut routes)?;
     // Where repeats are refused, the default is longer and is no promise, so `check` must not print it as a setting.
     if routes.iter().all(|route| route.repeats == Repeats::Relay) {
         file.keep_keys.or_set(keep::USUAL);
     }
-    // The path is taken out so that `check` doesn't print it: the token itself may have been typed in its place.
-    let token_file = file.admin.token_file.value.take();
     Ok(Config {
         text: None,
         path: None,
         addresses,
         admin_listen,
-        admin_token: files.map_or(Ok(None), |files| Token::find(token_file.as_deref(), files))?,
+        admin_tokens: tokens::resolve(&mut file.admin, files)?,
         workers: file.workers.or_set(1) as usize,
         access_log: file.access_log.or_set(AccessLog::Off),
         shutdown_delay: file.shutdown_delay.or_set(Duration::from_secs(5)),

@@ -147,6 +147,7 @@ fn route(
             repeats == Repeats::Refuse,
         ),
         holds: Vec::new(),
+        reconcile: None,
         path,
     };
     refuse_conflicts(&route, has_get_is_write)?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rustls::pki_types::ServerName;
 
-use crate::config::file::{File, Upstream};
+use crate::config::file::{File, HasTlsFiles, Upstream};
 use crate::config::files::Files;
 use crate::config::problem::{Problem, refuse};
 use crate::config::resolved::UpstreamConfig;
@@ -65,27 +65,32 @@ fn index_of(own: Listen, addresses: &mut Vec<Listen>) -> usize {
 
 fn url(typed: &Upstream, addresses: &[Listen]) -> Result<Url, Problem> {
     let Some(url) = typed.url.get() else { return refuse(&["url"], format!("is missing: add {EXAMPLE}")) };
-    if let Ok(target) = parse_address(url.origin.authority().map_or("", |authority| authority.as_str())) {
-        let is_loopback = target.address.ip().is_loopback();
-        if addresses.iter().any(|own| own.address == target.address || is_loopback && own.overlaps(target)) {
-            return refuse(&["url"], "is breakerd's own address, so calls would loop: name the gateway");
-        }
+    if leads_to(&url, addresses) {
+        return refuse(&["url"], "is breakerd's own address, so calls would loop: name the gateway");
     }
     Ok(url)
 }
 
+/// Returns whether a URL names one of these addresses.
+pub fn leads_to(url: &Url, addresses: &[Listen]) -> bool {
+    parse_address(url.origin.authority().map_or("", |authority| authority.as_str())).is_ok_and(|target| {
+        let is_loopback = target.address.ip().is_loopback();
+        addresses.iter().any(|own| own.address == target.address || is_loopback && own.overlaps(target))
+    })
+}
+
 /// Checks the TLS settings. It reads their files only if there is a `reader`.
-fn tls(typed: &Upstream, url: &Url, reader: Option<&mut TlsReader<'_>>) -> Result<Option<Tls>, Problem> {
+pub fn tls(typed: &impl HasTlsFiles, url: &Url, reader: Option<&mut TlsReader<'_>>) -> Result<Option<Tls>, Problem> {
     if !url.is_https() {
         let fix = "has no effect on an http:// url: use https://, or remove it";
         return typed.tls_keys().next().map_or(Ok(None), |key| refuse(&[key], fix));
     }
-    if typed.client_key.is_set() && !typed.client_cert.is_set() {
+    let paths @ [_, client_cert, client_key] = typed.tls_files().map(|path| path.value.as_deref());
+    if client_key.is_some() && client_cert.is_none() {
         return refuse(&["client_key"], "needs its certificate: add client_cert");
     }
     let Ok(server_name) = ServerName::try_from(url.host().to_owned()) else {
         return refuse(&["url"], "the host is neither a DNS name nor an IP address");
     };
-    let paths = [&typed.ca_file, &typed.client_cert, &typed.client_key].map(|path| path.value.as_deref());
     reader.map(|reader| reader.read(server_name, paths)).transpose()
 }

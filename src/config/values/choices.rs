@@ -33,6 +33,19 @@ impl<T: Choice> Kind for T {
     }
 }
 
+/// What an admin token may do. Each role includes the ones before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
+#[strum(serialize_all = "snake_case")]
+pub enum Role {
+    Read,
+    Resolve,
+    Operate,
+}
+
+impl Choice for Role {
+    const WORDS: &[(&str, Self)] = &[("read", Self::Read), ("resolve", Self::Resolve), ("operate", Self::Operate)];
+}
+
 /// The version of HTTP that is spoken to an upstream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {

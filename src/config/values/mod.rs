@@ -13,7 +13,7 @@ mod text;
 mod url;
 mod when;
 
-pub use choices::{Protocol, Repeats};
+pub use choices::{Protocol, Repeats, Role};
 pub use field::{FieldName, FieldNames, Literal, Test};
 pub use fleet_url::{FLEET_URL_VARIABLE, FleetUrl};
 pub use header_names::is_on_every_call;
@@ -23,5 +23,5 @@ pub use paths::{AccessLog, StateDir, default_state_dir};
 pub use pattern::{Pattern, Segment};
 pub use statuses::StatusRange;
 pub use text::{FleetName, KeyHeader, Name, Password, Reason, parse_address, parse_reason};
-pub use url::{EgressProxy, Url};
+pub use url::{EgressProxy, HandlerUrl, Url};
 pub use when::{When, WhenMatch};

@@ -1,4 +1,4 @@
-//! The URLs of an upstream and of an egress proxy.
+//! The URLs of an upstream, of a reconcile handler and of an egress proxy.
 //!
 //! No message here repeats what was typed, since it may hold credentials.
 
@@ -83,6 +83,34 @@ impl Kind for Url {
 
     fn show(url: &Self) -> Value {
         url.to_string().into()
+    }
+}
+
+/// A reconcile handler's URL.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HandlerUrl {
+    pub base: Url,
+    /// This keeps a slash at the path's end, because a web framework may redirect a request that lacks it.
+    pub whole: Uri,
+}
+
+impl Kind for HandlerUrl {
+    type Value = Self;
+
+    fn read(value: &Value) -> Result<Self, String> {
+        const EXAMPLE: &str = "http://127.0.0.1:8083/reconcile";
+        let typed = text(value, EXAMPLE)?.trim();
+        if typed.contains(['@', '?']) {
+            return Err("the URL must have no credentials and no query: put a secret in token instead".into());
+        }
+        let malformed = || format!("expected your handler's URL, such as \"{EXAMPLE}\"");
+        let base: Url = typed.parse().map_err(|_| malformed())?;
+        let slash = if typed.ends_with('/') { "/" } else { "" };
+        Ok(Self { whole: format!("{base}{slash}").parse().map_err(|_| malformed())?, base })
+    }
+
+    fn show(url: &Self) -> Value {
+        url.whole.to_string().into()
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::io::{self, Read};
 
-use crate::journal::record::{Event, decode};
+use crate::journal::encoding::decode;
+use crate::journal::record::Event;
 
 pub const VERSION: u32 = 2;
 const SIGNATURE: &str = "breakerd journal ";

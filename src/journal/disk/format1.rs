@@ -2,7 +2,9 @@
 
 use super::format::{append_frame, first_line, read_records};
 use crate::journal::clock::Now;
-use crate::journal::record::{Doubt, Ending, Event, Outcome, Resolution, decode, encode};
+use crate::journal::doubt::{Doubt, Outcome, Resolution};
+use crate::journal::encoding::{decode, encode};
+use crate::journal::record::{Ending, Event};
 use crate::journal::state::{Limits, Snapshot, State, WriteState};
 use crate::journal::write::Write;
 

@@ -21,6 +21,7 @@ pub struct Limits {
     pub claim_times: KeepRange,
     pub keys: usize,
     pub claims: usize,
+    /// Open doubts may take all of these bytes, and resolved ones have what those leave.
     pub doubts: usize,
     /// The operations that wait for Valkey may take this many bytes.
     pub outbox: usize,
@@ -40,7 +41,7 @@ impl Limits {
 
     pub fn new(keep: u64, max_memory: usize) -> Self {
         let part = max_memory / 64;
-        let (keys, claims, doubts) = (9 * part, 14 * part, 5 * part);
+        let (keys, claims, doubts) = (9 * part, 14 * part, 10 * part);
         Self { keep, keys, claims, doubts, outbox: 2 * part, unwritten: part / 2, ..Self::default() }
     }
 

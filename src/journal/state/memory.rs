@@ -8,8 +8,9 @@ use super::doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS};
 use super::limits::{Capacity, Limits};
 use super::scopes::Scopes;
 use crate::journal::clock::{JournalClock, Now};
+use crate::journal::doubt::{Doubt, Outcome, Resolution};
 use crate::journal::gap::{Gap, Gaps};
-use crate::journal::record::{Doubt, Ending, Event, Outcome, Override, Resolution, Roster, RouteKeeps};
+use crate::journal::record::{Ending, Event, Override, Roster, RouteKeeps};
 use crate::journal::write::Write;
 use crate::key::{Id, KeyHash};
 use crate::policy::keep::Keep;
@@ -34,10 +35,10 @@ pub struct State {
     /// This index has each key of each write in flight.
     pub(super) flight_keys: BTreeSet<(KeyHash, Id)>,
     pub doubts: Doubts,
-    /// These doubts were resolved as made, so their repeats could charge twice. They use the room that `doubts` leaves.
-    pub made: Doubts,
-    /// Some of `made` had to go early, and no warning has said so yet.
-    pub has_forgotten_made: bool,
+    /// This is the record of resolved doubts. Those that were made also keep their repeats from charging twice.
+    pub resolved: Doubts,
+    /// A resolved doubt that still mattered had to go early, and no warning has said so yet.
+    pub has_forgotten_resolved: bool,
     /// Valkey may still send these doubts as open, because it hasn't yet heard that they were closed here.
     pub just_closed: BTreeSet<Id>,
     pub overrides: BTreeMap<Arc<str>, Override>,
@@ -62,7 +63,7 @@ impl State {
     pub fn set_limits(&mut self, limits: Limits) {
         self.limits = limits;
         self.fit_keep_times();
-        self.make_room_among_made();
+        self.make_room_in_record();
     }
 
     /// Gives the keys and the claims the keep times of the present routes, and of the removed ones that still have keys.
@@ -91,6 +92,7 @@ impl State {
             Event::Doubted(doubt) => self.add_doubt(&doubt),
             Event::Resolved { id, at: 0, resolution } => self.resolve(id, resolution.time, resolution),
             Event::Resolved { id, at, resolution } => self.resolve(id, at, resolution),
+            Event::Released { claim, time } => self.claims.release(claim, time),
             Event::ScopeUsed { route, scope, until } => self.scopes.insert(route, scope, until),
             Event::RouteKeeps { route, keeps } => {
                 // A folder's keys follow this record, and must not be cut short while they are read.
@@ -134,10 +136,20 @@ impl State {
         }
     }
 
-    /// Returns the oldest doubt if the doubts don't all fit in their memory.
+    /// Returns the open doubt that must go, if the doubts don't all fit in their memory.
     pub fn surplus_doubt(&self) -> Option<Doubt> {
-        let all_fit = self.doubts.bytes() <= self.limits.doubts && self.doubts.len() <= MOST_DOUBTS;
-        if all_fit { None } else { self.doubts.oldest() }
+        let all_fit = self.doubt_bytes() <= self.limits.doubts && self.doubts.len() <= MOST_DOUBTS;
+        if all_fit { None } else { self.doubts.oldest_expendable().or_else(|| self.doubts.oldest()) }
+    }
+
+    /// Returns the memory that open and resolved doubts take together.
+    pub fn doubt_bytes(&self) -> usize {
+        self.doubts.bytes() + self.resolved.bytes()
+    }
+
+    /// Returns an open or a resolved doubt.
+    pub fn doubt(&self, id: Id) -> Option<Doubt> {
+        self.doubts.get(id).or_else(|| self.resolved.get(id)).map(|(_, doubt)| doubt)
     }
 
     /// Forgets the keys, the claims and the resolved doubts that have been kept for long enough.
@@ -150,8 +162,8 @@ impl State {
         let is_old = |doubt: &Doubt| {
             doubt.resolutions.iter().all(|resolution| doubt.write.is_surely_older(resolution.time, KEEP_DOUBTS, now))
         };
-        while let Some(oldest) = self.made.oldest().filter(is_old) {
-            self.made.remove(oldest.write.id);
+        while let Some(oldest) = self.resolved.oldest().filter(is_old) {
+            self.resolved.remove(oldest.write.id);
         }
     }
 
@@ -205,7 +217,7 @@ impl State {
 
     /// Returns the memory in use. Writes in flight are left out, because their calls have reserved that memory.
     pub fn bytes(&self) -> usize {
-        self.keys.bytes() + self.claims.bytes() + self.doubts.bytes() + self.made.bytes()
+        self.keys.bytes() + self.claims.bytes() + self.doubt_bytes()
     }
 
     fn end_flight(&mut self, id: Id) -> Option<InFlight> {
@@ -219,38 +231,74 @@ impl State {
     fn add_doubt(&mut self, doubt: &Doubt) {
         let id = doubt.write.id;
         let known_since = self.end_flight(id).map(|flight| flight.known_since).or_else(|| Some(self.doubts.get(id)?.0));
-        match doubt.resolutions.last() {
+        let earlier = self.resolved.get(id).and_then(|(_, record)| record.outcome());
+        match doubt.outcome() {
+            // A snapshot may already have the record of a doubt that its log makes again.
+            None if earlier.is_some() => {}
             None => self.doubts.insert(doubt, known_since.unwrap_or(self.sequence)),
-            Some(resolution) => {
-                self.resolve(id, self.clock.steady(), resolution.clone());
-                if resolution.outcome == Outcome::Made {
-                    self.made.insert(doubt, 0);
+            Some(outcome) => {
+                let was_open = self.close(id).is_some();
+                if was_open || earlier == Some(Outcome::NotMade) && outcome != Outcome::NotMade {
+                    self.remember_doubt(doubt, outcome, self.clock.steady());
+                }
+                let is_correction = doubt.resolutions.len() > 1 || earlier.is_some();
+                if let Some(claim) = doubt.write.claim.filter(|_| is_correction && outcome == Outcome::NotMade) {
+                    self.claims.release(claim, id.millis());
+                }
+                if outcome.is_recorded() {
+                    self.resolved.insert(doubt, 0);
                 }
             }
         }
-        self.make_room_among_made();
+        self.make_room_in_record();
     }
 
+    /// Ends an open doubt of which only the outcome is known.
     fn resolve(&mut self, id: Id, at: u64, resolution: Resolution) {
-        let Some(mut doubt) = self.doubts.remove(id) else { return };
-        self.remember(&doubt.write, resolution.outcome, doubt.grounds.status, at);
+        let Some(mut doubt) = self.close(id) else { return };
+        self.remember_doubt(&doubt, resolution.outcome, at);
+        if resolution.outcome.is_recorded() {
+            // A handler that has been asked about the doubt is waiting to hear this.
+            doubt.must_deliver = resolution.outcome == Outcome::NotMade && doubt.follow_up.last_check.is_some();
+            doubt.resolutions.push(resolution);
+            self.resolved.insert(&doubt, 0);
+        }
+        self.make_room_in_record();
+    }
+
+    fn close(&mut self, id: Id) -> Option<Doubt> {
+        let doubt = self.doubts.remove(id)?;
         if self.just_closed.len() == MOST_JUST_CLOSED {
             self.just_closed.pop_first();
         }
         self.just_closed.insert(id);
-        if resolution.outcome == Outcome::Made {
-            doubt.resolutions.push(resolution);
-            self.made.insert(&doubt, 0);
-            self.make_room_among_made();
+        Some(doubt)
+    }
+
+    /// Drops resolved doubts until the open ones fit. One that guards a key, or that the handler has yet to hear of,
+    /// is worth more than the row of a write that was never sent, so it stays while there is such a row to drop.
+    fn make_room_in_record(&mut self) {
+        while (self.doubt_bytes() > self.limits.doubts || self.resolved.len() > MOST_DOUBTS)
+            && let Some(oldest) = self.resolved.oldest_expendable()
+        {
+            self.resolved.remove(oldest.write.id);
+        }
+        while self.doubt_bytes() > self.limits.doubts
+            && !self.doubts.has_expendable()
+            && let Some(oldest) = self.resolved.oldest()
+        {
+            self.resolved.remove(oldest.write.id);
+            self.has_forgotten_resolved = true;
         }
     }
 
-    fn make_room_among_made(&mut self) {
-        while self.doubts.bytes() + self.made.bytes() > self.limits.doubts
-            && let Some(oldest) = self.made.oldest()
-        {
-            self.made.remove(oldest.write.id);
-            self.has_forgotten_made = true;
+    fn remember_doubt(&mut self, doubt: &Doubt, outcome: Outcome, at: u64) {
+        let write = &doubt.write;
+        // A requeued order must not be taken for a repeat once its key would have been forgotten anyway.
+        let is_past =
+            || write.is_surely_older(doubt.ended(), write.keep.or(self.limits.keep).promised, self.clock.now());
+        if !(doubt.is_refusal() || outcome == Outcome::NotMade && is_past()) {
+            self.remember(write, outcome, doubt.grounds.status, at);
         }
     }
 

@@ -4,13 +4,16 @@ mod claims;
 mod doubts;
 mod limits;
 mod memory;
+mod packed_id;
 mod repeats;
 mod scan;
+mod schedule;
 mod scopes;
 
 pub use claims::{OriginalRequest, WriteState};
-pub use doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS, Row};
+pub use doubts::{Doubts, Filter, KEEP_DOUBTS, MOST_DOUBTS, RouteRows, Row};
 pub use limits::{Capacity, Limits, TRANSIENT};
 pub use memory::State;
 pub use repeats::{EarlierWrites, KnownWrite, Lookup};
 pub use scan::{Piece, Scan, Snapshot};
+pub use schedule::{Due, RouteKey};

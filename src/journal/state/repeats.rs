@@ -10,11 +10,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::claims::{OriginalRequest, WriteState};
-use super::memory::State;
+use super::doubts::Row;
+use super::memory::{InFlight, State};
 use crate::journal::clock::Now;
-use crate::journal::record::{Doubt, Series};
+use crate::journal::doubt::{Doubt, Outcome, Series};
 use crate::journal::write::{Fingerprint, Write};
 use crate::key::{Id, KeyHash};
+use crate::policy::reconcile::KeyHistory;
 use crate::policy::repeat::{KeyRules, Repeat};
 
 /// A caller that signs each attempt afresh would get a row for each. Past this many, its attempts share one.
@@ -38,7 +40,7 @@ pub struct EarlierWrites {
     /// The write knew each one whose `known_since` is at most this.
     sequence: u64,
     /// Valkey said that these were in flight on other replicas.
-    elsewhere: Vec<Arc<Write>>,
+    pub elsewhere: Vec<Arc<Write>>,
 }
 
 /// A write that is in flight, in doubt, or resolved as made.
@@ -51,18 +53,20 @@ pub struct KnownWrite {
 
 impl KnownWrite {
     pub fn in_flight(write: &Arc<Write>, known_since: u64) -> Self {
-        let original = OriginalRequest { time: write.id.millis(), state: WriteState::InFlight, status: None };
+        let (time, claim) = (write.id.millis(), write.claim);
+        let original = OriginalRequest { time, state: WriteState::InFlight, status: None, claim };
         Self { write: write.clone(), original, known_since }
     }
 
     /// Returns the greatest age that the payment's first attempt may have. Too low an age could hide a second payment.
     fn age(&self, now: Now) -> Duration {
-        now.age(self.original.time, self.write.lead).1
+        now.greatest_age(self.original.time, self.write.lead)
     }
 
     fn of_doubt((known_since, doubt): (u64, Doubt)) -> Self {
         let state = if doubt.resolutions.is_empty() { WriteState::InDoubt } else { WriteState::Answered };
-        let original = OriginalRequest { time: doubt.first_attempt().millis(), state, status: doubt.grounds.status };
+        let (time, claim) = (doubt.first_attempt().millis(), doubt.write.claim);
+        let original = OriginalRequest { time, state, status: doubt.grounds.status, claim };
         Self { write: doubt.write, original, known_since }
     }
 }
@@ -71,15 +75,63 @@ impl State {
     /// Returns the writes, other than `own`, that have this key. Doubts with another method or path are left out, unless
     /// `on_any_path` is set.
     pub fn others_with_key(&self, key: KeyHash, own: &Write, on_any_path: bool) -> impl Iterator<Item = KnownWrite> {
-        let flights = self.flight_keys.range((key, Id(0))..).take_while(move |entry| entry.0 == key);
-        let flights = flights.filter_map(|(_, id)| self.in_flight.get(id));
-        let doubts = [&self.doubts, &self.made]
+        let doubts = [&self.doubts, &self.resolved]
             .into_iter()
             .filter(|doubts| doubts.len() > 0)
-            .flat_map(move |doubts| doubts.with_key(key, Some(own).filter(|_| !on_any_path)));
-        (flights.map(|flight| KnownWrite::in_flight(&flight.write, flight.known_since)))
+            .flat_map(move |doubts| doubts.with_key(key, Some(own).filter(|_| !on_any_path)))
+            .filter(|(_, doubt)| !doubt.is_refusal());
+        (self.flights_with_key(key).map(|flight| KnownWrite::in_flight(&flight.write, flight.known_since)))
             .chain(doubts.map(KnownWrite::of_doubt))
             .filter(move |other| other.write.id != own.id)
+    }
+
+    fn flights_with_key(&self, key: KeyHash) -> impl Iterator<Item = &InFlight> {
+        let entries = self.flight_keys.range((key, Id(0))..).take_while(move |entry| entry.0 == key);
+        entries.filter_map(|(_, id)| self.in_flight.get(id))
+    }
+
+    /// Returns the ids of this write's earlier refusals that are on the list.
+    pub fn refusals_of(&self, write: &Write) -> Vec<Id> {
+        if !self.doubts.has_expendable() {
+            return Vec::new();
+        }
+        let is_same_order = |other: &Write| (&other.route, &other.reference) == (&write.route, &write.reference);
+        let refusals = self.doubts.attempts_at(write).filter(|other| other.is_refusal() && is_same_order(&other.write));
+        let mut ids: Vec<_> = refusals.map(|refusal| refusal.write.id).collect();
+        ids.sort();
+        ids.dedup();
+        ids
+    }
+
+    /// Returns whether only an attempt that was resolved as not made can explain why this write's key is known.
+    pub fn follows_not_made(&self, write: &Write) -> bool {
+        let keep = write.keep.or(self.limits.keep).promised;
+        let is_recent = |record: Doubt| {
+            let time = record.resolutions.last().map_or(0, |resolution| resolution.time);
+            !record.write.is_surely_older(time, 2 * keep, self.clock.now())
+        };
+        self.resolved.latest_not_made(write).is_some_and(is_recent)
+            && write.keys.iter().all(|&key| self.others_with_key(key, write, false).next().is_none())
+    }
+
+    /// Sums up the writes that have this row's key. `elsewhere` are those in flight on other replicas.
+    ///
+    /// A write whose end is not known is taken to have run for the whole of `timeout`.
+    pub fn key_history(&self, row: &Row, elsewhere: &[Arc<Write>], timeout: Duration) -> KeyHistory {
+        let (write, now) = (&row.first.write, self.clock.now());
+        let here = write.keys.iter().flat_map(|&key| self.flights_with_key(key)).map(|flight| &flight.write);
+        let is_in_flight = here.chain(elsewhere).any(|flight| flight.may_duplicate(write));
+        let others = self.doubts.attempts_at(write).chain(self.resolved.attempts_at(write));
+        let mut history = KeyHistory { is_in_flight, got_2xx: false, last_ended: 0, quiet_for: i64::MAX };
+        for doubt in row.doubts().cloned().chain(others.filter(|other| !other.is_refusal())) {
+            let running = if doubt.ended_after == 0 { timeout.as_millis() as u64 } else { 0 };
+            let ended = doubt.ended().saturating_add(running).max(doubt.follow_up.repeat_ended);
+            history.got_2xx |= doubt.got_2xx() || doubt.follow_up.repeat_got_2xx;
+            history.got_2xx |= doubt.outcome() == Some(Outcome::Made);
+            history.last_ended = history.last_ended.max(ended);
+            history.quiet_for = history.quiet_for.min(now.least_age(ended, doubt.write.lead));
+        }
+        history
     }
 
     /// Returns what this memory has of the write's keys. The caller must allow for gaps.
@@ -133,22 +185,24 @@ impl State {
 
     /// Makes a write's new doubt part of its payment's row. Returns the ids of the doubts that it now stands for.
     pub fn join_row(&self, doubt: &mut Doubt, journal: Id) -> Vec<Id> {
-        if let Some(fingerprint) = doubt.write.fingerprint.filter(|_| self.has_too_many_credentials(&doubt.write)) {
+        if let Some(fingerprint) = doubt.write.fingerprint.filter(|_| self.has_too_many_credentials(doubt)) {
             Arc::make_mut(&mut doubt.write).fingerprint =
                 Some(Fingerprint { operation: MIXED_CREDENTIALS, ..fingerprint });
         }
-        let row: Vec<_> = self.doubts.ids_in_row(&doubt.write).filter_map(|id| self.doubts.get(id)).collect();
+        let row: Vec<_> = self.doubts.ids_in_row(doubt).filter_map(|id| self.doubts.get(id)).collect();
         let Some((_, first)) = row.first().filter(|(_, first)| first.write.id < doubt.write.id) else {
             return Vec::new();
         };
         let mut series = Series { journal, first: first.first_attempt(), attempts: 1, got_2xx: false };
-        let began = self.in_flight.get(&doubt.write.id).map_or(0, |flight| flight.known_since);
+        // A refusal is never in flight, and comes after all that is known.
+        let began = self.in_flight.get(&doubt.write.id).map_or(u64::MAX, |flight| flight.known_since);
         let mut merged = Vec::new();
         for (known_since, other) in &row {
             // Only attempts that began before this one are merged, so a repeat that knew of this one knew of them all.
             if *known_since < began && other.series.is_some_and(|series| series.journal == journal) {
                 series.attempts = series.attempts.saturating_add(other.attempts());
                 series.got_2xx |= other.got_2xx();
+                doubt.follow_up.merge(&other.follow_up);
                 merged.push(other.write.id);
             }
         }
@@ -156,13 +210,14 @@ impl State {
         merged
     }
 
-    fn has_too_many_credentials(&self, write: &Write) -> bool {
+    fn has_too_many_credentials(&self, doubt: &Doubt) -> bool {
+        let write = &*doubt.write;
         let request = |write: &Write| write.fingerprint.map(|fingerprint| (fingerprint.endpoint, fingerprint.tenant));
         // The search is short, because a faulty caller may have given one key to every doubt.
         let others = write.keys.iter().take(1).flat_map(|&key| self.doubts.with_key(key, Some(write))).take(128);
         let alike = others.filter(|(_, Doubt { write: other, .. })| {
             (request(other), &other.route, &other.reference) == (request(write), &write.route, &write.reference)
         });
-        self.doubts.ids_in_row(write).next().is_none() && alike.count() >= MOST_CREDENTIALS
+        self.doubts.ids_in_row(doubt).next().is_none() && alike.count() >= MOST_CREDENTIALS
     }
 }

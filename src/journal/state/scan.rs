@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::claims::{KeptClaim, OriginalRequest, WriteState};
 use super::memory::State;
+use crate::journal::doubt::Doubt;
 use crate::journal::gap::Gaps;
-use crate::journal::record::{Doubt, Event};
+use crate::journal::record::Event;
 use crate::key::Id;
 use crate::policy::recent::{Batch, Cursor};
 use crate::policy::sent_keys::SentKeys;
@@ -19,7 +20,7 @@ const KEYS_PER_RECORD: usize = 4096;
 ///
 /// Open doubts are read first, because one that is resolved meanwhile leaves its traces in the parts that are read later.
 pub struct Scan {
-    /// These are the last ids read of the open doubts and of those that were made. `None` means that all have been read.
+    /// These are the last ids read of the open doubts and of the resolved ones. `None` means that all have been read.
     doubts_after: [Option<Id>; 2],
     since: u64,
     claims: Cursor,
@@ -39,14 +40,15 @@ impl Scan {
     }
 
     pub fn next(&mut self, state: &State) -> Option<Piece> {
-        for (after, doubts) in self.doubts_after.iter_mut().zip([&state.doubts, &state.made]) {
-            let piece: Vec<_> = after.iter().flat_map(|&id| doubts.after(id, None)).take(DOUBTS_PER_PIECE).collect();
+        for (after, doubts) in self.doubts_after.iter_mut().zip([&state.doubts, &state.resolved]) {
+            let piece: Vec<_> = after.iter().flat_map(|&id| doubts.after(id)).take(DOUBTS_PER_PIECE).collect();
             *after = piece.last().map(|doubt| doubt.write.id);
             if !piece.is_empty() {
                 return Some(Piece::Doubts(piece));
             }
         }
-        if let Some(claims) = state.claims.read(&mut self.claims, self.since, ITEMS_PER_PIECE, |_, &item| item) {
+        if let Some(mut claims) = state.claims.read(&mut self.claims, self.since, ITEMS_PER_PIECE, |_, &item| item) {
+            claims.items.retain(|kept| !kept.is_released());
             return Some(Piece::Claims(claims));
         }
         state.keys.read(&mut self.keys, self.since, ITEMS_PER_PIECE, SentKeys::hash).map(Piece::Keys)
@@ -59,7 +61,7 @@ impl Piece {
             Self::Doubts(doubts) => doubts.into_iter().map(Event::Doubted).collect(),
             Self::Claims(Batch { at, keep, items }) => {
                 let event = |kept: &KeptClaim| {
-                    let OriginalRequest { time, status, state } = kept.original();
+                    let OriginalRequest { time, status, state, .. } = kept.original();
                     Event::Claimed {
                         at,
                         claim: kept.claim(),

@@ -34,11 +34,11 @@ fn claimed(number: u64, at: u64, keep: Keep) -> Event {
 fn the_journal_takes_its_stated_share_and_128_mib_hold_a_day_of_claims_at_ten_a_second() {
     let day = Keep::of_route(None, true);
     for max_memory in [48 * MIB, 128 * MIB, 4096 * MIB] {
-        assert!(Capacity::within(&limits(max_memory)).bytes <= max_memory / 64 * 19);
-        assert!(Capacity::within(&refusing(max_memory, day)).bytes <= max_memory / 64 * 33);
+        assert!(Capacity::within(&limits(max_memory)).bytes <= max_memory / 64 * 24);
+        assert!(Capacity::within(&refusing(max_memory, day)).bytes <= max_memory / 64 * 38);
     }
     let Capacity { keys, claims, doubts, claim_rate, .. } = Capacity::within(&refusing(128 * MIB, day));
-    assert_eq!((keys, claims, doubts), (4_112_064, 1_067_637, 32_768));
+    assert_eq!((keys, claims, doubts), (4_112_064, 1_067_637, 52_428));
     assert!(claim_rate.is_some_and(|(rate, keep)| rate > 10.0 && keep == 24 * HOUR));
 }
 
@@ -72,7 +72,7 @@ fn the_oldest_doubts_go_when_they_are_too_many_or_too_old() {
     assert_eq!((store.lock().doubts.len(), store.expired_doubts.get(), store.dropped_doubts.get()), (1, 1, 0));
 
     (2..most as u64 + 2).for_each(|number| store.lock().record(doubt(write(number, now))));
-    assert_eq!((store.lock().doubts.rows_by_route()["cobrança"], store.dropped_doubts.get()), (most, 1));
+    assert_eq!((store.lock().doubts.rows_by_route()["cobrança"].count, store.dropped_doubts.get()), (most, 1));
     assert_eq!(store.lock().doubts.oldest().unwrap().write.id, Id::new(now, 2));
     for forgotten in [0, 1] {
         let lookup = store.lock().look_up(&repeat(forgotten, now), KeyRules::default());
@@ -109,7 +109,7 @@ fn a_full_memory_of_keys_leaves_the_claims_whole_and_its_gap_outlasts_a_snapshot
 #[test]
 fn a_folder_from_a_larger_memory_opens_with_gaps_that_no_earlier_acceptance_ends() {
     let (now, mut rng) = (unix_millis(), fastrand::Rng::with_seed(1));
-    let mut events: Vec<_> = (0..1500).map(|number| doubt(write(number, now))).collect();
+    let mut events: Vec<_> = (0..2500).map(|number| doubt(write(number, now))).collect();
     events.extend((0..200).map(|_| random_keys(&mut rng, 1000, now)));
     events.extend((0..50_000).map(|_| Event::Claimed {
         at: now,
@@ -129,8 +129,8 @@ fn a_folder_from_a_larger_memory_opens_with_gaps_that_no_earlier_acceptance_ends
     let (store, most) = (open_store(paths[1].path(), 4 * MIB), Capacity::within(&limits(4 * MIB)).doubts);
     let state = store.lock();
     assert!(gap_ends(&state).iter().all(|&end| end >= now + HOUR));
-    assert_eq!((state.doubts.len(), store.dropped_doubts.get()), (most, 1500 - most as u64));
-    assert!(state.bytes() <= 4 * MIB / 64 * 28);
+    assert_eq!((state.doubts.len(), store.dropped_doubts.get()), (most, 2500 - most as u64));
+    assert!(state.bytes() <= 4 * MIB / 64 * 33);
     drop(state);
     store.accept_gap();
     assert!(!has_gap(&store.lock()));
@@ -158,7 +158,7 @@ fn a_snapshot_that_is_read_while_calls_go_on_and_its_log_give_the_same_state() {
     };
     let read: Vec<_> = begun.events(|| state.borrow()).inspect(meanwhile).collect();
     let (state, reopened) = (state.into_inner(), state_of(read.into_iter().chain(log)));
-    assert!(state.doubts.after(Id(0), None).eq(reopened.doubts.after(Id(0), None)));
+    assert!(state.doubts.after(Id(0)).eq(reopened.doubts.after(Id(0))));
     for number in 0..next {
         assert_eq!(
             state.look_up(&repeat(number, THEN), KeyRules::default()),

@@ -8,6 +8,8 @@ use tempfile::TempDir;
 
 use super::clock::Now;
 use super::disk::{Condition, Folder, Lack, append_record, first_line, read_records, start_writer, upgrade};
+use super::doubt::*;
+use super::encoding::{decode, encode};
 use super::gap::{GapCause, Gaps};
 use super::record::*;
 use super::state::*;
@@ -247,14 +249,16 @@ fn the_samples_of_both_formats_open() {
         let state = state_of(events);
         assert_eq!((state.doubts.len(), state.roster.members.len(), state.gaps.claims.until), (doubts, 1, THEN + 1));
         assert_eq!(state.overrides["cobrança"].reason.as_deref(), Some("night"));
-        let first = |state, status| Lookup::Duplicate(OriginalRequest { time: THEN, state, status });
+        let first = |number, state, status| {
+            Lookup::Duplicate(OriginalRequest { time: THEN, state, status, claim: write(number, THEN).claim })
+        };
         let known = [99, 1, 2, 3, 4, 7, 10].map(|number| state.look_up(&repeat(number, THEN), KeyRules::default()));
         let expected = [
-            first(WriteState::Answered, Some(200)),
+            first(99, WriteState::Answered, Some(200)),
             Lookup::New,
-            first(WriteState::Answered, Some(201)),
-            first(WriteState::InDoubt, None),
-            first(WriteState::InFlight, None),
+            first(2, WriteState::Answered, Some(201)),
+            first(3, WriteState::InDoubt, None),
+            first(4, WriteState::InFlight, None),
             Lookup::SentBefore,
             Lookup::SentBefore,
         ];
@@ -265,10 +269,10 @@ fn the_samples_of_both_formats_open() {
 
 #[test]
 fn fields_causes_and_kinds_that_a_later_release_adds_are_skipped() {
-    let (write, keep_for, last_check) = (write(1, THEN), Some(HOUR), Some(Resolution::new(Outcome::Other, THEN)));
+    let (write, keep_for, later_field) = (write(1, THEN), Some(HOUR), Some(Resolution::new(Outcome::Other, THEN)));
     assert_eq!(decode(&encode(&(0_u8, &write, keep_for))), Some(Event::Began(write.clone())));
-    let later_doubt = encode(&(12_u8, encode(&(&write, keep_for)), [50_u8, 0, 0], [0_u8; 3], last_check));
-    assert_eq!(decode(&later_doubt), Some(Event::Doubted(Doubt::new(write, Cause::Other.into()))));
+    let later_doubt = encode(&(12_u8, encode(&(&write, keep_for)), [50_u8, 0, 0], [0_u8; 7], later_field));
+    assert_eq!(decode(&later_doubt), Some(Event::Doubted(Doubt::new(write, Cause::Later.into()))));
     assert_eq!(decode(&encode(&(99_u8, "a new kind"))), Some(Event::Unknown));
 }
 

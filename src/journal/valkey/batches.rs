@@ -240,6 +240,11 @@ impl Batches {
             self.begin_restore(fleet, &reply, previous);
         }
         self.cursor = self.cursor.max(reply.cursor);
+        for (operation, stands) in sent.operations.iter().zip(&reply.results) {
+            if matches!(operation.name, "resolve" | "restore_resolved") && !stands.is_empty() {
+                fleet.mirror_refused_resolution(operation, stands);
+            }
+        }
         fleet.mirror_doubts(reply.changes, self.has_all_doubts);
         self.has_all_doubts = !reply.has_more_changes;
         if !reply.members.is_empty() {
@@ -309,11 +314,6 @@ impl Batches {
             // A new epoch has come between, so the exit must wait for another restore.
             "clean_exit" if result.is_empty() => self.has_sent_clean_exit = false,
             "clean_exit" => fleet.health.send_modify(|health| health.has_left = true),
-            "resolve" if !result.is_empty() => tracing::error!(
-                verdict = operation.json,
-                stands = result,
-                "a doubt had been resolved the other way on another replica: check that payment with the gateway"
-            ),
             _ => {}
         }
         if let Some(reply) = operation.reply {

@@ -14,9 +14,9 @@ use super::health::Health;
 use super::outbox::{Operation, Outbox};
 use crate::clock;
 use crate::config::FleetConfig;
-use crate::journal::record::{Doubt, Event, Outcome, Override};
+use crate::journal::record::{Event, Override};
 use crate::journal::state::{Limits, Lookup, OriginalRequest};
-use crate::journal::store::Store;
+use crate::journal::store::{Merged, Store};
 use crate::journal::write::Write;
 use crate::key::{Id, KeyHash};
 use crate::policy::Moment;
@@ -130,12 +130,13 @@ impl Confirmation {
     }
 }
 
-/// Parses the value of a claim in Valkey, which is an id, a state and a status.
-fn claim_holder(value: &str) -> Option<OriginalRequest> {
+/// Parses the value of a claim in Valkey, which is an id, a state and a status. The script adds the claim itself.
+pub(super) fn claim_holder(value: &str) -> Option<OriginalRequest> {
     let mut words = value.split(' ');
     let time = words.next()?.parse::<Id>().ok()?.millis();
     let state = serde_json::from_value(words.next()?.into()).ok()?;
-    Some(OriginalRequest { time, state, status: words.next()?.parse().ok().filter(|&status| status > 0) })
+    let status = words.next()?.parse().ok().filter(|&status| status > 0);
+    Some(OriginalRequest { time, state, status, claim: words.next().and_then(|claim| claim.parse().ok()) })
 }
 
 impl Fleet {
@@ -230,13 +231,8 @@ impl Fleet {
     }
 
     /// Adds a doubt, and in the same step closes the doubts that were merged into it.
-    pub fn end_in_doubt(self: &Arc<Self>, doubt: &Doubt, merged: &[Id]) -> Confirmation {
-        self.send(Operation::new("doubt", &(serde_json::to_string(doubt).ok(), merged)))
-    }
-
-    /// Closes a doubt. If `doubt` is `None`, the write is in flight on another replica, and is kept from becoming one.
-    pub fn resolve_by_repeat(self: &Arc<Self>, id: Id, outcome: Outcome, doubt: Option<&Doubt>) {
-        self.send(Operation::resolving("resolve_by_repeat", id, outcome, doubt));
+    pub fn end_in_doubt(self: &Arc<Self>, Merged { doubt, others }: &Merged) -> Confirmation {
+        self.send(Operation::new("doubt", &(serde_json::to_string(doubt).ok(), others)))
     }
 
     pub async fn look_up(self: &Arc<Self>, write: &Write) -> Lookup {

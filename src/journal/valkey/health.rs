@@ -78,7 +78,13 @@ impl Fleet {
 
     /// Returns whether Valkey has been silent for so long that a claim would wait for it in vain.
     pub fn is_away(&self) -> bool {
-        !self.is_usable() && clock::now() > *self.last_heard.lock() + CLAIM_WAIT
+        self.away_for().is_some()
+    }
+
+    /// Returns how long Valkey has been silent, if it is away.
+    pub fn away_for(&self) -> Option<Duration> {
+        let silence = (!self.is_usable()).then(|| clock::now().saturating_sub(*self.last_heard.lock()));
+        silence.filter(|&silence| silence > CLAIM_WAIT)
     }
 
     /// Notes that Valkey has replied, and follows its clock.

@@ -1,36 +1,45 @@
 //! Copies the fleet's doubts, overrides, scopes and members into this replica's store, so that they outlast both Valkey and the
 //! replica that they came from.
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
+use serde::de::IgnoredAny;
+
 use super::fleet::Fleet;
+use super::outbox::Operation;
+use crate::journal::doubt::{Doubt, FollowUp, Outcome, Resolution};
 use crate::journal::doubt_log;
-use crate::journal::record::{Doubt, Event, Outcome, Resolution, Roster};
+use crate::journal::record::{Event, Roster};
 use crate::journal::store::LockedStore;
+use crate::key::Id;
 use crate::policy::outcome::Cause;
 
 /// Epochs that follow each other quickly may all end before a restore does.
 const MOST_EPOCHS: usize = 8;
 
 impl Fleet {
-    /// Applies changes to the doubts. Each is an id, with the doubt's JSON or only the name of its outcome.
+    /// Applies changes to the doubts. Each has an id, the doubt's JSON or only the name of its outcome, and a follow-up.
     ///
     /// `are_recent` says that the changes were made since the last batch, and are not part of reading the whole list.
-    pub(super) fn mirror_doubts(&self, changes: Vec<(String, String)>, are_recent: bool) {
-        for (id, row) in changes {
-            if let Ok(doubt) = serde_json::from_str(&row) {
-                mirror_doubt(&mut self.store.lock(), doubt, are_recent);
-            } else if let Ok(id) = id.parse()
-                && row.starts_with(char::is_alphabetic)
-                && let Ok(outcome) = serde_json::from_value(row.into())
-            {
-                let mut store = self.store.lock();
-                // If this write is in flight here and was not made, its own end must still be recorded.
-                if outcome != Outcome::NotMade || !store.in_flight.contains_key(&id) {
-                    store.resolve(id, &Resolution::new(outcome, self.store.clock.now().shared));
-                }
+    pub(super) fn mirror_doubts(&self, changes: Vec<(String, String, String)>, are_recent: bool) {
+        for (id, row, follow_up) in changes {
+            if let Ok(id) = id.parse() {
+                let follow_up = serde_json::from_str(&follow_up).unwrap_or_default();
+                mirror_row(&mut self.store.lock(), id, &row, &follow_up, are_recent);
             }
         }
+    }
+
+    /// Takes in the resolution that `stands` in place of the one that this operation offered.
+    pub(super) fn mirror_refused_resolution(&self, operation: &Operation, stands: &str) {
+        let Ok((id, merged, IgnoredAny)) = serde_json::from_str::<(Id, Vec<Id>, _)>(&operation.json) else { return };
+        let mut store = self.store.lock();
+        // The resolution that stands may not cover these attempts, so Valkey sends them again.
+        for other in merged {
+            store.inner.state.just_closed.remove(&other);
+        }
+        mirror_row(&mut store, id, stands, &FollowUp::default(), false);
     }
 
     /// Records a route's scopes. The first line is its name, and each other has a scope after the time that it has left.
@@ -76,30 +85,70 @@ impl Fleet {
     }
 }
 
+fn mirror_row(store: &mut LockedStore<'_>, id: Id, row: &str, follow_up: &FollowUp, is_recent: bool) {
+    if let Ok(mut doubt) = serde_json::from_str::<Doubt>(row) {
+        doubt.follow_up.merge(follow_up);
+        return mirror_doubt(store, doubt, is_recent);
+    }
+    store.follow_up(id, follow_up);
+    if let Some(outcome) = row.starts_with(char::is_alphabetic).then(|| serde_json::from_value(row.into())) {
+        mirror_outcome(store, id, outcome.unwrap_or(Outcome::Other));
+    }
+}
+
+/// Applies an outcome that came with no record, as the previous release's do.
+fn mirror_outcome(store: &mut LockedStore<'_>, id: Id, outcome: Outcome) {
+    let now = store.clock.now();
+    let resolution = Resolution::new(outcome, now.shared);
+    let is_contradicted = |known: &Doubt| {
+        let is_opposite = (known.outcome() == Some(Outcome::NotMade)) != (outcome == Outcome::NotMade);
+        known.resolutions.len() == 1 && outcome.is_recorded() && is_opposite
+    };
+    match store.doubt(id) {
+        Some(known) if known.resolutions.is_empty() => store.record(Event::Resolved { id, resolution, at: now.steady }),
+        Some(known) if is_contradicted(&known) => {
+            doubt_log::overruled(&known);
+            store.record(Event::Doubted(Doubt { resolutions: vec![resolution], ..known }));
+        }
+        // If this write is in flight here and was not made, its own end must still be recorded.
+        None if outcome != Outcome::NotMade => store.resolve_flight(id),
+        _ => {}
+    }
+}
+
 fn mirror_doubt(store: &mut LockedStore<'_>, mut doubt: Doubt, is_recent: bool) {
     let id = doubt.write.id;
-    let known = store.doubts.get(id);
-    let is_unknown = known.is_none();
     // The lead that comes with the doubt belongs to another replica's steady clock.
-    Arc::make_mut(&mut doubt.write).lead =
-        known.as_ref().map_or_else(|| store.clock.lead_for_others(), |(_, known)| known.write.lead);
-    let is_news = match (doubt.resolutions.last(), known) {
-        // The other replicas took this write for lost, but it is still in flight here.
-        _ if store.in_flight.contains_key(&id) => false,
-        (Some(resolution), open) => {
-            open.is_some() || resolution.outcome == Outcome::Made && store.made.get(id).is_none()
+    let lead = &mut Arc::make_mut(&mut doubt.write).lead;
+    let Some(known) = store.doubt(id) else {
+        *lead = store.clock.lead_for_others();
+        let is_open = doubt.resolutions.is_empty();
+        // The other replicas may have taken a write for lost that is still in flight here.
+        if store.in_flight.contains_key(&id) || is_open && store.just_closed.contains(&id) {
+            return;
         }
-        (None, Some((_, known))) => known != doubt && detail(&doubt) >= detail(&known),
-        (None, None) => !store.just_closed.contains(&id),
-    };
-    if is_news {
         // The replica that sent this write can't log its doubt.
-        if is_recent && is_unknown && doubt.resolutions.is_empty() && doubt.grounds.cause == Cause::ReplicaLost {
+        if is_recent && is_open && doubt.grounds.cause == Cause::ReplicaLost {
             doubt_log::made(&doubt);
         }
-        if let Some(resolution) = doubt.resolutions.last() {
-            store.resolve(id, resolution);
-        }
+        return store.record(Event::Doubted(doubt));
+    };
+    *lead = known.write.lead;
+    // A copy with more resolutions than Valkey's is on its way there.
+    let is_outdated = match doubt.resolutions.len().cmp(&known.resolutions.len()) {
+        Ordering::Equal => doubt.resolutions.is_empty() && detail(&doubt) < detail(&known),
+        order => order.is_lt(),
+    };
+    if is_outdated {
+        return store.follow_up(id, &doubt.follow_up);
+    }
+    if known.resolutions.last().is_some_and(|own| !doubt.resolutions.contains(own) && own.by.is_some())
+        && known.outcome() != doubt.outcome()
+    {
+        doubt_log::overruled(&known);
+    }
+    doubt.follow_up.merge(&known.follow_up);
+    if doubt != known {
         store.record(Event::Doubted(doubt));
     }
 }

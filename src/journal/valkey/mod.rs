@@ -7,6 +7,7 @@ mod gossip;
 mod health;
 mod mirror;
 mod outbox;
+mod reconcile;
 mod restore;
 mod script;
 mod thread;
@@ -15,4 +16,5 @@ pub use fleet::{Confirmation, Fleet, Replica, RouteStatus, Routes, Status, Verdi
 pub use gossip::Values;
 pub use health::{CLAIM_WAIT, Health, LARGE_SKEW, MAY_EVICT};
 pub use outbox::Operation;
+pub use reconcile::{Release, Turn};
 pub use thread::start_fleet;

@@ -6,7 +6,7 @@ use serde::Serialize;
 use smart_default::SmartDefault;
 use tokio::sync::oneshot;
 
-use crate::journal::record::{Doubt, Outcome};
+use crate::journal::doubt::Doubt;
 use crate::journal::write::{Checks, Write};
 use crate::key::Id;
 
@@ -45,9 +45,10 @@ impl Operation {
         Self { needs_proof: true, ..Self::new("heartbeat", &()) }
     }
 
-    /// Makes an operation that closes a doubt. The resolved doubt goes along as text, which Valkey keeps as it is.
-    pub fn resolving(name: &'static str, id: Id, outcome: Outcome, doubt: Option<&Doubt>) -> Self {
-        Self::new(name, &(id, outcome, doubt.and_then(|doubt| serde_json::to_string(doubt).ok())))
+    /// Makes an operation that offers a resolved doubt, with those merged into it. The doubt goes along as text, which
+    /// Valkey keeps as it is.
+    pub fn resolving(name: &'static str, doubt: &Doubt, merged: &[Id]) -> Self {
+        Self::new(name, &(doubt.write.id, merged, serde_json::to_string(doubt).ok()))
     }
 
     /// Returns the memory that the operation takes, with its share of a queue that may be half empty.
@@ -58,8 +59,10 @@ impl Operation {
     /// Returns whether the operation is sent again after a connection has failed.
     ///
     /// A query is of no use later, and an operator who was told that a gap wasn't accepted must be able to rely on that.
+    /// A release that was sent again could free the claim of a later write.
     fn outlasts_failure(&self) -> bool {
-        !matches!(self.name, "look_up" | "gossip" | "replicas" | "heartbeat" | "accept_gap" | "clean_exit")
+        let is_query = matches!(self.name, "look_up" | "flights" | "released_until" | "replicas" | "heartbeat");
+        !is_query && !matches!(self.name, "gossip" | "take_turn" | "end_turn" | "accept_gap" | "release" | "clean_exit")
     }
 }
 
@@ -105,11 +108,7 @@ impl Latest {
 impl Outbox {
     pub fn push(&mut self, operation: Operation) {
         if self.bytes() + operation.bytes() > self.most_bytes + self.restoring_bytes {
-            // A restore can't repeat an operator's `not_made`, because the journal keeps no record of it.
-            self.waiting.retain(|operation| operation.name == "resolve");
-            self.waiting.truncate(self.most_bytes / 1024);
-            self.waiting.shrink_to_fit();
-            (self.waiting_bytes, self.restoring_bytes) = (bytes(&self.waiting), 0);
+            (self.waiting, self.waiting_bytes, self.restoring_bytes) = Default::default();
             self.has_overflowed = true;
         }
         self.waiting_bytes += operation.bytes();

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::fleet::Fleet;
 use super::outbox::{Operation, Outbox};
+use crate::journal::doubt::FollowUp;
 use crate::journal::gap::{Gap, GapCause};
-use crate::journal::record::Outcome;
 use crate::journal::state::{OriginalRequest, Piece, Scan, WriteState};
 use crate::journal::store::Store;
 use crate::key::{Id, KeyHash};
@@ -63,7 +63,7 @@ impl Restore {
             outbox.push_restoring(Operation::new("restore_flight", write));
         }
         // A replica with no doubts of its own would only give back the ones that it is reading from Valkey.
-        let doubts_after = (state.doubts.len() + state.made.len() > 0).then_some(Id(0));
+        let doubts_after = (state.doubts.len() + state.resolved.len() > 0).then_some(Id(0));
         // After a power cut the steady clock goes on from the last record, which may be before `complete_until`.
         let resumed = Some(state.gaps.keys).filter(|gap| gap.cause == GapCause::PowerCut && witnessed.is_empty());
         let since = complete_until.min(resumed.map_or(now, |gap| gap.latest));
@@ -97,13 +97,16 @@ impl Restore {
                     outbox.push_restoring(if doubt.resolutions.is_empty() {
                         Operation::new("restore_doubt", doubt)
                     } else {
-                        Operation::resolving("restore_made", doubt.write.id, Outcome::Made, Some(doubt))
+                        Operation::resolving("restore_resolved", doubt, &[])
                     });
+                    if doubt.follow_up != FollowUp::default() {
+                        outbox.push_restoring(Operation::new("restore_follow_up", &(doubt.write.id, &doubt.follow_up)));
+                    }
                 }
             }
             Piece::Claims(Batch { at, keep, items }) => {
                 let rows = items.iter().map(|kept| {
-                    let OriginalRequest { time, status, state } = kept.original();
+                    let OriginalRequest { time, status, state, .. } = kept.original();
                     let state = if state == WriteState::InDoubt { "in_doubt" } else { "answered" };
                     (kept.claim(), format!("{} {state} {}", Id::new(time, 0), status.unwrap_or(0)))
                 });

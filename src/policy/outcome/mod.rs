@@ -65,9 +65,22 @@ pub enum Cause {
     SidecarDied,
     /// The write was in flight on a replica that the fleet no longer hears from.
     ReplicaLost,
-    /// A later release in the same fleet gave a cause that this one doesn't know.
-    #[serde(other)]
+    /// An earlier release stored a cause that it didn't know.
     Other,
+    /// The write was refused unsent, but its caller was told `unknown` because its key could not be checked.
+    KeyUnchecked,
+    /// The write was refused unsent, but its caller was told `unknown` because of an earlier attempt that is resolved.
+    SentBefore,
+    /// A later release in the same fleet gave a cause that this one doesn't know.
+    #[serde(other, rename(serialize = "other"))]
+    Later,
+}
+
+impl Cause {
+    /// Returns whether the write itself was never sent. It is listed only so that its caller learns what to do next.
+    pub fn is_refusal(self) -> bool {
+        matches!(self, Self::KeyUnchecked | Self::SentBefore)
+    }
 }
 
 /// How one attempt ended.

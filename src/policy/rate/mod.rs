@@ -23,7 +23,7 @@ pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
 const BURST: f64 = 0.1;
 
 /// A `rate_limit` setting: at most this many attempts in each period.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rate {
     pub attempts: NonZeroU32,
     pub per: Duration,

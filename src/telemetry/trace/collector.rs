@@ -9,22 +9,16 @@ use std::time::Duration;
 use bytes::Bytes;
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use http_body_util::{BodyExt, Full, Limited};
 use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderValue, RETRY_AFTER, USER_AGENT};
-use hyper::{HeaderMap, Method, Request, Uri};
-use hyper_rustls::HttpsConnector;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper::{HeaderMap, Uri};
 use opentelemetry_proto::tonic::trace::v1::Span;
 use tokio::time::timeout;
 
 use super::otlp::Encoding;
+use crate::client::{HttpClient, read_body};
 use crate::config::{Tls, Url};
-use crate::http::causes;
 
-/// The most bytes of a collector's response that are read.
-const LONGEST_RESPONSE: usize = 64 << 10;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// The usual port of OTLP over gRPC, which breakerd doesn't speak.
 const GRPC_PORT: u16 = 4317;
 
@@ -45,11 +39,6 @@ pub struct CollectorClient {
     endpoint: Endpoint,
     /// The HTTP client. It is dropped after a failure, so that the next export reads renewed certificates.
     transport: Option<HttpClient>,
-}
-
-enum HttpClient {
-    Plain(Client<HttpConnector, Full<Bytes>>),
-    Tls(Client<HttpsConnector<HttpConnector>, Full<Bytes>>),
 }
 
 pub struct ExportError {
@@ -102,29 +91,14 @@ impl CollectorClient {
 
     fn connect(&self) -> Result<HttpClient, ExportError> {
         let Endpoint { origin, tls_files, .. } = &self.endpoint;
-        let client = Client::builder(TokioExecutor::new());
-        let mut tcp = HttpConnector::new();
-        tcp.set_nodelay(true);
-        if !origin.is_https() {
-            return Ok(HttpClient::Plain(client.build(tcp)));
-        }
-        tcp.enforce_http(false);
-        let tls = Tls::from_files(origin, tls_files.each_ref().map(Option::as_deref));
-        let tls = crate::tls::connector(&tls.map_err(ExportError::retryable)?).config().clone();
-        Ok(HttpClient::Tls(client.build(HttpsConnector::from((tcp, tls)))))
+        let read_tls = || Tls::from_files(origin, tls_files.each_ref().map(Option::as_deref));
+        let tls = origin.is_https().then(read_tls).transpose().map_err(ExportError::retryable)?;
+        Ok(HttpClient::new(tls.as_ref(), IDLE_TIMEOUT))
     }
 
     async fn post(&self, transport: &HttpClient, body: Bytes) -> Result<u64, ExportError> {
-        let mut request = Request::new(Full::new(body));
-        *request.method_mut() = Method::POST;
-        *request.uri_mut() = self.endpoint.uri.clone();
-        *request.headers_mut() = self.endpoint.headers.clone();
-        let describe = |error| causes(&error).map(ToString::to_string).collect::<Vec<_>>().join(": ");
-        let response = match transport {
-            HttpClient::Plain(client) => client.request(request),
-            HttpClient::Tls(client) => client.request(request),
-        };
-        let (head, body) = response.await.map_err(describe).map_err(ExportError::retryable)?.into_parts();
+        let response = transport.post(&self.endpoint.uri, &self.endpoint.headers, body).await;
+        let (head, body) = response.map_err(ExportError::retryable)?.into_parts();
         if !head.status.is_success() {
             let seconds = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
             return Err(ExportError {
@@ -133,7 +107,6 @@ impl CollectorClient {
                 retry_after: seconds.map(Duration::from_secs),
             });
         }
-        let body = Limited::new(body, LONGEST_RESPONSE).collect().await;
-        Ok(body.ok().and_then(|body| self.endpoint.encoding.rejected_spans(&body.to_bytes())).unwrap_or(0))
+        Ok(read_body(body).await.and_then(|body| self.endpoint.encoding.rejected_spans(&body)).unwrap_or(0))
     }
 }

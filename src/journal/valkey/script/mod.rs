@@ -9,6 +9,7 @@ pub const SOURCE: &str = concat!(
     include_str!("members.lua"),
     include_str!("epoch.lua"),
     include_str!("writes.lua"),
+    include_str!("reconcile.lua"),
     include_str!("holds.lua"),
     include_str!("upkeep.lua"),
     include_str!("restore.lua"),
@@ -33,7 +34,8 @@ pub struct Reply {
     pub is_warm: bool,
     /// The script gives one result for each operation in the batch, in the order in which they were sent.
     pub results: Vec<String>,
-    pub changes: Vec<(String, String)>,
+    /// Each has a doubt's id, its row, and its follow-up.
+    pub changes: Vec<(String, String, String)>,
     /// The members and the overrides come only if their version has changed.
     pub members: Vec<String>,
     pub overrides: Vec<String>,

@@ -15,6 +15,7 @@ if cursor < latest then
   for index = 1, #ids, 2 do
     changes[#changes + 1] = ids[index]
     changes[#changes + 1] = call('GET', P .. 'resolved:' .. ids[index]) or call('HGET', P .. 'doubts', ids[index]) or ''
+    changes[#changes + 1] = call('GET', P .. 'follow-up:' .. ids[index]) or ''
   end
   cursor = #ids < 2 * CHANGES_PER_BATCH and latest or tonumber(ids[#ids])
 end

@@ -42,7 +42,8 @@ function operations.restore_members(roster)
 end
 
 operations.restore_override = operations.override
-operations.restore_made = operations.resolve
+operations.restore_resolved = operations.resolve
+operations.restore_follow_up = operations.follow_up
 
 -- Returns the route's other scopes, so that the replica's first write needn't find them out.
 function operations.restore_scope(used)
@@ -74,7 +75,9 @@ end
 function operations.restore_claims(batch)
   for _, claim in ipairs(batch.items) do
     local name = P .. 'claim:' .. claim[1]
-    local holder = call('SET', name, claim[2], 'NX', 'GET', 'PX', batch.lasts)
+    local released = meta.has_released and tonumber(operations.released_until(claim[1]))
+    local is_released = released and time_in(claim[2]) <= released
+    local holder = not is_released and call('SET', name, claim[2], 'NX', 'GET', 'PX', batch.lasts)
     -- A holder that isn't answered could still free the claim, so the restored one replaces it.
     if holder and not string.find(holder, ' answered ', 1, true) then
       call('SET', name, claim[2], 'KEEPTTL')

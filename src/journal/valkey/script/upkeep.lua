@@ -60,11 +60,11 @@ local function forget_oldest(set, most, older_than)
   for _, id in ipairs(call('ZRANGE', P .. set, 0, math.min(surplus, CHANGES_PER_BATCH) - 1)) do
     local row = call('HGET', P .. 'doubts', id)
     local doubt = is_open(row) and cjson.decode(row)
-    if doubt then remember(doubt.write, 'in_doubt', doubt.grounds.status) end
+    if doubt and not is_refusal(doubt) then remember(doubt.write, 'in_doubt', doubt.grounds.status) end
     call('ZREM', P .. set, id)
     call('ZREM', P .. 'changes', id)
     call('HDEL', P .. 'doubts', id)
-    call('DEL', P .. 'resolved:' .. id)
+    call('DEL', P .. 'resolved:' .. id, P .. 'follow-up:' .. id)
   end
 end
 
@@ -97,7 +97,9 @@ function operations.heartbeat()
     set_meta('tidied', number(now))
     forget_departed_members()
     -- A doubt expires here only after it has on this replica, so no single clock can delete it.
-    forget_oldest('open', me.most_open, number(math.min(now - me.keep_doubts, me.doubts_kept_since - 1)))
+    local expired = number(math.min(now - me.keep_doubts, me.doubts_kept_since - 1))
+    forget_oldest('open', me.most_open, expired)
+    forget_oldest('refused', math.max(me.most_open - call('ZCARD', P .. 'open'), 0), expired)
     forget_oldest('closed', me.most_closed, number(now - me.keep_doubts))
   end
   note_completeness()

@@ -17,6 +17,11 @@ local function with_margin(keep)
   return keep + math.floor(keep / 8)
 end
 
+-- Returns the time in an id, or in a claim's value, which begins with one.
+local function time_in(id)
+  return tonumber(string.sub(id, 1, 12), 16)
+end
+
 local function key_name(hash)
   return P .. 'key:' .. string.sub(hash, 1, 10)
 end
@@ -63,22 +68,41 @@ local function is_open(row)
   return row and string.sub(row, 1, 1) == '{'
 end
 
--- Closes a doubt, or keeps a write from becoming one. `record` is the resolved doubt's JSON, if the replica has that.
--- The row stays, so that every replica learns of it and none brings the doubt back. The previous release reads only
--- `made` and `not_made` there, so the real outcome is in a key of its own. Returns the row if it says the opposite.
-local function close_doubt(id, outcome, record)
-  local row, verdict = call('HGET', P .. 'doubts', id), outcome == 'not_made' and outcome or 'made'
-  if row and not is_open(row) and row ~= verdict then return row end
-  call('SET', P .. 'resolved:' .. id, record or outcome, 'NX', 'PX', me.keep_doubts)
-  if row == verdict then return end
-  if row or record then
-    local doubt, claim_lasts = cjson.decode(row or record), outcome == 'made' and me.keep_doubts or nil
-    remember(doubt.write, verdict == 'made' and 'answered', doubt.grounds.status, claim_lasts)
+-- Returns whether a doubt's write was refused unsent. Such a doubt neither takes nor frees a key.
+local function is_refusal(doubt)
+  return doubt.grounds.cause == 'key_unchecked' or doubt.grounds.cause == 'sent_before'
+end
+
+-- Gives a doubt's key and claim what its outcome calls for.
+local function apply_outcome(doubt, outcome)
+  if outcome == 'not_made' then
+    set_claim(doubt.write, nil)
+  elseif not is_refusal(doubt) then
+    remember(doubt.write, 'answered', doubt.grounds.status, outcome == 'made' and me.keep_doubts or nil)
   end
+end
+
+-- The previous release reads only these two words in a closed row, so the real outcome is in a key of its own.
+local function verdict_of(outcome)
+  return outcome == 'not_made' and outcome or 'made'
+end
+
+-- Stores how a doubt ended. The row stays, so that every replica learns of it and none brings the doubt back.
+local function put_closed_row(id, outcome, record)
+  call('SET', P .. 'resolved:' .. id, record or outcome, 'PX', me.keep_doubts)
   call('ZREM', P .. 'open', id)
-  put_doubt_row(id, verdict)
+  call('ZREM', P .. 'refused', id)
+  put_doubt_row(id, verdict_of(outcome))
   -- A merged doubt is backdated, so that a flood of repeats pushes out no other doubt's resolution.
   call('ZADD', P .. 'closed', outcome == 'merged' and now - me.keep_doubts + DAY or now, id)
+end
+
+-- Closes an open doubt with no record, or keeps a write from becoming one.
+local function close_doubt(id, outcome)
+  local row = call('HGET', P .. 'doubts', id)
+  if row and not is_open(row) then return end
+  if row then apply_outcome(cjson.decode(row), outcome) end
+  put_closed_row(id, outcome)
 end
 
 -- Ranks two copies of one doubt, as mirror.rs does.
@@ -102,8 +126,8 @@ local function add_doubt(row, replica)
     local scope = table.concat({ write.keys[1], write.upstream, write.route, present(write.tenant) or '' }, '/')
     call('SREM', P .. 'doubted:' .. string.sub(redis.sha1hex(scope), 1, 12), write.id)
   end
-  remember(write, 'in_doubt', doubt.grounds.status, me.keep_doubts)
-  call('ZADD', P .. 'open', tonumber(string.sub(write.id, 1, 12), 16), write.id)
+  if not is_refusal(doubt) then remember(write, 'in_doubt', doubt.grounds.status, me.keep_doubts) end
+  call('ZADD', P .. (is_refusal(doubt) and 'refused' or 'open'), time_in(write.id), write.id)
   put_doubt_row(write.id, row)
 end
 
@@ -117,19 +141,18 @@ local function doubt_flights(replica, spared)
   end
 end
 
--- Adds to `flights` the other writes in flight with this key, and notes that the write `id` now has the key too.
+-- Adds to `flights` the writes in flight, other than `id`, whose key has this hash and this value. Returns their ids.
 -- Only a repeat pays for this: until there is one, the key's own value names its only write.
-local function share_key(hash, id, value, flights)
-  local name, replicas = P .. 'sharing:' .. hash, call('ZRANGE', P .. 'heard', 0, -1)
-  local ids = (call('GET', name) or '') .. (#value == #id and value or '')
-  local kept = id
-  for other in string.gmatch(ids, string.rep('%x', #id)) do
+local function find_flights(hash, value, id, flights)
+  local replicas, found = call('ZRANGE', P .. 'heard', 0, -1), ''
+  local ids = (call('GET', P .. 'sharing:' .. hash) or '') .. (#value == #me.id and value or '')
+  for other in string.gmatch(ids, string.rep('%x', #me.id)) do
     for _, replica in ipairs(replicas) do
       local row = other ~= id and #flights < MOST_FLIGHTS and call('HGET', P .. 'flights:' .. replica, other)
-      if row then flights[#flights + 1], kept = row, kept .. other end
+      if row then flights[#flights + 1], found = row, found .. other end
     end
   end
-  call('SET', name, kept, 'PX', IN_FLIGHT)
+  return found
 end
 
 -- Records a write as in flight. Returns `new`, and then a line for each other write in flight with one of its keys.
@@ -139,7 +162,7 @@ local function enter(write, row)
   for _, hash in ipairs(write.keys) do
     local old = call('SET', key_name(hash), write.id, 'NX', 'GET', 'PX', lasts + IN_FLIGHT)
     if old and old ~= write.id then
-      share_key(hash, write.id, old, flights)
+      call('SET', P .. 'sharing:' .. hash, write.id .. find_flights(hash, old, write.id, flights), 'PX', IN_FLIGHT)
       call('SET', key_name(hash), 1, 'KEEPTTL')
       call('PEXPIRE', key_name(hash), lasts, 'GT')
     end
@@ -178,14 +201,14 @@ local function unchecked_scopes(route, checked)
   return lines[3] and table.concat(lines, '\n'), first_until
 end
 
--- Returns the holder of the write's claim in any of its route's scopes, or else what `unchecked_scopes` does.
+-- Returns the holder and the name of the write's claim in any of its route's scopes, or else what `unchecked_scopes` does.
 local function find_holder(write, checks)
   local is_own, holder = holds_claim(write)
-  if holder and not is_own then return holder end
+  if holder and not is_own then return holder .. ' ' .. write.claim end
   for _, claim in ipairs(checks.other_claims) do
     -- Two scopes can give the same claim, which this write holds already if its batch is being sent again.
     holder = claim ~= write.claim and call('GET', P .. 'claim:' .. claim)
-    if holder then return holder end
+    if holder then return holder .. ' ' .. claim end
   end
   return unchecked_scopes(write.route, checks.scopes)
 end
@@ -224,14 +247,9 @@ function operations.doubt(arguments)
   for _, id in ipairs(merged) do close_doubt(id, 'merged') end
 end
 
-function operations.resolve(arguments)
-  local id, outcome, record = unpack(arguments)
-  local opposite = close_doubt(id, outcome, present(record))
-  -- A merged doubt has no verdict to contradict. Its attempts stay on the list, with the later one.
-  if opposite and call('GET', P .. 'resolved:' .. id) ~= 'merged' then return opposite end
+function operations.close(arguments)
+  close_doubt(unpack(arguments))
 end
-
-operations.resolve_by_repeat = operations.resolve
 
 function operations.look_up(write, _, checks)
   local refusal = present(write.claim) and find_holder(write, checks)
