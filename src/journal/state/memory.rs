@@ -232,14 +232,14 @@ impl State {
         let id = doubt.write.id;
         let known_since = self.end_flight(id).map(|flight| flight.known_since).or_else(|| Some(self.doubts.get(id)?.0));
         let earlier = self.resolved.get(id).and_then(|(_, record)| record.outcome());
-        match doubt.outcome() {
+        match doubt.resolutions.last() {
             // A snapshot may already have the record of a doubt that its log makes again.
             None if earlier.is_some() => {}
             None => self.doubts.insert(doubt, known_since.unwrap_or(self.sequence)),
-            Some(outcome) => {
+            Some(resolution @ &Resolution { outcome, .. }) => {
                 let was_open = self.close(id).is_some();
                 if was_open || earlier == Some(Outcome::NotMade) && outcome != Outcome::NotMade {
-                    self.remember_doubt(doubt, outcome, self.clock.steady());
+                    self.remember_doubt(doubt, resolution, self.clock.steady());
                 }
                 let is_correction = doubt.resolutions.len() > 1 || earlier.is_some();
                 if let Some(claim) = doubt.write.claim.filter(|_| is_correction && outcome == Outcome::NotMade) {
@@ -256,7 +256,7 @@ impl State {
     /// Ends an open doubt of which only the outcome is known.
     fn resolve(&mut self, id: Id, at: u64, resolution: Resolution) {
         let Some(mut doubt) = self.close(id) else { return };
-        self.remember_doubt(&doubt, resolution.outcome, at);
+        self.remember_doubt(&doubt, &resolution, at);
         if resolution.outcome.is_recorded() {
             // A handler that has been asked about the doubt is waiting to hear this.
             doubt.must_deliver = resolution.outcome == Outcome::NotMade && doubt.follow_up.last_check.is_some();
@@ -292,13 +292,11 @@ impl State {
         }
     }
 
-    fn remember_doubt(&mut self, doubt: &Doubt, outcome: Outcome, at: u64) {
-        let write = &doubt.write;
+    fn remember_doubt(&mut self, doubt: &Doubt, Resolution { outcome, time, .. }: &Resolution, at: u64) {
         // A requeued order must not be taken for a repeat once its key would have been forgotten anyway.
-        let is_past =
-            || write.is_surely_older(doubt.ended(), write.keep.or(self.limits.keep).promised, self.clock.now());
-        if !(doubt.is_refusal() || outcome == Outcome::NotMade && is_past()) {
-            self.remember(write, outcome, doubt.grounds.status, at);
+        let is_past = time.saturating_sub(doubt.ended()) > doubt.write.keep.or(self.limits.keep).promised;
+        if !(doubt.is_refusal() || *outcome == Outcome::NotMade && is_past) {
+            self.remember(&doubt.write, *outcome, doubt.grounds.status, at);
         }
     }
 
