@@ -219,7 +219,7 @@ impl Journal {
         let mut store = self.store.lock();
         let cause = match earlier {
             Lookup::Unchecked => Cause::KeyUnchecked,
-            Lookup::SentBefore if store.follows_not_made(write) => Cause::SentBefore,
+            Lookup::SentBefore if store.lacks_earlier_attempt(write) => Cause::SentBefore,
             _ => return None,
         };
         // The write's own id may have ended as not sent. With no claim, the row neither takes nor frees a key.

@@ -49,12 +49,12 @@ pub fn refused(doubt: &Doubt) {
 }
 
 /// Logs that this replica's resolution has given way to one that reached the fleet first.
-pub fn overruled(doubt: &Doubt) {
-    log_doubt!(
-        error,
-        doubt,
-        "a doubt had been resolved another way on another replica: check that payment with the gateway"
-    );
+pub fn overruled(doubt: &Doubt, stands: Option<Outcome>) {
+    let Write { id, route, reference, .. } = &*doubt.write;
+    let [verdict, stands] = [doubt.outcome(), stands].map(|outcome| outcome.map(tracing::field::display));
+    let by = doubt.resolutions.last().and_then(|resolution| resolution.by.as_deref());
+    tracing::error!(%id, route = &**route, reference = reference.as_deref(), verdict, by, stands,
+        "a doubt had been resolved the other way on another replica: check that payment with the gateway");
 }
 
 pub fn not_handed_over(doubt: &Doubt) {

@@ -6,6 +6,7 @@ mod holds;
 mod limits;
 mod no_secrets;
 mod payments;
+mod reconcile;
 mod reference;
 mod state_dir;
 mod variables;

@@ -38,6 +38,7 @@ mod pool;
 mod pool_hygiene;
 mod privacy;
 mod rate_limits;
+mod reconcile;
 mod reload;
 mod requests;
 mod resends;

@@ -103,15 +103,23 @@ impl State {
         ids
     }
 
-    /// Returns whether only an attempt that was resolved as not made can explain why this write's key is known.
-    pub fn follows_not_made(&self, write: &Write) -> bool {
+    /// Takes a write that is refused because its key is known. Returns whether no earlier attempt at its payment is on
+    /// the list or in flight, and none can have been answered, so that its caller would otherwise never hear more.
+    pub fn lacks_earlier_attempt(&self, write: &Write) -> bool {
+        let others =
+            |on_any_path| write.keys.iter().flat_map(move |&key| self.others_with_key(key, write, on_any_path));
+        if others(false).any(|other| write.may_duplicate(&other.write)) {
+            return false;
+        }
         let keep = write.keep.or(self.limits.keep).promised;
         let is_recent = |record: Doubt| {
             let time = record.resolutions.last().map_or(0, |resolution| resolution.time);
             !record.write.is_surely_older(time, 2 * keep, self.clock.now())
         };
-        self.resolved.latest_not_made(write).is_some_and(is_recent)
-            && write.keys.iter().all(|&key| self.others_with_key(key, write, false).next().is_none())
+        // An answered attempt with a claim would have made this one a duplicate.
+        write.claim.is_some()
+            || others(true).next().is_some()
+            || self.resolved.latest_not_made(write).is_some_and(is_recent)
     }
 
     /// Sums up the writes that have this row's key. `elsewhere` are those in flight on other replicas.

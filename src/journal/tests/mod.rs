@@ -1,4 +1,5 @@
 mod bounds;
+mod record;
 
 use std::fs;
 use std::path::Path;

@@ -107,7 +107,7 @@ fn mirror_outcome(store: &mut LockedStore<'_>, id: Id, outcome: Outcome) {
     match store.doubt(id) {
         Some(known) if known.resolutions.is_empty() => store.record(Event::Resolved { id, resolution, at: now.steady }),
         Some(known) if is_contradicted(&known) => {
-            doubt_log::overruled(&known);
+            doubt_log::overruled(&known, Some(outcome));
             store.record(Event::Doubted(Doubt { resolutions: vec![resolution], ..known }));
         }
         // If this write is in flight here and was not made, its own end must still be recorded.
@@ -145,7 +145,7 @@ fn mirror_doubt(store: &mut LockedStore<'_>, mut doubt: Doubt, is_recent: bool) 
     if known.resolutions.last().is_some_and(|own| !doubt.resolutions.contains(own) && own.by.is_some())
         && known.outcome() != doubt.outcome()
     {
-        doubt_log::overruled(&known);
+        doubt_log::overruled(&known, doubt.outcome());
     }
     doubt.follow_up.merge(&known.follow_up);
     if doubt != known {

@@ -69,7 +69,7 @@ pub enum Cause {
     Other,
     /// The write was refused unsent, but its caller was told `unknown` because its key could not be checked.
     KeyUnchecked,
-    /// The write was refused unsent, but its caller was told `unknown` because of an earlier attempt that is resolved.
+    /// The write was refused unsent, but its caller was told `unknown` because of a key that no other row accounts for.
     SentBefore,
     /// A later release in the same fleet gave a cause that this one doesn't know.
     #[serde(other, rename(serialize = "other"))]

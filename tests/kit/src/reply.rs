@@ -63,9 +63,14 @@ impl Reply {
         self.step(Step::Send(bytes.as_ref().into()))
     }
 
+    /// Adds the steps of another reply.
+    pub fn then(self, more: Self) -> Self {
+        Self([self.0, more.0].concat())
+    }
+
     /// Makes the whole reply wait until the gate opens.
     pub fn after(self, gate: &Gate) -> Self {
-        Self([Self::default().wait(gate).0, self.0].concat())
+        Self::default().wait(gate).then(self)
     }
 
     pub fn wait(self, gate: &Gate) -> Self {

@@ -134,13 +134,19 @@ impl Sidecar {
     /// Returns every row of the list of doubts, from all its pages.
     #[track_caller]
     pub fn list_doubts(&self) -> Vec<Value> {
+        self.find_doubts("")
+    }
+
+    /// Returns every row that matches a query such as `state=all`, from all pages.
+    #[track_caller]
+    pub fn find_doubts(&self, filter: &str) -> Vec<Value> {
         let mut rows = Vec::new();
         let mut query = String::new();
         loop {
-            let page = self.admin(&format!("/internal/doubts{query}")).json();
+            let page = self.admin(&format!("/internal/doubts?{filter}{query}")).json();
             rows.extend_from_slice(page["doubts"].as_array().unwrap());
             let Some(next) = page["next"].as_str() else { return rows };
-            query = format!("?after={next}");
+            query = format!("&after={next}");
         }
     }
 
@@ -205,6 +211,11 @@ impl Sidecar {
             (lines.len() >= count).then_some(lines)
         })
     }
+}
+
+/// Returns whether a row of the list of doubts is for a write that was refused, and so never sent.
+pub fn is_refusal(row: &Value) -> bool {
+    row["cause"] == "key_unchecked" || row["cause"] == "sent_before"
 }
 
 pub fn json_lines(text: &str) -> impl Iterator<Item = Value> {

@@ -6,15 +6,17 @@ use serde_json::Value;
 
 use crate::support::*;
 
-const TABLES: [(&str, &str); 9] = [
+const TABLES: [(&str, &str); 11] = [
     ("", ""),
     ("admin", "/definitions/Admin"),
+    ("admin.tokens.NAME", "/definitions/AdminToken"),
     ("fleet", "/definitions/Fleet"),
     ("holds", "/definitions/Hold"),
     ("upstreams.NAME", "/definitions/Upstream"),
     ("routes.NAME", "/definitions/Route"),
     ("routes.NAME.breaker", "/definitions/Breaker"),
     ("routes.NAME.answers", "/definitions/Answer"),
+    ("routes.NAME.reconcile", "/definitions/Reconcile"),
     ("routes.NAME.retry", "/definitions/Retry"),
 ];
 

@@ -100,7 +100,10 @@ fn a_claim_that_a_stale_snapshot_brings_back_can_be_freed() {
 
     let doubt = wait_for("the doubt", || other.doubts().pop());
     other.wait_until_sure();
-    assert_eq!(other.order(&format!("doubts/{}/resolve?as=not_made", doubt["id"].as_str().unwrap())).status(), 200);
+    assert_eq!(
+        other.order(&format!("doubts/{}/resolve?as=not_made&force=true", doubt["id"].as_str().unwrap())).status(),
+        200
+    );
     assert_eq!(other.pay("/refuse", "a"), "200");
 }
 

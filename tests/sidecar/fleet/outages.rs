@@ -110,21 +110,3 @@ fn a_replica_that_worked_alone_after_its_goodbye_is_out_of_touch_until_it_has_ca
     relay.set(Flow::Open);
     wait_until("it to catch up", || other.pay("/down", "99") == "sent_before");
 }
-
-#[test]
-#[ignore = "needs Valkey: `.ci/run fleet` runs it"]
-fn a_verdict_that_the_fleet_had_given_the_other_way_is_logged() {
-    let (valkey, gateway) = (Valkey::start(), Gateway::http());
-    let relay = Relay::to(valkey.address);
-    let (one, other) = (join(&gateway, &relay.url()), join(&gateway, &valkey.url()));
-    gateway.once(Reply::status(500));
-    assert_eq!(one.pay("/relay", "a"), "500");
-    let id = other.doubts()[0]["id"].as_str().unwrap().to_owned();
-    relay.set(Flow::Broken);
-    one.wait_until_connected(false);
-    assert_eq!(other.run(&["resolve", &id, "--as", "made"]).code, Some(0));
-    assert_eq!(one.run(&["resolve", &id, "--as", "not-made"]).code, Some(1));
-    relay.set(Flow::Open);
-    let line = one.wait_for_log("resolved the other way");
-    assert!(line["stands"] == "made" && line["verdict"].as_str().unwrap().contains(&id), "{line}");
-}

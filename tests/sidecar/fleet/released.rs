@@ -35,7 +35,12 @@ fn references(replica: &Sidecar) -> Vec<Value> {
 
 fn resolve(replica: &Sidecar, reference: &str, verdict: &str) {
     let row = replica.doubts().into_iter().find(|row| row["reference"] == reference).unwrap();
-    assert_eq!(replica.order(&format!("doubts/{}/resolve?as={verdict}", row["id"].as_str().unwrap())).status(), 200);
+    // The previous release knows no `force`, and sends no `state`.
+    let force = if row["state"].is_null() { "" } else { "&force=true" };
+    assert_eq!(
+        replica.order(&format!("doubts/{}/resolve?as={verdict}{force}", row["id"].as_str().unwrap())).status(),
+        200
+    );
 }
 
 /// Leaves a key, a claim and a doubt of every kind, and a hold. The keys end with `suffix`.

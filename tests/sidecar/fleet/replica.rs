@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::valkey::Valkey;
 use crate::support::{
-    Client, Folder, Gateway, Message, NEVER_OPENS, Port, Sidecar, Signal, charge, request, wait_until,
+    Client, Folder, Gateway, Message, NEVER_OPENS, Port, Sidecar, Signal, charge, is_refusal, request, wait_until,
 };
 
 /// So that a busy machine doesn't pass for a Valkey that is away.
@@ -51,6 +51,7 @@ pub trait Replica {
     /// The code of breakerd's error, or else the gateway's status.
     fn pay(&self, path: &str, key: &str) -> String;
     fn order(&self, target: &str) -> Message;
+    /// Returns the open doubts of the writes that were sent. A test that probes a gap also lists its probes.
     fn doubts(&self) -> Vec<Value>;
     fn journal(&self) -> Value;
     fn wait_until_sure(&self);
@@ -70,13 +71,7 @@ impl Replica for Sidecar {
     }
 
     fn doubts(&self) -> Vec<Value> {
-        let (mut doubts, mut query) = (Vec::new(), String::new());
-        loop {
-            let page = self.admin(&format!("/internal/doubts{query}")).json();
-            doubts.extend_from_slice(page["doubts"].as_array().unwrap());
-            let Some(next) = page["next"].as_str() else { return doubts };
-            query = format!("?after={next}");
-        }
+        self.list_doubts().into_iter().filter(|row| !is_refusal(row)).collect()
     }
 
     fn journal(&self) -> Value {

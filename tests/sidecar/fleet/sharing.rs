@@ -35,7 +35,7 @@ fn resolving_on_one_replica_frees_the_key_on_all_at_once() {
     for (key, verdict, repeat) in [("a", "not-made", "200"), ("b", "made", "duplicate")] {
         gateway.once(Reply::status(500));
         assert_eq!(one.pay("/refuse", key), "500");
-        let resolved = other.run(&["resolve", other.doubts()[0]["id"].as_str().unwrap(), "--as", verdict]);
+        let resolved = other.run(&["resolve", other.doubts()[0]["id"].as_str().unwrap(), "--as", verdict, "--force"]);
         assert_eq!(resolved.code, Some(0), "{resolved:?}");
         assert_eq!(one.pay("/refuse", key), repeat);
         assert_eq!(one.doubts().len(), 0);

@@ -94,7 +94,7 @@ fn an_operator_does_not_clear_an_attempt_that_was_not_on_the_list() {
     let mut running = sidecar.begin(keyed("/", "a"));
     gateway.wait_for_requests(3);
 
-    let resolve = |attempts| sidecar.run(&["resolve", &id, "--as", "not-made", "--attempts", attempts]);
+    let resolve = |attempts| sidecar.run(&["resolve", &id, "--as", "not-made", "--force", "--attempts", attempts]);
     assert_mentions(&resolve("1").stderr, &["now has 2 attempts"]);
     assert_eq!((resolve("2").code, attempts(&sidecar)), (Some(0), vec![]));
     fail.open();

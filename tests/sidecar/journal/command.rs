@@ -63,9 +63,10 @@ fn resolve_goes_on_past_an_id_that_fails() {
     let sidecar = in_doubt(&["a", "b", "c"]);
     let listed = doubts(&sidecar, 3);
     let ids = column(&listed, "id");
-    let finished = sidecar.run(&["resolve", ids[0], "../nonsense", &format!("'{}", ids[2]), "--as", "not-made"]);
+    let finished =
+        sidecar.run(&["resolve", ids[0], "../nonsense", &format!("'{}", ids[2]), "--as", "not-made", "--force"]);
     assert_eq!((finished.code, finished.stdout.matches("resolved as not made").count()), (Some(1), 2));
-    assert_mentions(&finished.stderr, &["../nonsense: no write with that id"]);
+    assert_mentions(&finished.stderr, &["../nonsense: no doubt has that id"]);
     assert_eq!(column(&doubts(&sidecar, 1), "reference"), ["b"]);
     assert_eq!(sidecar.run(&["resolve", ids[1]]).code, Some(2));
     assert_eq!(sidecar.run(&["resolve", ids[1], "--as", "made"]).code, Some(0));

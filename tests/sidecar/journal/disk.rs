@@ -120,6 +120,22 @@ mod full {
     }
 
     #[test]
+    fn a_resolution_or_a_hold_that_it_cannot_take_is_reported() {
+        let gateway = Gateway::http();
+        let sidecar = filled(&gateway, 512);
+        let id = column(&doubts(&sidecar, 30), "id")[0].to_owned();
+        let resolve = format!("/internal/doubts/{id}/resolve?as=made");
+        for target in [&*resolve, "/internal/circuit-breaker/once/force-open"] {
+            let response = post(&sidecar, target);
+            assert_eq!((response.status(), &response.json()["done"]), (503, &Value::Bool(true)));
+            assert_mentions(response.text(), &["a restart now would undo it"]);
+        }
+        limit_files(&sidecar, None);
+        wait_until("the disk to have it", || post(&sidecar, &resolve).status() == 200);
+        doubts(&restart(sidecar, Signal::KILL), 29);
+    }
+
+    #[test]
     fn it_stops_only_claims_and_once_there_is_room_nothing_is_lost() {
         let gateway = Gateway::http();
         let sidecar = filled(&gateway, 512);

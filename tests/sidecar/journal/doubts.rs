@@ -51,7 +51,7 @@ fn an_entry_has_all_that_is_known_and_nothing_else() {
         "id": doubt["id"], "time": doubt["time"], "replica": doubt["replica"], "route": "all", "method": "PUT",
         "cause": "failure", "key_hash": "ba7816bf8f01cfea", "reference": "cobrança", "tenant": "s1",
         "trace_id": "0af7651916cd43dd8448eb211c80319c", "upstream_request_id": "req_1", "status": 500,
-        "attempts": 1,
+        "attempts": 1, "state": "open",
     });
     assert_eq!(doubt, expected);
     let time: jiff::Timestamp = doubt["time"].as_str().unwrap().parse().unwrap();

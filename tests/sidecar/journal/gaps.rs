@@ -74,7 +74,9 @@ fn every_doubt_is_logged_as_it_is_made() {
     gateway.wait_for_requests(2);
     let sidecar = restart(sidecar, Signal::KILL);
     for (line, row) in [failed, sidecar.wait_for_log("a write is in doubt")].iter().zip(doubts(&sidecar, 2)) {
-        for (name, value) in row.as_object().unwrap().iter().filter(|(name, _)| *name != "attempts") {
+        for (name, value) in
+            row.as_object().unwrap().iter().filter(|(name, _)| !["attempts", "state"].contains(&name.as_str()))
+        {
             assert_eq!(&line[name], value, "{name}");
         }
     }

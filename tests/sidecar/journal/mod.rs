@@ -87,7 +87,9 @@ fn column<'a>(doubts: &'a [Value], name: &str) -> Vec<&'a str> {
 
 #[track_caller]
 fn resolve(sidecar: &Sidecar, doubt: &Value, verdict: &str) {
-    let answer = post(sidecar, &format!("/internal/doubts/{}/resolve?as={verdict}", doubt["id"].as_str().unwrap()));
+    let id = doubt["id"].as_str().unwrap();
+    // Without force, `not_made` would have to wait for the route's timeout.
+    let answer = post(sidecar, &format!("/internal/doubts/{id}/resolve?as={verdict}&force=true"));
     assert_eq!(answer.status(), 200, "{answer:?}");
 }
 

@@ -124,7 +124,8 @@ impl Ledger {
         for row in rows {
             let reference = row["reference"].as_str();
             self.require(reference.is_some(), "a doubt has no reference", row);
-            self.listed.lock().extend(reference.map(str::to_owned));
+            // A refusal's row is no doubt about a write that was sent, so it must not stand in for one.
+            self.listed.lock().extend(reference.filter(|_| !crate::is_refusal(row)).map(str::to_owned));
             let id = row["id"].as_str().unwrap();
             let response = admin.call(request(&format!("POST /internal/doubts/{id}/resolve?as=made"), &[], ""));
             self.require(response.status() == 200, "a listed doubt could not be resolved", (row, response));
@@ -165,7 +166,7 @@ impl Ending {
     /// Returns whether breakerd said that it did not send this request, whatever it said of earlier ones.
     pub fn is_refusal(&self) -> bool {
         matches!(self, Self::Error { code, is_not_sent }
-            if *is_not_sent || matches!(&**code, "sent_before" | "key_unchecked" | "duplicate"))
+            if *is_not_sent || matches!(&**code, "sent_before" | "key_unchecked" | "duplicate" | "bad_request"))
     }
 
     /// Returns whether the caller now knows that its payment was made or declined.

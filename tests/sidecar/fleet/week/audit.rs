@@ -4,8 +4,11 @@ use std::collections::{BTreeMap, HashSet};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use serde_json::Value;
+
 use super::deployment::Pod;
 use super::ledger::{Ending, Ledger, Order};
+use crate::support::is_refusal;
 
 /// A write whose replica was killed is listed after three seconds, and the other replicas must then read it.
 const LISTED_WITHIN: Duration = Duration::from_secs(8);
@@ -40,8 +43,27 @@ pub fn check_little_else_is_listed(ledger: &Ledger, pod: &Pod) {
     }
 }
 
+/// Checks that the orders which were refused as `key_unchecked`, and no others, are listed as refusals.
+pub fn check_refusals_are_listed(ledger: &Ledger, pod: &Pod) {
+    let rows = pod.sidecar.find_doubts("state=all");
+    let (listed, refusals) = (orders_in(rows.iter()), orders_in(rows.iter().filter(|row| is_refusal(row))));
+    let was_refused =
+        |order: &Order| order.calls.iter().any(|call| call.ending == Ending::Error("key_unchecked".into()));
+    let was_cut = |order: &Order| order.calls.iter().any(|call| call.ending == Ending::Cut);
+    report_orders(ledger, "were refused as key_unchecked, and can't be found", |number, order| {
+        was_refused(order) && !listed.contains(&number)
+    });
+    report_orders(ledger, "are listed as refused, and were not", |number, order| {
+        refusals.contains(&number) && !was_refused(order) && !was_cut(order)
+    });
+}
+
 fn listed_orders(pod: &Pod) -> HashSet<usize> {
-    pod.sidecar.list_doubts().iter().map(|row| row["reference"].as_str().unwrap().parse().unwrap()).collect()
+    orders_in(pod.sidecar.list_doubts().iter().filter(|row| !is_refusal(row)))
+}
+
+fn orders_in<'a>(rows: impl Iterator<Item = &'a Value>) -> HashSet<usize> {
+    rows.map(|row| row["reference"].as_str().unwrap().parse().unwrap()).collect()
 }
 
 fn numbers_where(ledger: &Ledger, applies: impl Fn(usize, &Order) -> bool) -> Vec<usize> {

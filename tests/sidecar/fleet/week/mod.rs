@@ -63,6 +63,7 @@ fn an_ordinary_week_neither_stops_payments_nor_sends_one_twice() {
     audit::check_no_second_send(&ledger);
     audit::check_doubts_are_listed(&ledger, week.deployment.pods());
     audit::check_little_else_is_listed(&ledger, &week.deployment.pods()[0]);
+    audit::check_refusals_are_listed(&ledger, &week.deployment.pods()[0]);
     // A process that is dropped in a failing test prints its log, which would bury the findings.
     week.deployment.remove_all();
     drop(week);
