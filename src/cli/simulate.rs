@@ -32,8 +32,9 @@ pub async fn run(args: SimulateArgs) -> Result<(), Failure> {
 /// Returns example commands that pay at `front`, and that control the simulator at `gateway`.
 pub fn examples(front: &str, gateway: &str) -> String {
     format!(
-        r#"  pay      curl {front}/v1/charges -d amount=1200 -d currency=usd -d source=tok_visa
+        r#"  pay      curl {front}/v1/charges -d amount=1200 -d currency=usd -d source=tok_visa -d order_id=A-17
   decline  curl {front}/v1/charges -d amount=1200 -d currency=usd -d source=tok_chargeDeclined
+  find     curl '{gateway}/v1/charges?order_id=A-17'
   break    curl {gateway}/_sim/faults -d '{{"errors": 1, "latency": "400ms"}}'
   fix      curl {gateway}/_sim/faults -d '{{}}'
   ledger   curl {gateway}/_sim/ledger"#

@@ -5,32 +5,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, Bytes};
-use axum::extract::{Path, Request, State};
+use axum::extract::{Path, RawQuery, Request, State};
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::middleware::map_response;
 use axum::response::Response;
-use axum::routing::{any, get, post};
+use axum::routing::{MethodRouter, any, get, post};
 use axum::{Json, Router};
 use http_body_util::LengthLimitError;
 
+use super::dialect::Dialect;
 use super::faults::Faults;
 use super::gateway::Gateway;
 use super::keys::Key;
-use super::operation::Operation;
+use super::operation::{Operation, Write};
 use super::params::Params;
-use super::refusal::Refusal;
+use super::refusal::{Refusal, reshape_for_mercado_pago};
+use super::search::Search;
 
 const MAX_BODY: usize = 64 << 10;
 const UPLOAD_TIMEOUT: Duration = Duration::from_secs(30);
 
 type Shared = State<Arc<Gateway>>;
+type ParseWrite = fn(Dialect, &Params) -> Result<Write, Refusal>;
 
 pub fn router() -> Router {
     let faults = get(read_faults).post(set_faults).put(set_faults).delete(clear_faults).fallback(wrong_method);
+    let refund: ParseWrite = |_, params| Write::refund(params);
+    let mercado_pago = payments("/v1/payments", Dialect::MercadoPago).layer(map_response(reshape_for_mercado_pago));
     Router::new()
-        .route("/v1/charges", post(|gateway, request| write(gateway, request, Operation::charge)))
-        .route("/v1/refunds", post(|gateway, request| write(gateway, request, Operation::refund)))
-        .route("/v1/charges/{id}", get(look_up))
+        .merge(payments("/v1/charges", Dialect::Charges))
+        .merge(payments("/v1/payment_intents", Dialect::Intents))
+        .merge(mercado_pago)
+        .route("/v1/charges", search(None))
+        .route("/v1/refunds", post(move |gateway, request| write(gateway, request, Dialect::Charges, refund)))
         .method_not_allowed_fallback(unknown_operation)
         .fallback(unknown_operation)
         .route("/_sim/faults", faults)
@@ -42,27 +49,42 @@ pub fn router() -> Router {
         .with_state(Arc::default())
 }
 
-async fn write(State(gateway): Shared, request: Request, parse: fn(&Params) -> Result<Operation, Refusal>) -> Response {
-    let (operation, key) =
-        read_write(request, parse).await.unwrap_or_else(|refusal| (Operation::Refuse(refusal), None));
-    gateway.call(operation, key).await
+/// Returns the routes that create, fetch and search one API's payments.
+fn payments(path: &str, dialect: Dialect) -> Router<Arc<Gateway>> {
+    let look_up =
+        async move |State(gateway): Shared, Path(id)| gateway.call(Operation::LookUp { dialect, id }, None).await;
+    Router::new()
+        .route(path, post(move |gateway, request| write(gateway, request, dialect, Write::charge)))
+        .route(&format!("{path}/search"), search(Some(dialect)))
+        .route(&format!("{path}/{{id}}"), get(look_up))
 }
 
-/// Reads a write's operation and key. The body, with any card number in it, is dropped before this returns.
-async fn read_write(
-    request: Request,
-    parse: fn(&Params) -> Result<Operation, Refusal>,
-) -> Result<(Operation, Option<Key>), Refusal> {
+fn search(dialect: Option<Dialect>) -> MethodRouter<Arc<Gateway>> {
+    get(async move |State(gateway): Shared, RawQuery(query): RawQuery| {
+        let search = Search::parse(dialect, &Params::form(query.unwrap_or_default().as_bytes()));
+        gateway.call(search.map_or_else(Operation::Refuse, Operation::Search), None).await
+    })
+}
+
+async fn write(State(gateway): Shared, request: Request, dialect: Dialect, parse: ParseWrite) -> Response {
+    match read_write(request, dialect, parse).await {
+        Ok((write, key)) => gateway.call(Operation::Write(write), key).await,
+        Err(refusal) => gateway.call(Operation::Refuse(refusal), None).await,
+    }
+}
+
+/// Reads a write and its key. The body, with any card number in it, is dropped before this returns.
+async fn read_write(request: Request, dialect: Dialect, parse: ParseWrite) -> Result<(Write, Option<Key>), Refusal> {
     let (head, body) = request.into_parts();
     let params = Params::parse(&read_body(body).await?)?;
-    let key = idempotency_key(&head.headers)?.map(|text| Key::new(text, (head.uri.path(), &params)));
-    Ok((parse(&params)?, key))
+    let key = idempotency_key(&head.headers, dialect.key_header())?;
+    Ok((parse(dialect, &params)?, key.map(|text| Key::new(text, (head.uri.path(), &params)))))
 }
 
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<&str>, Refusal> {
-    let Some(value) = headers.get("idempotency-key").filter(|value| !value.is_empty()) else { return Ok(None) };
+fn idempotency_key<'a>(headers: &'a HeaderMap, name: &str) -> Result<Option<&'a str>, Refusal> {
+    let Some(value) = headers.get(name).filter(|value| !value.is_empty()) else { return Ok(None) };
     let text = str::from_utf8(value.as_bytes()).ok().filter(|text| text.len() <= Key::MAX_BYTES);
-    let refusal = || Refusal::invalid(format!("Idempotency-Key must be text of at most {} bytes.", Key::MAX_BYTES));
+    let refusal = || Refusal::invalid(format!("{name} must be text of at most {} bytes.", Key::MAX_BYTES));
     text.map(Some).ok_or_else(refusal)
 }
 
@@ -77,12 +99,8 @@ async fn read_body(body: Body) -> Result<Bytes, Refusal> {
     }
 }
 
-async fn look_up(State(gateway): Shared, Path(charge): Path<String>) -> Response {
-    gateway.call(Operation::LookUp { charge }, None).await
-}
-
 async fn unknown_operation(State(gateway): Shared) -> Response {
-    let message = "Unknown URL. The simulator has POST /v1/charges, GET /v1/charges/{id} and POST /v1/refunds.";
+    let message = "Unknown URL. The simulator has /v1/charges, /v1/payment_intents, /v1/payments and /v1/refunds.";
     gateway.call(Operation::Refuse(Refusal::missing(message)), None).await
 }
 

@@ -28,6 +28,10 @@ pub struct Faults {
     #[serde(deserialize_with = "read_share")]
     resets: f64,
     pub after_charging: bool,
+    #[serde(deserialize_with = "read_duration", serialize_with = "write_duration")]
+    pub late_commit: Duration,
+    #[serde(deserialize_with = "read_duration", serialize_with = "write_duration")]
+    pub search_lag: Duration,
     pub ignore_keys: bool,
 }
 
@@ -44,6 +48,9 @@ impl Faults {
         // The margin lets shares such as 0.1, 0.2 and 0.7 add up to 1, although floats don't hold them exactly.
         if faults.errors + faults.hang + faults.resets > 1.0 + 1e-9 {
             return Err("Bad faults: errors, hang and resets are shares of the same calls, and add up to over 1".into());
+        }
+        if faults.after_charging && !faults.late_commit.is_zero() {
+            return Err("Bad faults: after_charging books a write at once, and late_commit later. Set only one".into());
         }
         Ok(faults)
     }

@@ -49,11 +49,11 @@ impl Keys {
                 Ok(None)
             }
             Some(earlier) if earlier.fingerprint != key.fingerprint => {
-                let message = "This Idempotency-Key was first used with other parameters.";
+                let message = "This idempotency key was first used with other parameters.";
                 Err(Refusal::idempotency(StatusCode::BAD_REQUEST, "idempotency_key_reused", message))
             }
             Some(Use { booked: None, .. }) => {
-                let message = "A request with this Idempotency-Key is still running.";
+                let message = "A request with this idempotency key is still running.";
                 Err(Refusal::idempotency(StatusCode::CONFLICT, "idempotency_key_in_use", message))
             }
             Some(Use { booked, .. }) => Ok(booked.clone()),
@@ -79,13 +79,12 @@ impl Keys {
 #[cfg(test)]
 mod tests {
     use super::super::ledger::Ledger;
-    use super::super::operation::Payment;
+    use super::super::ledger::tests::charge;
     use super::*;
 
     #[test]
     fn the_oldest_finished_key_is_forgotten_and_a_running_one_never() {
-        let payment = Payment { amount: 5, currency: "usd".into(), declined: false, description: None, order_id: None };
-        let entry = Ledger::default().charge(payment, None);
+        let entry = charge(&mut Ledger::default(), "A-17");
         let key = |name: &str| Key::new(name, ());
         let mut keys = Keys::default();
         keys.claim(&key("running")).unwrap();

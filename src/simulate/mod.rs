@@ -1,6 +1,7 @@
-//! A payment gateway in Stripe's style, whose faults can be switched while it runs.
+//! A payment gateway with Stripe's and Mercado Pago's APIs, whose faults can be switched while it runs.
 
 mod api;
+mod dialect;
 mod faults;
 mod gateway;
 mod keys;
@@ -8,6 +9,7 @@ mod ledger;
 mod operation;
 mod params;
 mod refusal;
+mod search;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};

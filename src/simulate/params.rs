@@ -20,12 +20,16 @@ impl Params {
     /// Parses JSON or a form. `Content-Type` is ignored, because `curl -d` calls everything a form.
     pub fn parse(body: &[u8]) -> Result<Self, Refusal> {
         if !body.trim_ascii_start().starts_with(b"{") {
-            return Ok(Self(form_urlencoded::parse(body).into_owned().collect()));
+            return Ok(Self::form(body));
         }
         let json = serde_json::from_slice(body).map_err(|cause| Refusal::invalid(format!("Bad JSON: {cause}.")))?;
         let mut params = Self::default();
         params.flatten(String::new(), json)?;
         Ok(params)
+    }
+
+    pub fn form(text: &[u8]) -> Self {
+        Self(form_urlencoded::parse(text).into_owned().collect())
     }
 
     fn flatten(&mut self, name: String, value: Value) -> Result<(), Refusal> {
@@ -58,6 +62,18 @@ impl Params {
             }
             text => Ok(text.filter(|text| !text.is_empty()).map(Box::from)),
         }
+    }
+
+    pub fn required(&self, name: &'static str) -> Result<Box<str>, Refusal> {
+        self.text(name)?.ok_or_else(|| Refusal::required(name))
+    }
+
+    /// Reads an amount such as `12.5`, and returns it in cents.
+    pub fn decimal_amount(&self, name: &'static str) -> Result<u64, Refusal> {
+        let cents = self.required(name)?.parse().map(|units: f64| (units * 100.0).round() as u64);
+        let rule = format!("must be a number from 0.01 to {}", MAX_AMOUNT as f64 / 100.0);
+        let cents = cents.ok().filter(|cents| (1..=MAX_AMOUNT).contains(cents));
+        cents.ok_or_else(|| Refusal::param(name, "parameter_invalid", &rule))
     }
 
     pub fn amount(&self) -> Result<Option<u64>, Refusal> {

@@ -1,8 +1,8 @@
-//! Builds errors in the shape that Stripe's SDKs read. No error repeats a parameter, which may hold a card number.
+//! Builds errors in the shapes that gateways' SDKs read. No error repeats a parameter, which may hold a card number.
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 use serde_json::json;
 
@@ -32,6 +32,10 @@ impl Refusal {
         Self { param: Some(name), ..Self::new(StatusCode::BAD_REQUEST, code, format!("{name} {rule}.")) }
     }
 
+    pub fn required(name: &'static str) -> Self {
+        Self::param(name, "parameter_missing", "is required")
+    }
+
     pub fn missing(message: &'static str) -> Self {
         Self::new(StatusCode::NOT_FOUND, "resource_missing", message)
     }
@@ -46,7 +50,18 @@ impl Refusal {
 }
 
 impl IntoResponse for Refusal {
+    /// Returns the error in Stripe's shape. The response also carries the refusal, for [`reshape_for_mercado_pago`].
     fn into_response(self) -> Response {
-        (self.status, Json(json!({ "error": self }))).into_response()
+        let body = Json(json!({ "error": self }));
+        (self.status, Extension(self), body).into_response()
     }
+}
+
+/// Gives an error Mercado Pago's shape, and leaves any other response as it is.
+pub async fn reshape_for_mercado_pago(mut response: Response) -> Response {
+    let Some(refusal) = response.extensions_mut().remove::<Refusal>() else { return response };
+    let is_key_in_use = refusal.kind == "idempotency_error" && refusal.status == StatusCode::CONFLICT;
+    let status = if is_key_in_use { StatusCode::LOCKED } else { refusal.status };
+    let body = json!({ "message": refusal.message, "error": refusal.code, "status": status.as_u16(), "cause": [] });
+    (status, response.into_parts().0.headers, body.to_string()).into_response()
 }

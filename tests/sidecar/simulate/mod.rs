@@ -1,5 +1,8 @@
 //! The gateway simulator, on its own.
 
+mod dialects;
+mod lateness;
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
@@ -72,6 +75,14 @@ impl Simulator {
 
     fn ledger(&self) -> Value {
         self.call("GET /_sim/ledger", &[], "").json()
+    }
+
+    /// Returns the body of a look-up that must succeed.
+    #[track_caller]
+    fn find(&self, target: &str) -> Value {
+        let answer = self.call(&format!("GET {target}"), &[], "");
+        assert_eq!(answer.status(), 200, "{answer:?}");
+        answer.json()
     }
 
     fn charges(&self) -> u64 {
@@ -278,6 +289,8 @@ fn new_faults_replace_the_old_and_bad_ones_change_nothing() {
         (r#"{"latency": 500}"#, "latency: the number has no unit"),
         (r#"{"after_charging": "yes"}"#, "after_charging: invalid type"),
         (r#"{"errors": 0.6, "hang": 0.6}"#, "add up to over 1"),
+        (r#"{"search_lag": 5}"#, "search_lag: the number has no unit"),
+        (r#"{"after_charging": true, "late_commit": "1s"}"#, "Set only one"),
         ("errors=1", "JSON object"),
         ("[]", "JSON object"),
     ];
