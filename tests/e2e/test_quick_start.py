@@ -58,5 +58,4 @@ def test_the_five_minute_path(binary, sandbox, tmp_path):
     for heading, shown in sections("text").items():
         assert_is_shown(shown, printed[heading])
     assert re.findall(r"\b[ABC]-\d\b", printed["Read the doubts"]) == [f"B-{n}" for n in range(1, 8)]
-    assert printed["Settle one"].startswith("HTTP/1.1 200 OK")
-    assert re.findall(r"\b[ABC]-\d\b", printed["Settle one"]) == [f"B-{n}" for n in range(2, 8)]
+    assert re.findall(r"\b[ABC]-\d\b", printed["Resolve two"]) == [f"B-{n}" for n in (2, 4, 5, 6, 7)]

@@ -60,7 +60,13 @@ listen = "{DEFAULT_LISTEN}"    # Your service calls the first gateway at this ad
 
 [defaults]
 timeout = "25s"    # Give the SDK a longer timeout, and switch its own retries off.
-{comment}breaker.mode = "shadow"    # While this is set, breakerd reports what it would block, and blocks nothing."#
+{comment}breaker.mode = "shadow"    # While this is set, breakerd reports what it would block, and blocks nothing.
+
+# With this table, breakerd asks your service about each payment in doubt until it is resolved. Write the handler first:
+# docs/handlers.md has some to copy, and says what a look-up proves at each gateway.
+# [defaults.reconcile]
+# url = "http://127.0.0.1:8083/reconcile"    # The handler gets every route's doubts, refunds too, so it must go by `route`.
+# not_made_after = "24h"    # A search can miss a real payment, so "not made" is believed only after this long."#
     )
 }
 

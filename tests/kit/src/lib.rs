@@ -71,6 +71,12 @@ pub fn noise(length: usize) -> Vec<u8> {
     bytes
 }
 
+/// Returns the number in an environment variable, such as a seed, or `default` if the variable is not set.
+pub fn number_from(variable: &str, default: u64) -> u64 {
+    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} must be a whole number"));
+    std::env::var(variable).map_or(default, parse)
+}
+
 /// Raises this process's limit on open files as far as it goes, for a test with hundreds of connections.
 pub fn raise_descriptor_limit() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -3,6 +3,7 @@
 mod chaos;
 mod clocks;
 mod connecting;
+mod day;
 mod format;
 mod holds;
 mod judgement;

@@ -6,8 +6,9 @@ mod routes;
 mod soap;
 
 use rustls::version::TLS13;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use crate::simulate::Simulator;
 use crate::support::*;
 
 const GATEWAYS: [&str; 7] = ["stripe", "adyen", "braintree", "mercadopago", "paypal", "pix", "soap"];
@@ -33,9 +34,9 @@ fn doubts(sidecar: &Sidecar) -> Vec<Value> {
     serde_json::from_value(sidecar.admin("/internal/doubts").json()["doubts"].take()).unwrap()
 }
 
-/// Returns the file with every setting that is in a comment switched on.
+/// Returns the file with every setting and table that is in a comment switched on.
 fn uncommented(file: &str) -> String {
-    let is_setting = |line: &&str| line.split(' ').nth(1) == Some("=");
+    let is_setting = |line: &&str| line.starts_with('[') || line.split(' ').nth(1) == Some("=");
     let lines = file.lines().map(|line| line.strip_prefix("# ").filter(is_setting).unwrap_or(line));
     lines.collect::<Vec<_>>().join("\n")
 }
@@ -45,6 +46,23 @@ fn the_settings_in_comments_work_when_they_are_taken_out() {
     for (name, setting) in [("adyen", "/merchantAccount"), ("mercadopago", "key_lifetime"), ("soap", "\"refuse\"")] {
         let file = uncommented(&init(&[name, "--url", "http://127.0.0.1:8490"]));
         assert_mentions(&Folder::with_config(file).run(&["check"]).stdout, &["mode = \"shadow\"", setting]);
+    }
+}
+
+#[test]
+fn every_file_is_valid_with_its_reconcile_table_commented_out_and_switched_on() {
+    for name in GATEWAYS {
+        let file = init(&[name, "--url", "http://127.0.0.1:8490"]);
+        assert_mentions(&file, &["docs/handlers.md"]);
+        let shows_handler = |file: &str| {
+            let check = Folder::with_config(file).run(&["check"]);
+            assert_eq!(check.code, Some(0), "{check:?}");
+            check.stdout.contains("http://127.0.0.1:8083/reconcile")
+        };
+        let (before, table) = file.split_once("# [defaults.reconcile]").unwrap();
+        let (table, after) = table.split_once("\n\n").unwrap();
+        let switched_on = format!("{before}[defaults.reconcile]{}\n\n{after}", uncommented(table));
+        assert_eq!([shows_handler(&file), shows_handler(&switched_on)], [false, true], "{name}");
     }
 }
 
@@ -66,7 +84,7 @@ fn several_gateways_each_get_a_port_and_only_their_own_calls() {
         assert_eq!(port.is_none(), name == "stripe");
         gateways.push((name, gateway, port));
     }
-    assert!(!config.contains("url = \"") && !config.contains("listen = \"127.0.0.1:8482"), "{config}");
+    assert!(!config.contains("\nurl = \"") && !config.contains("listen = \"127.0.0.1:8482"), "{config}");
 
     let sidecar = Sidecar::start_in(Folder::with_config(config));
     for (name, gateway, port) in &gateways {
@@ -78,14 +96,13 @@ fn several_gateways_each_get_a_port_and_only_their_own_calls() {
 
 #[test]
 fn shadow_mode_lists_a_broken_simulators_payments_and_blocks_none() {
-    let simulator = Process::spawn(&mut Folder::empty().command(&["simulate", "--listen", "127.0.0.1:0"]));
-    let url = wait_for("its address", || Some(simulator.stdout().lines().next()?.rsplit(' ').next()?.to_owned()));
+    let simulator = Simulator::start();
+    let url = format!("http://{}", simulator.address);
     let sidecar = Sidecar::start_in(Folder::with_config(init(&["stripe", "--shadow", "--url", &url])));
     let pay = |order| sidecar.call(request("POST /v1/charges", &[], format!("amount=1&metadata[order_id]={order}")));
     assert_eq!(pay("A-1").status(), 200);
 
-    let mut controls = Client::connect(url.trim_start_matches("http://").parse().unwrap());
-    controls.call(request("POST /_sim/faults", &[], r#"{"errors": 1}"#));
+    simulator.set_faults(json!({"errors": 1}));
     wait_until("the circuit to open", || {
         assert_eq!(pay("A-2").status(), 500);
         sidecar.route("stripe_charge")["state"] != "closed"
@@ -106,13 +123,5 @@ fn a_mistake_is_bad_usage_and_prints_no_file() {
         let finished = Folder::empty().run(arguments);
         assert_eq!((finished.code, &*finished.stdout), (Some(2), ""));
         assert!(finished.stderr.contains(cause) && !finished.stderr.contains("hunter2"), "{finished:?}");
-    }
-}
-
-#[test]
-fn every_file_is_valid_with_the_simulators_address() {
-    for name in GATEWAYS {
-        let check = Folder::with_config(init(&[name, "--url", "http://127.0.0.1:8490"])).run(&["check"]);
-        assert_eq!(check.code, Some(0), "{check:?}");
     }
 }

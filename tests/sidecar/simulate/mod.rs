@@ -16,13 +16,13 @@ const SIMULATE: [&str; 3] = ["simulate", "--listen", "127.0.0.1:0"];
 const PAYMENT: &str = "amount=1200&currency=usd&source=tok_visa";
 const KEY: &[&str] = &["Idempotency-Key: order-17"];
 
-struct Simulator {
-    address: SocketAddr,
+pub struct Simulator {
+    pub address: SocketAddr,
     process: Process,
 }
 
 impl Simulator {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let process = Process::spawn(&mut Folder::empty().command(&SIMULATE));
         let first_line = wait_for("the first line", || process.stdout().lines().next().map(str::to_owned));
         let address = first_line.strip_prefix("simulated gateway listening on http://").unwrap().parse().unwrap();
@@ -68,12 +68,12 @@ impl Simulator {
     }
 
     /// As `curl -d` sends it.
-    fn set_faults(&self, faults: Value) {
+    pub fn set_faults(&self, faults: Value) {
         let form = ["Content-Type: application/x-www-form-urlencoded"];
         assert_eq!(self.call("POST /_sim/faults", &form, &faults.to_string()).status(), 200);
     }
 
-    fn ledger(&self) -> Value {
+    pub fn ledger(&self) -> Value {
         self.call("GET /_sim/ledger", &[], "").json()
     }
 

@@ -47,11 +47,7 @@ const PAST_THE_HOLD: usize = 72 << 10;
 
 /// Returns the least number of calls and the seed of a run, from `CHAOS_CALLS` and `CHAOS_SEED`.
 pub fn calls_and_seed(default_calls: usize) -> (usize, u64) {
-    let read = |name: &str, default: usize| {
-        let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number"));
-        std::env::var(name).map_or(default, parse)
-    };
-    (read("CHAOS_CALLS", default_calls), read("CHAOS_SEED", 1) as u64)
+    (crate::number_from("CHAOS_CALLS", default_calls as u64) as usize, crate::number_from("CHAOS_SEED", 1))
 }
 
 /// Returns the bytes of a call's request or response body, so that either end can check them without keeping a copy.
