@@ -5,6 +5,7 @@ mod http;
 mod story;
 
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::time::Duration;
 
 use story::Story;
@@ -33,16 +34,20 @@ pub async fn run(addresses: AddressArgs) -> Result<(), Failure> {
     let sidecar = Sidecar::start(source(&addresses, &gateway, &handler)?).await?;
 
     let story = Story::new(url_of(sidecar.listen), url_of(sidecar.admin_listen), gateway);
+    // The sidecar asks about its doubts only while this future is polled.
+    let mut serving = pin!(sidecar.run_until_stopped());
     tokio::select! {
+        biased;
         // The sidecar has received the same signal, and acts on it below.
         _ = stop.next() => {}
+        stopped = &mut serving => return stopped.map_err(Failure::new),
         played = tokio::time::timeout(TIME_LIMIT, story.play()) => {
             played.map_err(|_| Failure::new(format!("the demo didn't finish within {} s", TIME_LIMIT.as_secs())))??;
         }
     }
     // Logging starts only now, or a terminal would show each change of state twice.
     let _log = log::start(LevelFilter::INFO)?;
-    sidecar.run_until_stopped().await.map_err(Failure::new)
+    serving.await.map_err(Failure::new)
 }
 
 /// Returns the shipped configuration, pointed at the simulator and the handler, with no state folder and no fleet.

@@ -11,7 +11,7 @@ use super::handler::Handler;
 use super::replicas::{self, Replicas};
 use super::service::Service;
 use crate::simulate::Simulator;
-use crate::support::wait_until;
+use crate::support::PATIENCE;
 
 /// A search finds a payment at most this long after its call ended. The first question about a doubt comes sooner.
 pub const LONGEST_HIDDEN: Duration = Duration::from_secs(5);
@@ -19,6 +19,8 @@ pub const LONGEST_HIDDEN: Duration = Duration::from_secs(5);
 const STRIKES_BEFORE_KILLS: u64 = 8;
 /// The gateway always takes this long, so that a replica has writes in flight when it is killed.
 const LATENCY: &str = "60ms";
+/// Reading the ledger or the replicas more often than this would take much of the CPU that they need.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, Debug)]
 enum Incident {
@@ -67,7 +69,10 @@ impl Day<'_> {
             self.note(&format!("{incident:?} begins"));
             let strikes = self.count_calls("faulted") + STRIKES_BEFORE_KILLS;
             self.set_faults(incident.faults());
-            wait_until("the incident to strike", || self.count_calls("faulted") >= strikes);
+            assert!(
+                holds_within(PATIENCE, POLL_INTERVAL, || self.count_calls("faulted") >= strikes),
+                "too few calls were struck"
+            );
             thread::sleep(replicas::TIMEOUT);
 
             let victim = dice.usize(..replicas::COUNT);
@@ -85,14 +90,17 @@ impl Day<'_> {
             if number > 0 {
                 self.kill_the_handler();
             }
-            wait_until("the circuits to close", || self.replicas.are_circuits_closed());
+            assert!(
+                holds_within(PATIENCE, POLL_INTERVAL, || self.replicas.are_circuits_closed()),
+                "a circuit stays open"
+            );
         }
         self.service.is_taking_orders.store(false, SeqCst);
     }
 
     /// Waits until nothing is left to happen, or until `limit`. The audit reports whatever is then left.
     pub fn wind_down(&self, limit: Duration) {
-        holds_within(limit, Duration::from_millis(200), || {
+        holds_within(limit, POLL_INTERVAL, || {
             self.service.is_idle() && self.replicas.open_doubts() == 0 && self.count_calls("uncommitted") == 0
         });
         self.note("the day is over");

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use crate::support::{Client, Message, request};
 
-const ORDER_INTERVAL: Duration = Duration::from_millis(20);
+const ORDER_INTERVAL: Duration = Duration::from_millis(30);
 const RETRY_DELAY: Duration = Duration::from_millis(400);
 const PERCENT_DECLINED: u8 = 25;
 /// The queue delivers this share of its messages a second time, whatever has become of their orders.
