@@ -27,7 +27,7 @@ impl Dialect {
         if self == Self::MercadoPago { "X-Idempotency-Key" } else { "Idempotency-Key" }
     }
 
-    /// Returns a new id. It holds the entry's position, so look-ups by id need no index. A random part tells runs apart.
+    /// Returns a new id. It holds the entry's position, so fetching it needs no index. A random part tells runs apart.
     pub fn new_id(self, kind: Kind, position: u64) -> Box<str> {
         let prefix = match (self, kind) {
             (Self::MercadoPago, _) => return (FIRST_NUMERIC_ID + position).to_string().into(),

@@ -65,7 +65,7 @@ timeout = "25s"    # Give the SDK a longer timeout, and switch its own retries o
 # With this table, breakerd asks your service about each payment in doubt until it is resolved. Write the handler first:
 # docs/handlers.md has some to copy, and says what a look-up proves at each gateway.
 # [defaults.reconcile]
-# url = "http://127.0.0.1:8083/reconcile"    # The handler gets every route's doubts, refunds too, so it must go by `route`.
+# url = "http://127.0.0.1:8083/reconcile"    # It also gets the doubts of refunds, so it must go by `route`.
 # not_made_after = "24h"    # A search can miss a real payment, so "not made" is believed only after this long."#
     )
 }

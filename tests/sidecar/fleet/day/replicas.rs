@@ -32,8 +32,8 @@ impl Replicas {
         let config = format!(
             "state_dir = 'journal'\nworkers = 1\n[fleet]\nurl = '{}'\n{PATIENT}\n\
              [upstreams.gateway]\nurl = 'http://{gateway}'\n{upstream_keys}\n\
-             [routes.charge]\npath = '/v1/charges'\nmethods = ['POST']\nreference = {{ form = 'order_id' }}\n{route_keys}\n\
-             timeout = '{TIMEOUT:?}'\nbreaker.cooldown = '300ms'\n\
+             [routes.charge]\npath = '/v1/charges'\nmethods = ['POST']\n{route_keys}\n\
+             reference = {{ form = 'order_id' }}\ntimeout = '{TIMEOUT:?}'\nbreaker.cooldown = '300ms'\n\
              [routes.charge.reconcile]\nurl = '{handler_url}'\nrate_limit = '100/s'\nnot_made_after = '{:?}'\n",
             valkey.url(),
             setup.not_made_after,
