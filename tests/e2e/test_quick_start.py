@@ -40,7 +40,9 @@ def test_the_five_minute_path(binary, sandbox, tmp_path):
 
     script = "set -e\ntrap exit INT\ntrap 'kill $(jobs -p) 2> /dev/null || true' EXIT\n"
     script += "".join(f"echo '## {heading}'\n{commands}\n" for heading, commands in steps.items())
-    script += "wait %1\nwait %2\n"
+    # The shell may forget the number of a job that has ended, but it keeps the exit status under the process's id.
+    script = script.replace("\nkill %1", "\nservers=$(jobs -p %1 %2)\nkill %1")
+    script += 'for server in ${servers:?}; do wait "$server"; done\n'
     for start, condition in PAUSES.items():
         script = re.sub(f"^{start}.*", rf"\g<0>\nuntil {condition}; do sleep 0.1; done", script, flags=re.MULTILINE)
     proxy, admin, gateway = (sandbox.reserve_port().address for _ in range(3))
