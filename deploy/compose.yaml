@@ -27,8 +27,8 @@ services:
       KAFKA_BROKERS: kafka:9092
       SIDECAR_URL: http://127.0.0.1:8480
       SIDECAR_ADMIN_URL: http://127.0.0.1:8481
-      BREAKERD_ADMIN_TOKEN: # for `reconcile`
-      BOOKING_SECONDS: 1 # the simulator books nothing once a call has ended
+      RECONCILE_LISTEN: 127.0.0.1:8470 # where breakerd asks about charges in doubt
+      RECONCILE_TOKEN: &reconcile-token ${RECONCILE_TOKEN:-only-for-this-demo}
     # Compose stops in the reverse order, so the sidecar and Kafka outlast the order in hand.
     depends_on:
       breakerd: { condition: service_healthy }
@@ -44,6 +44,7 @@ services:
     environment:
       BREAKERD_ADMIN_TOKEN: # from your shell, if it is set there
       BREAKERD_FLEET_URL: ${BREAKERD_FLEET_URL-redis://valkey:6379}
+      RECONCILE_TOKEN: *reconcile-token
     volumes:
       - ./compose/breakerd:/etc/breakerd:ro # the folder, since a mounted file misses an editor's save
       - journal:/var/lib/breakerd

@@ -22,7 +22,9 @@ pub struct Backlog<'a> {
 
 impl<'a> Backlog<'a> {
     pub fn of(inbox: Inbox<'a>) -> Result<Self> {
-        Ok(Self { ends: ends(&inbox)?, inbox })
+        let mut ends = ends(&inbox)?;
+        drop_finished(&mut ends, &inbox)?;
+        Ok(Self { inbox, ends })
     }
 
     /// Records a verdict on each message, and returns how many there were.
@@ -48,8 +50,8 @@ impl<'a> Backlog<'a> {
     }
 }
 
-/// The offset after the last message, for each partition that has any left.
-fn ends(inbox: &Inbox) -> Result<HashMap<i32, i64>> {
+/// The offset after the last message, for each partition that has any.
+pub fn ends(inbox: &Inbox) -> Result<HashMap<i32, i64>> {
     let mut ends = HashMap::new();
     for topic in inbox.consumer.fetch_metadata(Some(&inbox.topic), KAFKA_TIMEOUT)?.topics() {
         match topic.error().map(RDKafkaErrorCode::from) {
@@ -62,7 +64,6 @@ fn ends(inbox: &Inbox) -> Result<HashMap<i32, i64>> {
             ends.extend((start < end).then_some((partition.id(), end)));
         }
     }
-    drop_finished(&mut ends, inbox)?;
     Ok(ends)
 }
 

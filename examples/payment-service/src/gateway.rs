@@ -1,19 +1,24 @@
 //! Charges an order through breakerd, and decides what the reply means.
 
-use std::io::{BufReader, ErrorKind};
+use std::io::ErrorKind;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 use rdkafka::Message;
 use serde_json::{Value, json};
-use ureq::Agent;
+use tracing::warn;
 use ureq::http::{HeaderValue, Response, Uri};
+use ureq::{Agent, RequestBuilder};
 
-use crate::ledger::Ledger;
 use crate::order::{Order, Verdict};
+use crate::search::{self, Charge};
 
 /// Longer than the route's `timeout`, so that breakerd's verdict arrives first.
 const TIMEOUT: Duration = Duration::from_secs(30);
+/// breakerd waits 10 s for the handler, which may have to search first.
+const SEARCH_TIMEOUT: Duration = Duration::from_secs(8);
+/// Stripe's search can be this far behind in an outage.
+const LONGEST_SEARCH_LAG: Duration = Duration::from_secs(60 * 60);
 const DEFAULT_WAIT: Duration = Duration::from_secs(1);
 const LONGEST_WAIT: Duration = Duration::from_secs(24 * 60 * 60);
 /// Stripe's error types and codes that an earlier charge can cause. They come as declines or as validation errors.
@@ -27,7 +32,7 @@ const MAY_BE_PAID: [&str; 7] = [
     "token_in_use",
 ];
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(id = "gateway")]
 pub struct Settings {
     /// Where breakerd takes calls
@@ -58,6 +63,7 @@ pub fn agent() -> Agent {
         .into()
 }
 
+#[derive(Clone)]
 pub struct Gateway {
     agent: Agent,
     settings: Settings,
@@ -74,9 +80,17 @@ impl Gateway {
         };
         // Any message may be a redelivery of one that was charged. Only the key makes sending it safe.
         if self.may_have_forgotten_key(message) {
-            return Verdict::Unknown { reason: "key_expired".into() };
+            return self.look_up(&order).unwrap_or(Verdict::Unknown { reason: "key_expired".into() });
         }
         match self.charge(&order) {
+            // The first answer was lost here, as in a crash. breakerd has no doubt, so it won't ask the handler.
+            Ok(reply) if repeats_a_decided_charge(&reply) => self.look_up(&order).unwrap_or_else(|| {
+                if age(message).is_some_and(|age| age < LONGEST_SEARCH_LAG) {
+                    Verdict::Later { reason: "not_found_yet".into(), wait: DEFAULT_WAIT }
+                } else {
+                    judge(&reply)
+                }
+            }),
             Ok(reply) => judge(&reply),
             Err(ureq::Error::Io(error)) if error.kind() == ErrorKind::ConnectionRefused => {
                 Verdict::Later { reason: "sidecar_down".into(), wait: DEFAULT_WAIT }
@@ -89,18 +103,31 @@ impl Gateway {
         age(message).is_none_or(|age| age >= Duration::from_secs(self.settings.key_lifetime_seconds))
     }
 
-    pub fn ledger(&self) -> Result<Ledger> {
-        let mut reply = self.agent.get(format!("{}/_sim/ledger", self.settings.sidecar_url)).call()?;
-        ensure!(reply.status() == 200, "could not read the gateway's ledger: {}", reply.status());
-        Ok(serde_json::from_reader(BufReader::new(reply.body_mut().as_reader()))?)
+    /// Returns the order's charge or decline. `None` proves little, because the gateway's search can lag.
+    pub fn search(&self, order_id: &str) -> Result<Option<Charge>> {
+        let url = format!("{}/v1/charges/search", self.settings.sidecar_url);
+        let request = self.with_credentials(self.agent.get(url)).query("query", search::query(order_id));
+        let mut reply = request.config().timeout_global(Some(SEARCH_TIMEOUT)).build().call()?;
+        ensure!(reply.status() == 200, "the gateway's search answered {}", reply.status());
+        search::only_charge(&reply.body_mut().read_to_vec()?, order_id)
+    }
+
+    /// Returns a verdict only if the search finds the order.
+    fn look_up(&self, order: &Order) -> Option<Verdict> {
+        let found = self.search(&order.order_id).inspect_err(|error| warn!(%error, "could not look the order up"));
+        Some(found.ok()??.verdict_on(order))
+    }
+
+    fn with_credentials<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
+        match &self.settings.gateway_authorization {
+            Some(credentials) => request.header("Authorization", credentials),
+            None => request,
+        }
     }
 
     fn charge(&self, order: &Order) -> Result<Response<Value>, ureq::Error> {
         let url = format!("{}/v1/charges", self.settings.sidecar_url);
-        let mut request = self.agent.post(url).header("Idempotency-Key", &order.order_id);
-        if let Some(credentials) = &self.settings.gateway_authorization {
-            request = request.header("Authorization", credentials);
-        }
+        let request = self.with_credentials(self.agent.post(url)).header("Idempotency-Key", &order.order_id);
         let charge = json!({
             "amount": order.amount_cents,
             "currency": order.currency,
@@ -116,6 +143,15 @@ impl Gateway {
 fn age(message: &impl Message) -> Option<Duration> {
     let placed = Duration::from_millis(message.timestamp().to_millis()?.try_into().ok()?);
     Some(SystemTime::UNIX_EPOCH.elapsed().ok()?.saturating_sub(placed))
+}
+
+/// Says whether breakerd refused this as the `duplicate` of a write that the gateway has approved or declined.
+fn repeats_a_decided_charge(reply: &Response<Value>) -> bool {
+    let first = &reply.body()["first"];
+    let is_duplicate = reply.headers().get("breakerd-error").is_some_and(|error| error == "duplicate");
+    // A write that was resolved may have no status, or that of its failure.
+    let was_refused = first["status"].as_u64().is_some_and(|status| matches!(status, 400 | 401 | 403..=499));
+    is_duplicate && first["state"] == "answered" && !was_refused
 }
 
 /// Whatever isn't certain is `Unknown`.
@@ -137,7 +173,7 @@ fn judge(reply: &Response<Value>) -> Verdict {
 
         // From here on the gateway itself has answered.
         (None, 200..=299) => match body["id"].as_str() {
-            Some(charge) if body["status"] == "succeeded" => Verdict::Approved { charge: charge.into() },
+            Some(charge) if body["status"] == "succeeded" => Verdict::Approved { charge: Some(charge.into()) },
             _ => Verdict::Unknown { reason },
         },
         (None, _) if may_be_paid => Verdict::Unknown { reason },

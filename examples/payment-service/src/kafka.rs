@@ -7,7 +7,7 @@ use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
 use rdkafka::producer::{FutureProducer, FutureRecord};
 use rdkafka::{ClientConfig, Message};
-use serde_json::json;
+use serde_json::{Value, json};
 use tracing::{error, info, warn};
 
 use crate::order::{Order, Verdict};
@@ -15,7 +15,7 @@ use crate::order::{Order, Verdict};
 /// A dead letter's header: when its `Retry-After` ends, in milliseconds since 1970.
 pub const RETRY_AT: &str = "retry-at";
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[group(id = "kafka")]
 pub struct Settings {
     #[arg(long, env = "KAFKA_BROKERS", default_value = "127.0.0.1:9092")]
@@ -34,6 +34,7 @@ pub enum Topic {
     Reconciliation,
 }
 
+#[derive(Clone)]
 pub struct Kafka {
     settings: Settings,
     producer: FutureProducer,
@@ -68,6 +69,73 @@ impl Kafka {
         let delivery = self.producer.send_result(record).map_err(|(error, _)| error).context(failed.clone())?;
         futures_executor::block_on(delivery)?.map_err(|(error, _)| error).context(failed)?;
         Ok(())
+    }
+
+    /// Publishes the verdict on a message to the topic where it belongs.
+    pub fn record(&self, message: &impl Message, verdict: &Verdict) -> Result<()> {
+        let origin = format!("{}/{}/{}", message.topic(), message.partition(), message.offset());
+        self.publish_verdict(message.payload(), message.timestamp().to_millis(), &origin, verdict)
+    }
+
+    /// Publishes the verdict on an order that is known only from the gateway's search.
+    pub fn record_without_message(&self, order: &Order, verdict: &Verdict) -> Result<()> {
+        self.publish_verdict(Some(&serde_json::to_vec(order)?), None, "search", verdict)
+    }
+
+    fn publish_verdict(
+        &self,
+        payload: Option<&[u8]>,
+        placed: Option<i64>,
+        origin: &str,
+        verdict: &Verdict,
+    ) -> Result<()> {
+        let order = payload.and_then(Order::parse);
+        let order_id = order.as_ref().map(|order| order.order_id.as_str());
+        let mut headers = OwnedHeaders::new().insert(Header { key: "origin", value: Some(origin) });
+        let mut add_header = |key, value: &str| headers = headers.clone().insert(Header { key, value: Some(value) });
+        let result = |status, field: &str, value: Value| {
+            let amount_cents = order.as_ref().map(|order| order.amount_cents);
+            json!({"order_id": order_id, "amount_cents": amount_cents, "status": status, field: value}).to_string()
+        };
+
+        let (topic, result) = match verdict {
+            Verdict::Approved { charge } => {
+                info!(order_id, charge, "approved");
+                (Topic::Results, Some(result("approved", "charge", json!(charge))))
+            }
+            Verdict::Declined { reason } => {
+                info!(order_id, reason, "declined");
+                (Topic::Results, Some(result("declined", "reason", json!(reason))))
+            }
+            Verdict::Later { reason, wait } => {
+                warn!(order_id, reason, "not charged: dead-lettering it");
+                add_header("reason", reason);
+                add_header(RETRY_AT, &(SystemTime::UNIX_EPOCH.elapsed()? + *wait).as_millis().to_string());
+                (Topic::DeadLetters, None)
+            }
+            Verdict::Rejected { reason } => {
+                error!(order_id, reason, origin, "rejected: it needs fixing");
+                add_header("reason", reason);
+                (Topic::Rejected, None)
+            }
+            Verdict::Unknown { reason } => {
+                warn!(order_id, reason, "may have been charged: sending it to reconciliation");
+                add_header("reason", reason);
+                (Topic::Reconciliation, None)
+            }
+        };
+
+        let topic = self.name(topic);
+        let mut record = FutureRecord::to(&topic).headers(headers);
+        record.key = order_id.map(str::as_bytes);
+        if let Some(result) = &result {
+            record.payload = Some(result.as_bytes());
+        } else {
+            // A copy that the broker refused for its size would block the partition for good. `origin` leads to the original.
+            record.payload = payload.filter(|payload| payload.len() <= Order::MAX_BYTES);
+            record.timestamp = placed;
+        }
+        self.publish(record)
     }
 
     pub fn inbox(&self, topic: Topic) -> Result<Inbox<'_>> {
@@ -108,62 +176,11 @@ impl Inbox<'_> {
 
     /// After an error the caller must stop: a later commit would skip this message.
     pub fn settle(&self, message: &BorrowedMessage, verdict: &Verdict) -> Result<()> {
-        self.record(message, verdict)?;
+        self.kafka.record(message, verdict)?;
         if let Err(error) = self.consumer.commit_message(message, CommitMode::Sync) {
             warn!(%error, "could not commit, so the order may be delivered again");
         }
         Ok(())
-    }
-
-    fn record(&self, message: &BorrowedMessage, verdict: &Verdict) -> Result<()> {
-        let order = message.payload().and_then(Order::parse);
-        let order_id = order.as_ref().map(|order| order.order_id.as_str());
-        let origin = format!("{}/{}/{}", message.topic(), message.partition(), message.offset());
-        let mut headers = OwnedHeaders::new().insert(Header { key: "origin", value: Some(&origin) });
-        let mut add_header = |key, value: &str| headers = headers.clone().insert(Header { key, value: Some(value) });
-        let result = |status, field: &str, value| {
-            let amount_cents = order.as_ref().map(|order| order.amount_cents);
-            json!({"order_id": order_id, "amount_cents": amount_cents, "status": status, field: value}).to_string()
-        };
-
-        let (topic, result) = match verdict {
-            Verdict::Approved { charge } => {
-                info!(order_id, charge, "approved");
-                (Topic::Results, Some(result("approved", "charge", charge)))
-            }
-            Verdict::Declined { reason } => {
-                info!(order_id, reason, "declined");
-                (Topic::Results, Some(result("declined", "reason", reason)))
-            }
-            Verdict::Later { reason, wait } => {
-                warn!(order_id, reason, "not charged: dead-lettering it");
-                add_header("reason", reason);
-                add_header(RETRY_AT, &(SystemTime::UNIX_EPOCH.elapsed()? + *wait).as_millis().to_string());
-                (Topic::DeadLetters, None)
-            }
-            Verdict::Rejected { reason } => {
-                error!(order_id, reason, origin, "rejected: it needs fixing");
-                add_header("reason", reason);
-                (Topic::Rejected, None)
-            }
-            Verdict::Unknown { reason } => {
-                warn!(order_id, reason, "may have been charged: sending it to reconciliation");
-                add_header("reason", reason);
-                (Topic::Reconciliation, None)
-            }
-        };
-
-        let topic = self.kafka.name(topic);
-        let mut record = FutureRecord::to(&topic).headers(headers);
-        record.key = order_id.map(str::as_bytes);
-        if let Some(result) = &result {
-            record.payload = Some(result.as_bytes());
-        } else {
-            // A copy that the broker refused for its size would block the partition for good. `origin` leads to the original.
-            record.payload = message.payload().filter(|payload| payload.len() <= Order::MAX_BYTES);
-            record.timestamp = message.timestamp().to_millis();
-        }
-        self.kafka.publish(record)
     }
 }
 
@@ -185,7 +202,7 @@ mod tests {
         inbox.subscribe()?;
         let message = (0..300).find_map(|_| inbox.next().transpose()).context("no order arrived")??;
         let committed = || anyhow::Ok(inbox.consumer.committed(Duration::from_secs(60))?.elements()[0].offset());
-        let approved = Verdict::Approved { charge: "ch_1".into() };
+        let approved = Verdict::Approved { charge: Some("ch_1".into()) };
 
         cluster.request_errors(RDKafkaApiKey::Produce, &[RDKafkaRespErr::RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE]);
         assert!(inbox.settle(&message, &approved).is_err());

@@ -1,15 +1,17 @@
 //! Authorizes orders from Kafka through breakerd. `gateway.rs` decides what each reply means, and `kafka.rs` records it.
+//! `reconcile.rs` answers breakerd's questions about the charges that are in doubt.
 
 mod backlog;
 mod circuits;
-mod doubts;
 mod gateway;
+mod handler;
 mod kafka;
-mod ledger;
 mod order;
 mod reconcile;
 mod replay;
+mod search;
 mod stop;
+mod waiting;
 
 use std::thread;
 use std::time::{Duration, SystemTime};
@@ -45,11 +47,11 @@ enum Command {
         /// breakerd's admin port, to log its circuits' states
         #[arg(long, env = "SIDECAR_ADMIN_URL", value_parser = gateway::base_url)]
         sidecar_admin_url: Option<String>,
+        #[command(flatten)]
+        handler: handler::Settings,
     },
     /// Try the dead letters again, and end when none is left
     Replay(replay::Settings),
-    /// Ask the gateway about the charges in doubt, and end when none is left
-    Reconcile(reconcile::Settings),
     /// Publish made-up orders, of which every tenth has a card that is declined
     PlaceOrders {
         #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u32).range(1..))]
@@ -64,14 +66,14 @@ fn main() -> Result<()> {
     let kafka = Kafka::new(cli.kafka)?;
     let gateway = Gateway::new(cli.gateway);
     match cli.command {
-        Command::Run { sidecar_admin_url } => {
+        Command::Run { sidecar_admin_url, handler } => {
             if let Some(url) = sidecar_admin_url {
                 thread::spawn(move || circuits::log_changes(&url));
             }
+            handler::start(handler, &kafka, &gateway)?;
             run(&kafka, &gateway, &stop)
         }
         Command::Replay(settings) => replay::replay(&settings, &kafka, &gateway, &stop),
-        Command::Reconcile(settings) => reconcile::reconcile(&settings, &kafka, &gateway, &stop),
         Command::PlaceOrders { per_second } => place_orders(per_second, &kafka, &stop),
     }
 }

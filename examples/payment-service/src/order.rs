@@ -42,7 +42,8 @@ impl Order {
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     Approved {
-        charge: String,
+        /// A charge that only a person has confirmed has no id.
+        charge: Option<String>,
     },
     Declined {
         reason: String,
