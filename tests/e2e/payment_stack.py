@@ -44,18 +44,23 @@ class Kafka:
         assert re.search(rf"Produce MessageSet .*, {codec}\)", done.stderr), done.stderr
 
     def read(self, suffix):
-        """Returns every message of one of the service's topics, with its headers as a dict."""
+        """Returns every message of one of the service's topics, with its headers as a dict. A tombstone has none."""
         topic = f"{self.orders}.{suffix}"
         self._kcat("-L", "-t", topic, "-X", "allow.auto.create.topics=true")
         lines = self._kcat("-C", "-t", topic, "-e", "-J", "-X", "fetch.wait.max.ms=10").splitlines()
         messages = [json.loads(line) for line in lines]
-        return [each | {"headers": dict(zip(*[iter(each["headers"])] * 2, strict=True))} for each in messages]
+        return [each | {"headers": dict(zip(*[iter(each.get("headers", []))] * 2, strict=True))} for each in messages]
 
     def placed_at(self):
         return [int(line) for line in self._kcat("-C", "-t", self.orders, "-e", "-f", "%T\n").split()]
 
     def reasons(self, suffix):
-        return sorted((message["key"] or "", message["headers"]["reason"]) for message in self.read(suffix))
+        return sorted((each["key"] or "", each["headers"]["reason"]) for each in self.read(suffix) if each["headers"])
+
+    def waiting(self):
+        """Returns the ids of the orders whose latest message in the reconciliation topic is no tombstone."""
+        latest = {message["key"]: message["payload"] for message in self.read("reconciliation")}
+        return {order_id for order_id, payload in latest.items() if payload}
 
     def results(self):
         return [json.loads(message["payload"]) for message in self.read("results")]

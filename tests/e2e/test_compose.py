@@ -63,7 +63,8 @@ def test_every_mounted_file_and_dockerfile_exists():
 
 def test_the_sidecars_stop_grace_is_what_check_asks_for_at_least(binary):
     sidecar = render()["breakerd"]
-    advice = run(binary, "check", cwd=mounted(sidecar, "/etc/breakerd"), env=clean_environment())
+    env = clean_environment() | {"RECONCILE_TOKEN": sidecar["environment"]["RECONCILE_TOKEN"]}
+    advice = run(binary, "check", cwd=mounted(sidecar, "/etc/breakerd"), env=env)
     needed = re.search(r"grace\D*(\d+) ?s", advice)[1]
     assert int(sidecar["stop_grace_period"].removesuffix("s")) >= int(needed)
 
@@ -93,8 +94,8 @@ class LocalStack:
         self._addresses = {
             "kafka:9092": self.kafka.brokers,
             "valkey:6379": valkey.address,
-            **{name: sandbox.reserve_port().address for name in ("gateway:8490", "pod:8480", "pod:8481")},
-            **{name: sandbox.reserve_port().address for name in ("pod-2:8480", "pod-2:8481")},
+            **{name: sandbox.reserve_port().address for name in ("gateway:8490", "pod:8470", "pod:8480", "pod:8481")},
+            **{name: sandbox.reserve_port().address for name in ("pod-2:8470", "pod-2:8480", "pod-2:8481")},
         }
         for name in ("pod", "pod-2", "gateway"):
             for port in self.services[name]["ports"]:
@@ -172,10 +173,11 @@ def test_the_documented_outage_shows_every_state_and_the_replay_clears_it_up(sta
     service.wait_for(lambda: logged_states()[-1] == "closed", "the log of the recovery")
     assert logged_states() == ["closed", "open", "half_open", "closed"]
 
-    list_doubts, reconcile = documented("Reconcile")
+    list_open, list_resolved = documented("Reconcile")
+    service.wait_for(lambda: not stack.kafka.waiting(), "the handler's work")
     in_doubt = {order_id for order_id, _ in stack.kafka.reasons("reconciliation")}
-    assert set() < in_doubt == set(re.findall(r"order-[\d-]+", stack.type(list_doubts)))
-    assert "caught up" in stack.type(reconcile)
+    assert set() < in_doubt == set(re.findall(r"order-[\d-]+", stack.type(list_resolved)))
+    assert "order-" not in stack.type(list_open)
     assert sidecar.doubts() == []
 
     assert "caught up" in stack.type(replay)

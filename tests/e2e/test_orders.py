@@ -10,10 +10,19 @@ from harness import TIMEOUT
 from harness.process import wait_for
 from harness.servers import Valkey
 from payment_stack import SERVICE, Kafka
+from support import http
 
 pytestmark = pytest.mark.example
 
 VERDICT = re.compile(r"^\S+ +\w+ (?:approved|declined|not charged|rejected|may have been charged)\b", re.MULTILINE)
+REFUSING = """
+breaker = { consecutive_failures = 50, failure_rate = "off" }
+[routes.charge]
+path = "/v1/charges"
+methods = ["POST"]
+reference = { json = "/order_id" }
+repeats = "refuse"
+"""
 
 
 def order(number, **changes):
@@ -26,13 +35,21 @@ class Shop:
         self._sandbox, self._start_sidecar = sandbox, start_sidecar
         self.kafka = Kafka(sandbox)
         self.gateway = simulator
+        self._handler = {}
 
     def start_sidecar(self, settings=""):
         self.sidecar = self._start_sidecar(f'upstreams.gateway.url = "{self.gateway.url}"\n[defaults]\n{settings}')
 
+    def start_reconciling_sidecar(self, not_made_after="2s", tables=""):
+        """The route refuses repeats, and the service will run its handler."""
+        self._handler = {"RECONCILE_LISTEN": self._sandbox.reserve_port().address, "RECONCILE_TOKEN": "secret"}
+        self.handler_url = f"http://{self._handler['RECONCILE_LISTEN']}/reconcile"
+        table = f'url = "{self.handler_url}", token = "secret", not_made_after = "{not_made_after}"'
+        self.start_sidecar(f"{REFUSING}reconcile = {{ {table} }}\n{tables}")
+
     def command(self, *arguments):
         addresses = {"SIDECAR_URL": self.sidecar.url, "SIDECAR_ADMIN_URL": self.sidecar.admin_url}
-        return self._sandbox.spawn(SERVICE, *arguments, env=self.kafka.env | addresses)
+        return self._sandbox.spawn(SERVICE, *arguments, env=self.kafka.env | addresses | self._handler)
 
     def start_service(self, *options):
         self.service = self.command(*options, "run")
@@ -49,10 +66,6 @@ class Shop:
 
     def replay(self, *options):
         process = self.command("replay", *options)
-        return process.child.wait(2 * TIMEOUT), process.stderr()
-
-    def reconcile(self):
-        process = self.command("reconcile", "--booking-seconds", "0")
         return process.child.wait(2 * TIMEOUT), process.stderr()
 
     def wait_until_calls_are_admitted(self):
@@ -302,7 +315,7 @@ def test_a_letter_whose_key_the_gateway_may_have_forgotten_is_reconciled_and_not
 
     assert shop.command("--key-lifetime-seconds", "1", "replay").child.wait(TIMEOUT) == 0
     assert shop.kafka.reasons("reconciliation") == [("A-1", "key_expired")]
-    assert shop.gateway.calls() == 1
+    assert shop.gateway.ledger()["entries"] == []
 
 
 def test_a_replay_with_no_letters_ends(shop):
@@ -312,56 +325,103 @@ def test_a_replay_with_no_letters_ends(shop):
     assert "replayed=0" in log
 
 
-REFUSING = """
-breaker.consecutive_failures = 50
-[routes.charge]
-path = "/v1/charges"
-reference = { json = "/order_id" }
-repeats = "refuse"
-"""
-
-
-def test_reconciling_clears_the_doubts_and_a_replay_charges_only_what_was_not_made(shop):
-    shop.start_sidecar(REFUSING)
+def test_the_handler_clears_the_doubts_and_a_replay_charges_only_what_was_not_made(shop):
+    shop.start_reconciling_sidecar(not_made_after="6s")
     shop.start_service()
-    too_long = order(4, order_id="A" * 200)
-    shop.gateway.set_faults(ignore_keys=True, resets=1, after_charging=True)
-    shop.handle(order(1), order(10), too_long)
-    shop.gateway.set_faults(ignore_keys=True, errors=1)
-    shop.handle(order(2))
+    too_long, quoted = order(4, order_id="A" * 200), order(7, order_id="A-\"7'\\")
+    outage = [
+        ({"resets": 1, "after_charging": True}, [order(1), order(10), too_long, quoted]),
+        ({"resets": 1, "after_charging": True, "search_lag": "4s"}, [order(5)]),
+        ({"errors": 1, "late_commit": "4s"}, [order(6)]),
+        ({"errors": 1}, [order(2)]),
+    ]
+    for faults, orders in outage:
+        shop.gateway.set_faults(ignore_keys=True, **faults)
+        shop.kafka.publish(*orders)
+        ids = {each["order_id"] for each in orders}
+        shop.service.wait_for(lambda ids=ids: ids <= dict(shop.kafka.reasons("reconciliation")).keys(), "the doubts")
+    shop.gateway.set_faults(ignore_keys=True)
+
+    shop.service.wait_for(lambda: shop.kafka.waiting() == {too_long["order_id"]}, "the handler's work")
+    (left,) = shop.service.wait_for(lambda: len(doubts := shop.sidecar.doubts()) == 1 and doubts, "the answers")
+    assert left["reference"].endswith("…")
+    assert shop.kafka.reasons("dead-letters") == [("A-2", "not_made")]
+
+    # The delivery comes again, to a replica that has only the topic to go by.
+    shop.stop_service()
+    shop.start_service()
+    shop.service.wait_for_output("started")
+    for token, outcome, status in [("secret", "not_made", 200), ("wrong", "made", 401)]:
+        delivery = {"route": "charge", "reference": "A-2", "resolution": {"outcome": outcome}}
+        reply = http("POST", shop.handler_url, json=delivery, headers={"Authorization": f"Bearer {token}"})
+        assert reply.status_code == status
+    assert len(shop.kafka.read("dead-letters")) == 1
+
+    assert shop.replay()[0] == 0
+    approved = ["A-1", "A-2", "A-5", "A-6", quoted["order_id"]]
+    assert shop.gateway.times_charged() == dict.fromkeys([*approved, too_long["order_id"]], 1)
+    charges = {entry["order_id"]: entry["id"] for entry in shop.gateway.booked("succeeded")}
+    results = {(each["order_id"], each.get("charge")) for each in shop.kafka.results()}
+    assert results == {(order_id, charges[order_id]) for order_id in approved} | {("A-10", None)}
+
+
+def test_a_persons_resolution_gives_the_order_its_result(shop):
+    shop.start_reconciling_sidecar(not_made_after="1h")
+    shop.start_service()
+    shop.gateway.set_faults(errors=1)
+    shop.handle(order(1), order(2))
+    shop.service.wait_for(lambda: len(shop.kafka.waiting()) == len(shop.sidecar.doubts()) == 2, "the doubts")
+
+    for doubt in shop.sidecar.doubts():
+        outcome = "made" if doubt["reference"] == "A-1" else "declined"
+        assert http("POST", f"{shop.sidecar.admin_url}/internal/doubts/{doubt['id']}/resolve?as={outcome}").ok
+    shop.service.wait_for(lambda: not shop.kafka.waiting(), "the deliveries")
+    results = {(each["order_id"], each["status"]) for each in shop.kafka.results()}
+    assert results == {("A-1", "approved"), ("A-2", "declined")}
+
+
+def test_a_charge_whose_order_is_not_waiting_yet_still_gets_its_result(shop):
+    shop.start_reconciling_sidecar()
+    shop.gateway.set_faults(resets=1, after_charging=True)
+    charge = {"order_id": "A-1", "amount": 101}
+    assert (
+        http("POST", f"{shop.sidecar.url}/v1/charges", json=charge, headers={"Idempotency-Key": "A-1"}).status_code
+        == 504
+    )
+    shop.gateway.set_faults()
+    shop.start_service()
+
+    (result,) = shop.service.wait_for(shop.kafka.results, "the result")
+    (booked,) = shop.gateway.booked("succeeded")
+    assert result == {"order_id": "A-1", "amount_cents": 101, "status": "approved", "charge": booked["id"]}
+
+
+def test_a_duplicate_of_an_answered_charge_is_looked_up_since_it_has_no_doubt(shop):
+    shop.start_reconciling_sidecar()
+    shop.start_service()
     shop.gateway.set_faults(ignore_keys=True)
     shop.handle(order(3), order(3))
     shop.handle(order(3, amount_cents=1))
+    shop.gateway.set_faults(ignore_keys=True, search_lag="1h")
+    shop.handle(order(4), order(4))
     shop.stop_service()
-    assert shop.kafka.reasons("reconciliation").count(("A-3", "duplicate")) == 2
-    assert {doubt.get("reference") for doubt in shop.sidecar.doubts()} > {"A-1", "A-10", "A-2"}
 
-    status, log = shop.reconcile()
-    assert status == 0, log
-    assert "names no order" in log
-    assert len(shop.sidecar.doubts()) == 1
-    assert shop.kafka.reasons("dead-letters") == [("A-2", "not_made")]
+    assert shop.gateway.times_charged() == {"A-3": 1, "A-4": 1}
+    charges = {entry["order_id"]: entry["id"] for entry in shop.gateway.booked("succeeded")}
+    assert Counter(each["charge"] for each in shop.kafka.results()) == {charges["A-3"]: 2, charges["A-4"]: 1}
     assert shop.kafka.reasons("rejected") == [("A-3", "id_used_for_another_amount")]
-
-    assert shop.replay()[0] == 0
-    approved = ["A-1", "A-2", "A-3", too_long["order_id"]]
-    assert shop.gateway.times_charged() == dict.fromkeys(approved, 1)
-    charges = {(entry["order_id"], entry["id"]) for entry in shop.gateway.booked("succeeded")}
-    assert {(each["order_id"], each.get("charge")) for each in shop.kafka.results()} == charges | {("A-10", None)}
+    assert shop.kafka.reasons("dead-letters") == [("A-4", "not_found_yet")]
 
 
 def test_an_order_whose_key_could_not_be_checked_is_charged_once_the_fleet_is_back(shop, sandbox):
     port = sandbox.reserve_port()
-    shop.start_sidecar(f'{REFUSING}[fleet]\nurl = "redis://{port.address}"\ntimeout = "5s"')
+    shop.start_reconciling_sidecar(tables=f'[fleet]\nurl = "redis://{port.address}"\ntimeout = "5s"')
     shop.start_service()
     shop.handle(order(1))
-    shop.stop_service()
-    assert shop.kafka.reasons("reconciliation") == [("A-1", "key_unchecked")]
-    status, log = shop.reconcile()
-    assert status == 1
-    assert "can't reach its fleet" in log
+    assert shop.service.wait_for(lambda: shop.kafka.reasons("reconciliation"), "its copy") == [("A-1", "key_unchecked")]
 
     Valkey(sandbox, port=port.port)
     shop.sidecar.wait_for_fleet()
-    assert [shop.reconcile()[0], shop.replay()[0]] == [0, 0]
+    assert shop.service.wait_for(lambda: shop.kafka.reasons("dead-letters"), "the delivery") == [("A-1", "not_made")]
+    assert shop.replay()[0] == 0
     assert shop.gateway.times_charged() == {"A-1": 1}
