@@ -1,19 +1,15 @@
 //! The messages that wait in a topic, up to the end that it has now.
 
 use std::collections::HashMap;
-use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use rdkafka::consumer::Consumer;
-use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::BorrowedMessage;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::kafka::Inbox;
+use crate::kafka::{Inbox, KAFKA_TIMEOUT};
 use crate::order::Verdict;
 use crate::stop::Stop;
-
-const KAFKA_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Backlog<'a> {
     inbox: Inbox<'a>,
@@ -22,7 +18,7 @@ pub struct Backlog<'a> {
 
 impl<'a> Backlog<'a> {
     pub fn of(inbox: Inbox<'a>) -> Result<Self> {
-        let mut ends = ends(&inbox)?;
+        let mut ends = inbox.ends()?;
         drop_finished(&mut ends, &inbox)?;
         Ok(Self { inbox, ends })
     }
@@ -48,23 +44,6 @@ impl<'a> Backlog<'a> {
         }
         Ok(settled)
     }
-}
-
-/// The offset after the last message, for each partition that has any.
-pub fn ends(inbox: &Inbox) -> Result<HashMap<i32, i64>> {
-    let mut ends = HashMap::new();
-    for topic in inbox.consumer.fetch_metadata(Some(&inbox.topic), KAFKA_TIMEOUT)?.topics() {
-        match topic.error().map(RDKafkaErrorCode::from) {
-            // The topic doesn't exist, or is only now being created.
-            None | Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => {}
-            Some(error) => bail!("could not read {}: {error}", inbox.topic),
-        }
-        for partition in topic.partitions() {
-            let (start, end) = inbox.consumer.fetch_watermarks(&inbox.topic, partition.id(), KAFKA_TIMEOUT)?;
-            ends.extend((start < end).then_some((partition.id(), end)));
-        }
-    }
-    Ok(ends)
 }
 
 /// Forgets the partitions that another run has finished, earlier or meanwhile.

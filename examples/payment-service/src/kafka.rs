@@ -1,11 +1,13 @@
 //! Reads orders and records their verdicts: first publish, and only then commit.
 
+use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rdkafka::consumer::{BaseConsumer, CommitMode, Consumer};
+use rdkafka::error::RDKafkaErrorCode;
 use rdkafka::message::{BorrowedMessage, Header, OwnedHeaders};
-use rdkafka::producer::{FutureProducer, FutureRecord};
+use rdkafka::producer::{FutureProducer, FutureRecord, Producer};
 use rdkafka::{ClientConfig, Message};
 use serde_json::{Value, json};
 use tracing::{error, info, warn};
@@ -14,6 +16,7 @@ use crate::order::{Order, Verdict};
 
 /// A dead letter's header: when its `Retry-After` ends, in milliseconds since 1970.
 pub const RETRY_AT: &str = "retry-at";
+pub const KAFKA_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, clap::Args)]
 #[group(id = "kafka")]
@@ -161,6 +164,25 @@ pub struct Inbox<'a> {
 impl Inbox<'_> {
     pub fn subscribe(&self) -> Result<()> {
         Ok(self.consumer.subscribe(&[&self.topic])?)
+    }
+
+    /// Returns the offset after the last message, for each partition that has any.
+    pub fn ends(&self) -> Result<HashMap<i32, i64>> {
+        // On the consumer's connection, each of these requests would wait behind a fetch that the broker is holding.
+        let client = self.kafka.producer.client();
+        let mut ends = HashMap::new();
+        for topic in client.fetch_metadata(Some(&self.topic), KAFKA_TIMEOUT)?.topics() {
+            match topic.error().map(RDKafkaErrorCode::from) {
+                // The topic doesn't exist, or is only now being created.
+                None | Some(RDKafkaErrorCode::UnknownTopicOrPartition | RDKafkaErrorCode::LeaderNotAvailable) => {}
+                Some(error) => bail!("could not read {}: {error}", self.topic),
+            }
+            for partition in topic.partitions() {
+                let (start, end) = client.fetch_watermarks(&self.topic, partition.id(), KAFKA_TIMEOUT)?;
+                ends.extend((start < end).then_some((partition.id(), end)));
+            }
+        }
+        Ok(ends)
     }
 
     /// Waits only briefly, so that the caller can notice a signal. A fatal error is the only kind that librdkafka doesn't retry.

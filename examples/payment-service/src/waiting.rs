@@ -12,7 +12,6 @@ use rdkafka::message::OwnedMessage;
 use rdkafka::producer::FutureRecord;
 use rdkafka::{Message, Offset, TopicPartitionList};
 
-use crate::backlog;
 use crate::kafka::{Inbox, Kafka, Topic};
 
 /// A longer read goes on at breakerd's next request.
@@ -44,7 +43,7 @@ impl<'a> Waiting<'a> {
 
     fn catch_up(&mut self) -> Result<()> {
         let began = Instant::now();
-        let ends = backlog::ends(&self.inbox)?;
+        let ends = self.inbox.ends()?;
         for &partition in ends.keys() {
             self.follow(partition)?;
         }
