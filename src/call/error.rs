@@ -160,17 +160,6 @@ errors! {
         "The upstream's answer could not be read as HTTP, and it may have acted on the request.";
 }
 
-impl ErrorKind {
-    /// Returns what this error says of earlier calls with the key, unless it is a `duplicate`.
-    pub(super) fn lookup(self) -> Lookup {
-        match self {
-            Self::KeyUnchecked => Lookup::Unchecked,
-            Self::SentBefore => Lookup::SentBefore,
-            _ => Lookup::New,
-        }
-    }
-}
-
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
         let Description { code, counts_as, .. } = *kind.description();
@@ -236,6 +225,16 @@ impl Error {
             Lookup::Duplicate(original) => Self { original: Some(original), ..ErrorKind::Duplicate.into() },
             Lookup::SentBefore => ErrorKind::SentBefore.into(),
             Lookup::New | Lookup::Unchecked => ErrorKind::KeyUnchecked.into(),
+        }
+    }
+
+    /// Returns the lookup from which this error was made, or `New` if it came from none.
+    pub(super) fn lookup(&self) -> Lookup {
+        match (self.kind, self.original) {
+            (_, Some(original)) => Lookup::Duplicate(original),
+            (ErrorKind::KeyUnchecked, _) => Lookup::Unchecked,
+            (ErrorKind::SentBefore, _) => Lookup::SentBefore,
+            _ => Lookup::New,
         }
     }
 

@@ -36,12 +36,12 @@ pub async fn refuse(call: &mut Call, mut error: Error) -> HeldResponse {
         error.warn_if_overloaded(call.route.as_ref().map(|route| &*route.config.name));
         end_entry_in_fleet(call).await;
         call.trace.wait(Wait::Journal);
-        let mut earlier = error.kind.lookup();
+        let mut earlier = error.lookup();
         if error.verdict == Verdict::NotSent {
             earlier = earlier_calls(call).await;
             error = error.counting(earlier);
         }
-        if matches!(earlier, Lookup::Unchecked | Lookup::SentBefore) {
+        if earlier != Lookup::New {
             Box::pin(list_refusal(call, earlier)).await;
         }
         // A caller that left before anything was tried hears no error, so none is counted.

@@ -183,5 +183,6 @@ impl Walk<'_> {
         const COMPOUND: [&str; 5] = ["idempotency_key", "reference", "tenant", "field", "when"];
         self.key.last().is_some_and(|name| COMPOUND.contains(&&**name))
             && (self.key.len() > 2 || self.key[0] == "defaults")
+            && self.key[0] != "admin"
     }
 }

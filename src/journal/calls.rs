@@ -11,13 +11,12 @@ use super::open::Journal;
 use super::record::{Ending, Event};
 use super::scope::Scope;
 use super::state::{EarlierWrites, KnownWrite, Lookup, OriginalRequest, State, WriteState};
-use super::store::Merged;
 use super::valkey::{CLAIM_WAIT, Confirmation, Fleet, Verdict};
 use super::write::{Checks, RequestFacts, Write};
 use crate::clock;
 use crate::key::KeyHash;
 use crate::policy::Moment;
-use crate::policy::outcome::{Cause, WriteOutcome};
+use crate::policy::outcome::WriteOutcome;
 use crate::policy::repeat::{KeyRules, Repeat};
 
 /// A claim that Valkey can't decide yet is offered again after this long.
@@ -179,57 +178,45 @@ impl Journal {
         let at = self.store.clock.steady_at(ended);
         let fleet = self.fleet.load();
         let write = &entry.write;
-        let (status, frees_key) = match outcome {
+        let mut store = self.store.lock();
+        let is_awaited = outcome.frees_key() && store.in_flight.get(&write.id).is_some_and(|flight| flight.is_awaited);
+        let confirmation = match outcome {
             WriteOutcome::NotSent => {
-                self.store.lock().record(Event::Ended { id: write.id, at, ending: Ending::NotSent });
-                return fleet.as_ref().map(|fleet| fleet.end_not_sent(write));
+                store.record(Event::Ended { id: write.id, at, ending: Ending::NotSent });
+                drop(store);
+                fleet.as_ref().map(|fleet| fleet.end_not_sent(write))
             }
             WriteOutcome::InDoubt { cause, status, .. } => {
-                let grounds = Grounds { cause, status, upstream_request_id: request_id };
-                let doubt = self.store.lock().end_in_doubt(write, grounds);
+                let merged = store.end_in_doubt(write, Grounds { cause, status, upstream_request_id: request_id });
+                drop(store);
                 // The call itself warns of a write whose caller didn't hear how it ended.
-                if let Some(Merged { doubt, .. }) = doubt.as_ref().filter(|_| !outcome.is_unheard()) {
-                    doubt_log::made(doubt);
+                if !outcome.is_unheard() {
+                    doubt_log::made(&merged.doubt);
                 }
-                return fleet.as_ref().map(|fleet| match doubt {
-                    Some(merged) => fleet.end_in_doubt(&merged),
-                    None => fleet.end_answered(write, status, false),
-                });
+                fleet.as_ref().map(|fleet| fleet.end_in_doubt(&merged))
             }
-            WriteOutcome::Answered { status, frees_key, .. } => (status, frees_key),
+            WriteOutcome::Answered { status, frees_key, .. } => {
+                let mut changes = Vec::new();
+                if entry.earlier.is_some() || store.doubts.len() > 0 {
+                    let repeat = Repeat { identity: write.identity(), outcome, rules: entry.rules };
+                    changes = store.apply_repeat(write, repeat, entry.earlier.as_deref());
+                }
+                let ending = Ending::Answered { status: Some(status), frees_key };
+                store.record(Event::Ended { id: write.id, at, ending });
+                drop(store);
+                for (fleet, change) in fleet.iter().cycle().zip(changes) {
+                    fleet.tell(&change);
+                }
+                fleet.as_ref().map(|fleet| fleet.end_answered(write, Some(status), frees_key))
+            }
         };
-        let mut store = self.store.lock();
-        let mut changes = Vec::new();
-        if entry.earlier.is_some() || store.doubts.len() > 0 {
-            let repeat = Repeat { identity: write.identity(), outcome, rules: entry.rules };
-            changes = store.apply_repeat(write, repeat, entry.earlier.as_deref());
+        if is_awaited
+            && let Some(merged) = self.store.list_awaited(write)
+            && let Some(fleet) = &*fleet
+        {
+            return Some(fleet.end_in_doubt(&merged));
         }
-        store.record(Event::Ended { id: write.id, at, ending: Ending::Answered { status: Some(status), frees_key } });
-        drop(store);
-        for (fleet, change) in fleet.iter().cycle().zip(changes) {
-            fleet.tell(&change);
-        }
-        fleet.as_ref().map(|fleet| fleet.end_answered(write, Some(status), frees_key))
-    }
-
-    /// Lists a write that was refused unsent, if its caller is told `unknown` and no other row would end that.
-    ///
-    /// `earlier` is what was known of its keys. In a fleet, the result lets the call wait until the others can see the row.
-    pub fn list_refusal(&self, write: &Write, earlier: Lookup) -> Option<Confirmation> {
-        let mut store = self.store.lock();
-        let cause = match earlier {
-            Lookup::Unchecked => Cause::KeyUnchecked,
-            Lookup::SentBefore if store.lacks_earlier_attempt(write) => Cause::SentBefore,
-            _ => return None,
-        };
-        // The write's own id may have ended as not sent. With no claim, the row neither takes nor frees a key.
-        let refused = Arc::new(Write { id: self.next_id(), claim: None, checks: None, ..write.clone() });
-        let merged = store.end_in_doubt(&refused, cause.into())?;
-        drop(store);
-        if merged.doubt.series.is_none() {
-            doubt_log::refused(&merged.doubt);
-        }
-        self.fleet.load().as_ref().map(|fleet| fleet.end_in_doubt(&merged))
+        confirmation
     }
 
     /// Remembers the keys of a read that is about to be sent.

@@ -169,6 +169,10 @@ impl Resolution {
     pub fn new(outcome: Outcome, time: u64) -> Self {
         Self { outcome, time, by: None, note: None }
     }
+
+    pub fn by_repeat(outcome: Outcome, time: u64) -> Self {
+        Self { by: Some("repeat".into()), ..Self::new(outcome, time) }
+    }
 }
 
 impl Outcome {

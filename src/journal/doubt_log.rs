@@ -40,8 +40,11 @@ pub fn pace(lines: usize) {
     }
 }
 
+/// Logs a new doubt, unless a repeat had resolved its write before that ended.
 pub fn made(doubt: &Doubt) {
-    log_doubt!(warn, doubt, "a write is in doubt");
+    if doubt.resolutions.is_empty() {
+        log_doubt!(warn, doubt, "a write is in doubt");
+    }
 }
 
 pub fn refused(doubt: &Doubt) {

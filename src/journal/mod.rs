@@ -19,6 +19,7 @@ mod location;
 mod open;
 mod questions;
 mod record;
+mod refusals;
 mod repeat;
 mod resolving;
 mod routes;

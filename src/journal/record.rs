@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::doubt::{Doubt, Grounds, Resolution};
+use super::doubt::{Doubt, Grounds, Outcome, Resolution};
 use super::gap::Gaps;
 use super::write::Write;
 use crate::key::{Claim, Id, KeyHash, TraceId};
@@ -62,9 +62,10 @@ pub enum Event {
         is_in_doubt: bool,
         keep: Keep,
     },
-    /// A repeat has resolved a write that is still in flight, so that write will leave no doubt.
+    /// A repeat has resolved a write that is still in flight, so that write will leave no open doubt.
     FlightResolved {
         id: Id,
+        outcome: Outcome,
     },
     /// Keys or claims were forgotten early for want of memory, or an operator has accepted that.
     Forgot {

@@ -51,7 +51,7 @@ impl LockedStore<'_> {
 
     /// Resolves the doubts and the writes in flight that have these ids, which are sorted.
     fn resolve_attempts(&mut self, ids: &[Id], outcome: Outcome, now: u64) -> Vec<Change> {
-        let resolution = Resolution { by: Some("repeat".into()), ..Resolution::new(outcome, now) };
+        let resolution = Resolution::by_repeat(outcome, now);
         let mut changes = Vec::new();
         let mut merged = Vec::new();
         for &id in ids {
@@ -64,7 +64,7 @@ impl LockedStore<'_> {
                 changes.push(Change::Resolved(Box::new(record)));
             } else if self.in_flight.contains_key(&id) {
                 // Valkey hears of this replica's own writes in flight when they end.
-                self.resolve_flight(id);
+                self.resolve_flight(id, outcome);
             } else if !merged.contains(&id) {
                 changes.push(Change::ResolvedElsewhere(id, outcome));
             }

@@ -13,7 +13,7 @@ use super::disk::{Disk, Folder, Lack, OpenError, append_record, upgrade};
 use super::doubt::{Doubt, FollowUp, Grounds, Outcome, Resolution, Series};
 use super::doubt_log::{self, LINES_AT_ONCE};
 use super::gap::{Gap, GapCause, Gaps};
-use super::record::{Ending, Event};
+use super::record::Event;
 use super::state::{KEEP_DOUBTS, Limits, Row, State, TRANSIENT};
 use super::write::Write;
 use crate::key::{Id, KeyHash};
@@ -118,9 +118,7 @@ impl Store {
             tracing::warn!(writes, "writes were in flight when breakerd died: `breakerd doubts` lists them");
         }
         for (write, count) in in_flight.iter().zip(1..) {
-            if let Some(Merged { doubt, .. }) = store.lock().end_in_doubt(write, Cause::SidecarDied.into()) {
-                doubt_log::made(&doubt);
-            }
+            doubt_log::made(&store.lock().end_in_doubt(write, Cause::SidecarDied.into()).doubt);
             doubt_log::pace(count);
         }
         store.expire();
@@ -220,22 +218,21 @@ impl LockedStore<'_> {
         self.make_room(bytes_before);
     }
 
-    /// Ends a write that may have been made, or lists one that was refused. Returns `None` if a repeat has already
-    /// resolved the write.
-    pub fn end_in_doubt(&mut self, write: &Arc<Write>, grounds: Grounds) -> Option<Merged> {
-        let (id, now) = (write.id, self.clock.now());
-        if self.in_flight.get(&id).is_some_and(|flight| flight.is_resolved) {
-            let ending = Ending::Answered { status: grounds.status, frees_key: false };
-            self.append(Event::Ended { id, at: now.steady, ending });
-            return None;
-        }
-        let ended_after = now.shared.saturating_sub(id.millis()).max(1);
+    /// Ends a write that may have been made, or lists one that was refused. If a repeat has already resolved the
+    /// write, its doubt goes straight into the record.
+    pub fn end_in_doubt(&mut self, write: &Arc<Write>, grounds: Grounds) -> Merged {
+        let now = self.clock.now().shared;
+        let ended_after = now.saturating_sub(write.id.millis()).max(1);
         let mut doubt = Doubt { ended_after, ..Doubt::new(write.clone(), grounds) };
+        if let Some(outcome) = self.in_flight.get(&write.id).and_then(|flight| flight.resolved_as) {
+            doubt.resolutions.push(Resolution::by_repeat(outcome, now));
+            return self.record_merged(Merged { doubt, others: Vec::new() });
+        }
         let mut others = self.join_row(&mut doubt, self.store.id);
         if !doubt.is_refusal() {
             others.extend(self.refusals_of(write));
         }
-        Some(self.record_merged(Merged { doubt, others }))
+        self.record_merged(Merged { doubt, others })
     }
 
     /// Resolves the attempts in a row, which become one record. If the row is a record already, this corrects it.
@@ -268,10 +265,10 @@ impl LockedStore<'_> {
         merged
     }
 
-    /// Keeps a write that is in flight here from leaving a doubt. It does nothing to any other write.
-    pub fn resolve_flight(&mut self, id: Id) {
-        if self.in_flight.get(&id).is_some_and(|flight| !flight.is_resolved) {
-            self.append(Event::FlightResolved { id });
+    /// Keeps a write that is in flight here from leaving an open doubt. It does nothing to any other write.
+    pub fn resolve_flight(&mut self, id: Id, outcome: Outcome) {
+        if self.in_flight.get(&id).is_some_and(|flight| flight.resolved_as.is_none()) {
+            self.append(Event::FlightResolved { id, outcome });
         }
     }
 

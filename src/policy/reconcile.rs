@@ -34,7 +34,7 @@ pub enum CheckResult {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KeyHistory {
     pub is_in_flight: bool,
-    /// The gateway began a 2xx response to one of them, or one was resolved as made.
+    /// The gateway began a 2xx response to one of them, or another of them was resolved as made.
     pub got_2xx: bool,
     /// The latest of them ended at this time, in Unix milliseconds.
     pub last_ended: u64,

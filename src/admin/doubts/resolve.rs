@@ -196,7 +196,10 @@ impl<'a> Decision<'a> {
         let is_own_upstream = self.routing.routes.iter().any(|route| route.upstream_hash == row.first.write.upstream);
         let refusal = |message: String| Err(conflict(message).with("needs_force", false));
         if row.first.outcome().is_some() && !self.force {
-            Err(other_resolution(&row.first))
+            let mut error = other_resolution(&row.first);
+            // Force would overrule the objection too, so this is the only chance to mention it.
+            error.message.extend(objection.map(|objection| format!(", but note that {objection}")));
+            Err(error)
         } else if attempts_seen.is_some_and(|seen| seen != attempts) {
             refusal(format!("the write now has {attempts} attempts: ask the gateway about it again"))
         } else if row.first.resolutions.len() >= MOST_RESOLUTIONS {
@@ -222,7 +225,7 @@ impl<'a> Decision<'a> {
 /// Returns why the gateway may have a payment although someone has not found it there.
 fn objection_to_not_made(history: KeyHistory, timeout: Duration) -> Option<String> {
     if history.got_2xx {
-        Some("the gateway answered a write with this key with a 2xx, so the payment was probably made".to_owned())
+        Some("a write with this key got a 2xx or was resolved as made, so the payment was probably made".to_owned())
     } else if history.is_in_flight {
         Some("a write with this key is still in flight".to_owned())
     } else {

@@ -20,7 +20,9 @@ pub fn upgrade(event: Event, state: &State) -> Vec<Event> {
             vec![Event::Resolved { id, resolution: Resolution::new(outcome, at), at }]
         }
         Event::Ended { id, at, ending: Ending::InDoubt(grounds) } => match state.in_flight.get(&id) {
-            Some(flight) if !flight.is_resolved => vec![Event::Doubted(Doubt::new(flight.write.clone(), grounds))],
+            Some(flight) if flight.resolved_as.is_none() => {
+                vec![Event::Doubted(Doubt::new(flight.write.clone(), grounds))]
+            }
             _ => vec![Event::Ended { id, at, ending: Ending::Answered { status: grounds.status, frees_key: false } }],
         },
         Event::Ended { id, at, ending: Ending::AnsweredInFormat1 { status, is_final } } => {
@@ -40,7 +42,7 @@ fn resolutions_by(repeat: &Write, at: u64, state: &State) -> impl Iterator<Item 
     let others = repeat.keys.iter().take(1).flat_map(|&key| state.others_with_key(key, repeat, true));
     let earlier = others.filter(|other| other.write.id < repeat.id && repeat.claim.or(other.write.claim).is_none());
     earlier.filter(move |other| payment(&other.write) == payment(repeat)).map(move |other| match other.original.state {
-        WriteState::InFlight => Event::FlightResolved { id: other.write.id },
+        WriteState::InFlight => Event::FlightResolved { id: other.write.id, outcome: Outcome::Other },
         _ => Event::Resolved { id: other.write.id, resolution: Resolution::new(Outcome::Other, at), at },
     })
 }

@@ -43,7 +43,7 @@ const IN_DOUBT: u16 = 1 << 15;
 
 impl KeptClaim {
     pub fn new(claim: Claim, time: u64, status: Option<u16>, is_in_doubt: bool) -> Self {
-        let low_bits = status.unwrap_or(0) % RELEASED | if is_in_doubt { IN_DOUBT } else { 0 };
+        let low_bits = (status.unwrap_or(0) % RELEASED) | if is_in_doubt { IN_DOUBT } else { 0 };
         Self { claim: claim.0.to_be_bytes(), packed: time << 16 | u64::from(low_bits) }
     }
 

@@ -23,8 +23,10 @@ const MOST_JUST_CLOSED: usize = 4096;
 pub struct InFlight {
     pub write: Arc<Write>,
     pub known_since: u64,
-    /// A repeat has resolved this write, so it will leave no doubt however it ends.
-    pub is_resolved: bool,
+    /// A repeat has resolved this write, so it will leave no open doubt however it ends.
+    pub resolved_as: Option<Outcome>,
+    /// A repeat was refused because of this write, and its caller is waiting to hear how this one ends.
+    pub is_awaited: bool,
 }
 
 #[derive(Default)]
@@ -82,7 +84,10 @@ impl State {
         match event {
             Event::Began(write) => {
                 self.flight_keys.extend(write.keys.iter().map(|&key| (key, write.id)));
-                self.in_flight.insert(write.id, InFlight { write, known_since: self.sequence, is_resolved: false });
+                self.in_flight.insert(
+                    write.id,
+                    InFlight { write, known_since: self.sequence, resolved_as: None, is_awaited: false },
+                );
             }
             Event::Ended { id, at, ending } => {
                 if let Some((flight, Ending::Answered { status, frees_key })) = self.end_flight(id).zip(Some(ending)) {
@@ -100,8 +105,8 @@ impl State {
                 self.claims.allow_for(if keeps.refuses_repeats { keeps.keep } else { Keep::default() });
                 self.route_keeps.insert(route, keeps);
             }
-            Event::FlightResolved { id } => {
-                self.in_flight.entry(id).and_modify(|flight| flight.is_resolved = true);
+            Event::FlightResolved { id, outcome } => {
+                self.in_flight.entry(id).and_modify(|flight| flight.resolved_as = Some(outcome));
             }
             Event::Overridden(given) => drop(self.overrides.insert(given.route.clone(), given)),
             Event::Gap { until: until @ 1.., gaps } if gaps == Gaps::default() => {
@@ -237,8 +242,8 @@ impl State {
             None if earlier.is_some() => {}
             None => self.doubts.insert(doubt, known_since.unwrap_or(self.sequence)),
             Some(resolution @ &Resolution { outcome, .. }) => {
-                let was_open = self.close(id).is_some();
-                if was_open || earlier == Some(Outcome::NotMade) && outcome != Outcome::NotMade {
+                self.close(id);
+                if known_since.is_some() || earlier == Some(Outcome::NotMade) && outcome != Outcome::NotMade {
                     self.remember_doubt(doubt, resolution, self.clock.steady());
                 }
                 let is_correction = doubt.resolutions.len() > 1 || earlier.is_some();

@@ -103,23 +103,14 @@ impl State {
         ids
     }
 
-    /// Takes a write that is refused because its key is known. Returns whether no earlier attempt at its payment is on
-    /// the list or in flight, and none can have been answered, so that its caller would otherwise never hear more.
-    pub fn lacks_earlier_attempt(&self, write: &Write) -> bool {
-        let others =
-            |on_any_path| write.keys.iter().flat_map(move |&key| self.others_with_key(key, write, on_any_path));
-        if others(false).any(|other| write.may_duplicate(&other.write)) {
-            return false;
+    /// Notes that this write was refused because of those of its attempts that are in flight and `may_be_sent`.
+    pub fn await_flights(&mut self, write: &Write, may_be_sent: impl Fn(&Write) -> bool) {
+        let flights = write.keys.iter().flat_map(|&key| self.flights_with_key(key)).map(|flight| &*flight.write);
+        let ids: Vec<_> =
+            flights.filter(|other| write.may_duplicate(other) && may_be_sent(other)).map(|other| other.id).collect();
+        for id in ids {
+            self.in_flight.entry(id).and_modify(|flight| flight.is_awaited = true);
         }
-        let keep = write.keep.or(self.limits.keep).promised;
-        let is_recent = |record: Doubt| {
-            let time = record.resolutions.last().map_or(0, |resolution| resolution.time);
-            !record.write.is_surely_older(time, 2 * keep, self.clock.now())
-        };
-        // An answered attempt with a claim would have made this one a duplicate.
-        write.claim.is_some()
-            || others(true).next().is_some()
-            || self.resolved.latest_not_made(write).is_some_and(is_recent)
     }
 
     /// Sums up the writes that have this row's key. `elsewhere` are those in flight on other replicas.
@@ -135,7 +126,7 @@ impl State {
             let running = if doubt.ended_after == 0 { timeout.as_millis() as u64 } else { 0 };
             let ended = doubt.ended().saturating_add(running).max(doubt.follow_up.repeat_ended);
             history.got_2xx |= doubt.got_2xx() || doubt.follow_up.repeat_got_2xx;
-            history.got_2xx |= doubt.outcome() == Some(Outcome::Made);
+            history.got_2xx |= doubt.outcome() == Some(Outcome::Made) && doubt.write.id != write.id;
             history.last_ended = history.last_ended.max(ended);
             history.quiet_for = history.quiet_for.min(now.least_age(ended, doubt.write.lead));
         }

@@ -91,7 +91,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn begin(state: &State) -> Self {
-        let resolved = state.in_flight.iter().filter(|(_, flight)| flight.is_resolved);
+        let resolved = state.in_flight.iter().filter_map(|(&id, flight)| Some((id, flight.resolved_as?)));
         let scope_event =
             |(route, scope, until)| Event::ScopeUsed { route: Arc::clone(route), scope: Arc::clone(scope), until };
         let start = (state.overrides.values().cloned().map(Event::Overridden))
@@ -99,7 +99,7 @@ impl Snapshot {
             .chain(state.roster.events())
             .chain(state.scopes.all().map(scope_event))
             .chain(state.in_flight.values().map(|flight| Event::Began(flight.write.clone())))
-            .chain(resolved.map(|(&id, _)| Event::FlightResolved { id }));
+            .chain(resolved.map(|(id, outcome)| Event::FlightResolved { id, outcome }));
         Self { start: start.collect(), gaps: state.gaps }
     }
 

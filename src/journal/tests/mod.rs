@@ -106,7 +106,7 @@ fn history() -> Vec<Event> {
         Event::Ended { id: id(1), at: THEN, ending: Ending::NotSent },
         Event::Ended { id: id(2), at: THEN, ending: Ending::Answered { status: Some(201), frees_key: false } },
         doubt(write(3, THEN)),
-        Event::FlightResolved { id: id(4) },
+        Event::FlightResolved { id: id(4), outcome: Outcome::Made },
         Event::Overridden(Override {
             id: id(5),
             route: "cobrança".into(),
@@ -264,7 +264,7 @@ fn the_samples_of_both_formats_open() {
             Lookup::SentBefore,
         ];
         assert_eq!(known, expected);
-        assert!(state_of(snapshot(&state)).in_flight[&Id::new(THEN, 4)].is_resolved);
+        assert!(state_of(snapshot(&state)).in_flight[&Id::new(THEN, 4)].resolved_as.is_some());
     }
 }
 

@@ -314,6 +314,7 @@ impl Batches {
             // A new epoch has come between, so the exit must wait for another restore.
             "clean_exit" if result.is_empty() => self.has_sent_clean_exit = false,
             "clean_exit" => fleet.health.send_modify(|health| health.has_left = true),
+            "not_sent" | "answered" if !result.is_empty() => fleet.list_awaited(&result),
             _ => {}
         }
         if let Some(reply) = operation.reply {

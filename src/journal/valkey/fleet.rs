@@ -231,8 +231,12 @@ impl Fleet {
     }
 
     /// Adds a doubt, and in the same step closes the doubts that were merged into it.
-    pub fn end_in_doubt(self: &Arc<Self>, Merged { doubt, others }: &Merged) -> Confirmation {
-        self.send(Operation::new("doubt", &(serde_json::to_string(doubt).ok(), others)))
+    pub fn end_in_doubt(self: &Arc<Self>, merged @ Merged { doubt, .. }: &Merged) -> Confirmation {
+        if doubt.resolutions.is_empty() {
+            return self.send(Operation::doubting(merged));
+        }
+        self.send(Operation::resolving("resolve", doubt, &[]));
+        self.end_answered(&doubt.write, doubt.grounds.status, false)
     }
 
     pub async fn look_up(self: &Arc<Self>, write: &Write) -> Lookup {

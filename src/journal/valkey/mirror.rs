@@ -26,7 +26,11 @@ impl Fleet {
         for (id, row, follow_up) in changes {
             if let Ok(id) = id.parse() {
                 let follow_up = serde_json::from_str(&follow_up).unwrap_or_default();
-                mirror_row(&mut self.store.lock(), id, &row, &follow_up, are_recent);
+                let closed = mirror_row(&mut self.store.lock(), id, &row, &follow_up, are_recent);
+                // The other replicas may never have seen the doubt open, so the one that made it gives them its record.
+                if let Some(record) = closed.filter(|record| record.write.replica == self.replica) {
+                    self.outbox.lock().push(Operation::resolving("resolve", &record, &[]));
+                }
             }
         }
     }
@@ -85,15 +89,18 @@ impl Fleet {
     }
 }
 
-fn mirror_row(store: &mut LockedStore<'_>, id: Id, row: &str, follow_up: &FollowUp, is_recent: bool) {
+/// Applies one change. If that ends an open doubt for which Valkey has no record, it returns the record that it has made.
+fn mirror_row(store: &mut LockedStore<'_>, id: Id, row: &str, follow_up: &FollowUp, is_recent: bool) -> Option<Doubt> {
     if let Ok(mut doubt) = serde_json::from_str::<Doubt>(row) {
         doubt.follow_up.merge(follow_up);
-        return mirror_doubt(store, doubt, is_recent);
+        mirror_doubt(store, doubt, is_recent);
+        return None;
     }
     store.follow_up(id, follow_up);
-    if let Some(outcome) = row.starts_with(char::is_alphabetic).then(|| serde_json::from_value(row.into())) {
-        mirror_outcome(store, id, outcome.unwrap_or(Outcome::Other));
-    }
+    let outcome = row.starts_with(char::is_alphabetic).then(|| serde_json::from_value(row.into()).ok())??;
+    let was_open = store.doubts.get(id).is_some();
+    mirror_outcome(store, id, outcome);
+    store.doubt(id).filter(|_| was_open)
 }
 
 /// Applies an outcome that came with no record, as the previous release's do.
@@ -111,7 +118,7 @@ fn mirror_outcome(store: &mut LockedStore<'_>, id: Id, outcome: Outcome) {
             store.record(Event::Doubted(Doubt { resolutions: vec![resolution], ..known }));
         }
         // If this write is in flight here and was not made, its own end must still be recorded.
-        None if outcome != Outcome::NotMade => store.resolve_flight(id),
+        None if outcome != Outcome::NotMade && outcome.is_recorded() => store.resolve_flight(id, outcome),
         _ => {}
     }
 }

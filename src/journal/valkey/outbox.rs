@@ -7,6 +7,7 @@ use smart_default::SmartDefault;
 use tokio::sync::oneshot;
 
 use crate::journal::doubt::Doubt;
+use crate::journal::store::Merged;
 use crate::journal::write::{Checks, Write};
 use crate::key::Id;
 
@@ -43,6 +44,10 @@ impl Operation {
 
     pub fn heartbeat() -> Self {
         Self { needs_proof: true, ..Self::new("heartbeat", &()) }
+    }
+
+    pub fn doubting(Merged { doubt, others }: &Merged) -> Self {
+        Self::new("doubt", &(serde_json::to_string(doubt).ok(), others))
     }
 
     /// Makes an operation that offers a resolved doubt, with those merged into it. The doubt goes along as text, which

@@ -82,6 +82,13 @@ impl Fleet {
         });
     }
 
+    /// Lists a write that has made no payment, now that Valkey has said that another replica refused its repeat.
+    pub(super) fn list_awaited(&self, json: &str) {
+        if let Some(merged) = serde_json::from_str(json).ok().and_then(|write| self.store.list_awaited(&write)) {
+            self.outbox.lock().push(Operation::doubting(&merged));
+        }
+    }
+
     /// Frees a claim. `here` is its holder in this replica's memory. Returns `None` if Valkey can't be asked.
     pub async fn release(self: &Arc<Self>, claim: Claim, here: Option<OriginalRequest>) -> Option<Release> {
         let operation = Operation::new("release", &(claim, here.map(|original| original.time)));

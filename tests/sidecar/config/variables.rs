@@ -88,6 +88,19 @@ fn no_setting_prints_what_a_variable_gave_whether_it_is_right_or_wrong() {
         let tables = match table {
             "" => vec![String::new()],
             "admin" => vec!["admin.".to_owned()],
+            "admin.tokens.NAME" => {
+                let other = if key == "role" { "value = 'a'" } else { "role = 'read'" };
+                vec![format!("admin.tokens.a.{other}\nadmin.tokens.a.")]
+            }
+            "routes.NAME.reconcile" if key != "url" => {
+                let scheme = if key.contains("_cert") || key.ends_with("_file") || key.ends_with("_key") {
+                    "https"
+                } else {
+                    "http"
+                };
+                let table = |own| format!("{own}.reconcile.url = '{scheme}://localhost'\n{own}.reconcile.");
+                ["routes.'c\u{327}'", "defaults"].map(table).into()
+            }
             "fleet" if key == "url" => vec!["fleet.".to_owned()],
             "fleet" => vec!["fleet.url = 'rediss+sentinel://localhost/primary'\nfleet.".to_owned()],
             "holds" => {

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::reconcile::doubt;
 use super::relay::{Flow, Relay};
-use super::replica::{Replica, config, join, join_with, pair};
+use super::replica::{Replica, config, join, join_with, pair, payment};
 use super::valkey::Valkey;
 use crate::reconcile::{claim_of, row};
 use crate::support::*;
@@ -125,4 +125,24 @@ fn a_refusal_while_valkey_is_away_is_listed_for_the_fleet_and_takes_no_key() {
     wait_until("the fleet to be sure", || other.journal()["gap"] == false);
     assert_eq!([other.pay("/down", "a"), other.pay("/refuse", "a")], ["connect_failed", "200"]);
     wait_until("the answer to resolve the row", || one.list_doubts().is_empty());
+}
+
+#[test]
+#[ignore = "needs Valkey: `.ci/run fleet` runs it"]
+fn a_write_in_flight_that_another_replica_resolves_or_refuses_a_repeat_for_can_be_found() {
+    let ((_valkey, gateway, one, other), gate) = (pair(), Gate::default());
+    let mut callers = Vec::new();
+    for (path, order, status) in [("/relay", "resolved", 500), ("/refuse", "throttled", 429)] {
+        gateway.once(Reply::status(status).after(&gate));
+        callers.push(one.begin(payment(path, order)));
+        gateway.wait_for_requests(callers.len());
+    }
+    gateway.once(Reply::new(200, &["Idempotent-Replayed: true"], ""));
+    assert_eq!([other.pay("/relay", "resolved"), other.pay("/refuse", "throttled")], ["200", "duplicate"]);
+    gate.open();
+    let states = |replica: &Sidecar| -> serde_json::Value {
+        replica.find_doubts("state=all").iter().map(|row| json!([row["reference"], row["state"]])).collect()
+    };
+    let expected = json!([["resolved", "resolved"], ["throttled", "open"]]);
+    wait_until("both rows on both replicas", || states(&one) == expected && states(&other) == expected);
 }

@@ -18,14 +18,18 @@ fn a_wrong_resolution_can_be_seen_and_corrected_and_the_key_follows_it_across_re
     assert_eq!(rig.resolve(&freed, "as=made&note=other").json()["resolution"], stands);
     let refused = rig.resolve(&freed, "as=declined");
     assert_eq!((refused.status(), &refused.json()["resolution"]), (409, &stands));
+    assert_mentions(
+        rig.resolve(&freed, "as=not_made").text(),
+        &["resolved as made by local", "may yet make the payment"],
+    );
     assert_eq!(rig.pay("/refuse", "freed"), "duplicate");
     assert_eq!(rig.resolve(&taken, "as=made&force=true").status(), 200);
     let corrected = rig.sidecar.run(&["resolve", &freed, "--as", "not-made", "--force", "--note", "wrong\u{1b}order"]);
     assert_eq!(corrected.code, Some(0), "{corrected:?}");
 
     // The first restart reads the log, and the second reads a snapshot.
-    for _ in 0..2 {
-        rig = rig.restart(Signal::KILL);
+    for signal in [Signal::KILL, Signal::INT] {
+        rig = rig.restart(signal);
         crate::journal::wait_for_snapshot(&rig.sidecar.folder);
         assert_eq!(rig.pay("/refuse", "taken"), "duplicate");
         rig.gateway.once(Reply::status(429));
@@ -84,4 +88,19 @@ fn many_are_resolved_at_once_and_each_refusal_is_its_own() {
     for doubts in [json!([]), json!(vec![&doubts[9]; 1001]), json!([ids[9]])] {
         assert_eq!(send(json!({ "as": "made", "doubts": doubts })).status(), 400);
     }
+}
+
+#[test]
+fn a_write_that_a_repeat_resolved_in_flight_has_a_record_although_its_caller_was_told_unknown() {
+    let (rig, gate) = (Rig::without_handler(), Gate::default());
+    rig.gateway.in_turn([Reply::default().wait(&gate).reset(), Reply::new(200, &["Idempotent-Replayed: true"], "")]);
+    let mut first = rig.sidecar.begin(payment("/relay", "a"));
+    rig.gateway.wait_for_requests(1);
+    // The second response on a connection shows that the first call is over.
+    let mut repeat = rig.sidecar.connect();
+    assert_eq!([payment("/relay", "a"), get("/")].map(|request| repeat.call(request).status()), [200; 2]);
+    gate.open();
+    assert_eq!(first.answer().header("breakerd-delivery"), Some("unknown"));
+    let [record] = &rig.sidecar.find_doubts("reference=a&state=all")[..] else { panic!("there is not one record") };
+    assert_eq!([&record["resolution"]["outcome"], &record["resolution"]["by"]], ["made", "repeat"]);
 }

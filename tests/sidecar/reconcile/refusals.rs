@@ -72,3 +72,20 @@ fn sent_before_is_listed_only_where_no_earlier_attempt_accounts_for_it() {
         ["shared key", "requeued", "throttled"]
     );
 }
+
+#[test]
+fn a_repeat_that_was_refused_for_a_write_in_flight_is_listed_if_that_write_makes_nothing() {
+    let (rig, gate) = (Rig::without_handler(), Gate::default());
+    let orders = [("throttled", 429), ("paid", 200), ("never repeated", 429)];
+    let mut callers = Vec::new();
+    for (order, status) in orders {
+        rig.gateway.once(Reply::status(status).after(&gate));
+        callers.push(rig.sidecar.begin(payment("/refuse", order)));
+        rig.gateway.wait_for_requests(callers.len());
+    }
+    assert_eq!(["throttled", "paid"].map(|order| rig.pay("/refuse", order)), ["duplicate"; 2]);
+    assert_eq!(open_rows(&rig), json!([]));
+    gate.open();
+    assert_eq!(callers.iter_mut().map(|caller| caller.answer().status()).collect::<Vec<_>>(), [429, 200, 429]);
+    assert_eq!(open_rows(&rig), json!([["throttled", "sent_before", 1]]));
+}

@@ -173,10 +173,19 @@ local function enter(write, row)
   return 'new\n' .. table.concat(flights, '\n')
 end
 
--- Ends a write that leaves no doubt. If the fleet had taken it for lost, that doubt is closed.
+-- Ends a write that leaves no doubt. If the fleet had taken it for lost, that doubt is closed. Returns the write if it
+-- has made no payment and a repeat was refused because of it, so that its replica can list it.
 local function leave_flight(write, outcome)
+  local is_awaited = outcome == 'not_made' and call('DEL', P .. 'awaited:' .. write.id) == 1
+  local row = is_awaited and call('HGET', P .. 'flights:' .. me.id, write.id)
   call('HDEL', P .. 'flights:' .. me.id, write.id)
   if is_open(call('HGET', P .. 'doubts', write.id)) then close_doubt(write.id, outcome) end
+  return row
+end
+
+-- Notes that a repeat is refused because of the write in flight that has this id.
+local function await_flight(id)
+  call('SET', P .. 'awaited:' .. id, 1, 'PX', IN_FLIGHT)
 end
 
 -- Notes that a route's claims may be made in this scope for a while. The set outlasts its last scope.
@@ -203,12 +212,14 @@ end
 
 -- Returns the holder and the name of the write's claim in any of its route's scopes, or else what `unchecked_scopes` does.
 local function find_holder(write, checks)
-  local is_own, holder = holds_claim(write)
-  if holder and not is_own then return holder .. ' ' .. write.claim end
-  for _, claim in ipairs(checks.other_claims) do
-    -- Two scopes can give the same claim, which this write holds already if its batch is being sent again.
-    holder = claim ~= write.claim and call('GET', P .. 'claim:' .. claim)
-    if holder then return holder .. ' ' .. claim end
+  for _, claim in ipairs({ write.claim, unpack(checks.other_claims) }) do
+    local holder = call('GET', P .. 'claim:' .. claim)
+    local id = holder and string.sub(holder, 1, #write.id)
+    -- This write holds its claim already if its batch is being sent again.
+    if holder and id ~= write.id then
+      if string.find(holder, ' in_flight ', 1, true) then await_flight(id) end
+      return holder .. ' ' .. claim
+    end
   end
   return unchecked_scopes(write.route, checks.scopes)
 end
@@ -228,17 +239,19 @@ function operations.begin(write, row, checks)
 end
 
 function operations.not_sent(write)
-  leave_flight(write, 'not_made')
+  local awaited = leave_flight(write, 'not_made')
   for _, hash in ipairs(write.keys) do
     if call('GET', key_name(hash)) == write.id then call('DEL', key_name(hash)) end
   end
   set_claim(write, nil)
+  return awaited
 end
 
 function operations.answered(arguments)
   local write, status, frees_key = unpack(arguments)
-  leave_flight(write, frees_key and 'not_made' or 'answered')
+  local awaited = leave_flight(write, frees_key and 'not_made' or 'answered')
   remember(write, not frees_key and 'answered', status)
+  return awaited
 end
 
 function operations.doubt(arguments)
@@ -255,7 +268,9 @@ function operations.look_up(write, _, checks)
   local refusal = present(write.claim) and find_holder(write, checks)
   if refusal then return refusal end
   for _, hash in ipairs(write.keys) do
-    if call('EXISTS', key_name(hash)) == 1 then return 'sent_before' end
+    local value = call('GET', key_name(hash))
+    if value and #value == #me.id then await_flight(value) end
+    if value then return 'sent_before' end
   end
   local _, keep = keep_times(write)
   return has_every_key(keep, checks and present(checks.key_age)) and 'new' or 'unchecked'

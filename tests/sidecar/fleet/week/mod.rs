@@ -25,7 +25,7 @@ use ledger::Ledger;
 use sentinel::ValkeyGroup;
 use traffic::Traffic;
 
-use crate::support::SetOnDrop;
+use crate::support::{SetOnDrop, number_from};
 
 const REPLICAS: usize = 4;
 const CALLERS: usize = 10;
@@ -72,9 +72,4 @@ fn an_ordinary_week_neither_stops_payments_nor_sends_one_twice() {
     let findings = ledger.findings();
     assert!(findings.is_empty() && has_finished, "with seed {seed}:\n{}", findings.join("\n"));
     counts.assert_enough(rounds as usize);
-}
-
-fn number_from(variable: &str, default: u64) -> u64 {
-    let parse = |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} must be a whole number"));
-    std::env::var(variable).map_or(default, parse)
 }
