@@ -19,8 +19,10 @@ export function confirmControl(name, action) {
     subject: `${label} “${name}”`,
     effect: `${effect} ${byId("fleet").hidden ? "Other replicas are not affected." : "It acts on every replica in the fleet."}`,
     label,
-    fields: isHold && holdFields(),
-    send: (form, token) => guarded("POST", path, isHold ? holdQuery(form.elements) : {}, token),
+    content: isHold && holdFields(),
+    async send(form, typed) {
+      await guarded("POST", path, { query: isHold ? holdQuery(form.elements) : {}, typed });
+    },
   });
 }
 

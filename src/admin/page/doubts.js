@@ -1,93 +1,118 @@
-// Lists the payments in doubt, with buttons to resolve them.
+// Loads the page of doubts that the filter and the pager ask for, keeps it fresh, and exports the filter's rows.
 
-import { guarded, hasToken } from "./api.js";
-import { ask } from "./dialog.js";
-import { byId, fillTable, number, stamp, write } from "./text.js";
+import { download, guarded, hasToken, Refusal, tokenVersion } from "./api.js";
+import { asSentence } from "./dialog.js";
+import { filter, isFiltered, nothingMatches, offerRoutes, onFilterChange } from "./doubt-filter.js";
+import { drawPager, goToPage, onPageChange, pageQuery } from "./doubt-pager.js";
+import { drawRows } from "./doubt-rows.js";
+import { deselect, showSelection } from "./doubt-selection.js";
+import { byId, keepingFocus, number, sentences, write } from "./text.js";
 
-const FIRST = 10;
-const MORE = 100;
-const MOST = 1000;
-const STALE_AFTER = 10e3;
-const VERDICTS = {
-  made: ["Was made", "The gateway has this payment. It leaves the list."],
-  not_made: ["Was not made", "The gateway doesn't have this payment. It leaves the list, and its key may be sent again."],
-};
+const STALE_AFTER = 5000;
 
 const section = byId("doubts");
-const [note, unlock, more] = [".note", ".unlock", ".more"].map((selector) => section.querySelector(selector));
-let limit = FIRST;
-/** This holds the total, the limit and the time of the last request for the list. */
-let lastRequest = {};
-/** This says why the sidecar refused to show the list. It logs each refusal, so the page doesn't ask again. */
-let forbidden = null;
+const part = (selector) => section.querySelector(selector);
+const exportButton = byId("export");
 
-export async function updateDoubts({ journal, sidecar }, now) {
-  const total = journal.in_doubt;
-  section.hidden = byId("to-doubts").hidden = total === 0;
-  const isLocked = sidecar.needs_token && !hasToken();
-  unlock.hidden = !isLocked;
-  if (total === 0 || isLocked || forbidden?.run === sidecar.started) {
-    lastRequest = {};
-    return draw([], isLocked ? "The list holds your references, so it needs the admin token." : (forbidden?.note ?? ""), false);
+let overview = null;
+/** This describes the latest request for the list. The response to any earlier one is dropped. */
+let latest = null;
+/** This is the query whose rows are on the page. */
+let shownQuery = null;
+
+/** Returns a value that changes when the sidecar might let the user read what it has refused. */
+const access = () => `${overview.sidecar.started} ${tokenVersion()}`;
+
+/** Reloads the list if it may have changed. It doesn't wait, so that a slow list can't hold up the rest of the page. */
+export function updateDoubts(current) {
+  overview = current;
+  offerRoutes(Object.keys(overview.routes));
+  const isLocked = overview.sidecar.needs_token && !hasToken();
+  const isFirst = latest === null;
+  keepingFocus(section, () => (part(".list").hidden = isLocked));
+  write(part(".advice"), isLocked ? "The list holds your references, so it needs an admin token." : advice());
+  if (isLocked) latest = null;
+  else if (isFirst || isDue()) load();
+}
+
+function isDue() {
+  if (latest.access !== access()) return true;
+  // The sidecar logs each request that it forbids, so the page doesn't repeat one.
+  if (latest.isPending || latest.isForbidden) return false;
+  return latest.inDoubt !== overview.journal.in_doubt || performance.now() > latest.at + STALE_AFTER;
+}
+
+function advice() {
+  if (overview.journal.in_doubt === 0) return "";
+  const hasHandler = Object.values(overview.routes).some((route) => route.reconciles && route.in_doubt > 0);
+  const remedy = hasHandler ? "Your service is asked about those on routes with a handler. For any other, look" : "Look";
+  return `An open doubt may or may not have been made. ${remedy} it up at the gateway, then say which.`;
+}
+
+async function load() {
+  const query = { ...filter, ...pageQuery() };
+  const request = { access: access(), inDoubt: overview.journal.in_doubt, at: performance.now(), isPending: true };
+  latest = request;
+  const { list, error } = await guarded("GET", "doubts", { query }).then((list) => ({ list }), (error) => ({ error }));
+  if (request !== latest) return;
+  request.isPending = false;
+  request.isForbidden = error?.status === 403;
+  keepingFocus(section, () => (error ? drawFailure(query, error) : drawList(query, list)));
+}
+
+function drawList(query, { doubts, total, is_current: isCurrent }) {
+  drawPager(total);
+  // The list has shrunk, and the pager has moved to what is now the last page.
+  if (pageQuery().offset !== query.offset) return load();
+  shownQuery = JSON.stringify(query);
+  offerRoutes(doubts.map(({ route }) => route));
+  showSelection(doubts, drawRows(doubts));
+  const range = `${number(query.offset + 1)} to ${number(query.offset + doubts.length)} of ${number(total)}, oldest first.`;
+  drawSummary(sentences([total ? range : nothingMatches(), !isCurrent && "The fleet can't be reached, so other replicas may have more."]), total);
+  write(part(".failed"), "");
+}
+
+function drawFailure(query, error) {
+  // Rows that belong to another filter or page must not pass for the ones that were asked for.
+  const keepsRows = shownQuery === JSON.stringify(query) && !part("table").hidden;
+  if (!keepsRows) {
+    showSelection([], drawRows([]));
+    drawSummary("", 0);
   }
-  if (lastRequest.total === total && lastRequest.limit === limit && now < lastRequest.at + STALE_AFTER) return;
+  write(part(".failed"), sentences(["The list could not be loaded.", reasonFor(error), keepsRows && "These rows may be out of date."]));
+}
+
+function drawSummary(text, total) {
+  write(part(".range"), text);
+  exportButton.hidden = part(".whole-page").hidden = total === 0;
+  byId("clear-filter").hidden = !isFiltered();
+}
+
+const reasonFor = (error) => (error instanceof Refusal ? asSentence(error.message) : "The sidecar did not answer.");
+
+function loadForUser() {
+  write(part(".result"), "");
+  load();
+}
+
+exportButton.onclick = async () => {
+  if (exportButton.ariaDisabled === "true") return;
+  exportButton.ariaDisabled = true;
+  write(part(".export-failed"), "");
   try {
-    const { doubts, next, is_current: isCurrent } = await guarded("GET", "doubts", { limit });
-    lastRequest = { total, limit, at: now };
-    const part = next ? ` These are the oldest ${number(doubts.length)} of ${number(total)}; “breakerd doubts --csv” lists them all.` : "";
-    const fleet = isCurrent ? "" : " The fleet can't be reached, so other replicas may have more.";
-    draw(doubts, `Each may or may not have been made: look it up at the gateway, then say which.${part}${fleet}`, next && limit < MOST);
+    await download("doubts", { ...filter, format: "csv" }, "doubts.csv");
   } catch (error) {
-    if (error.status === 403) forbidden = { run: sidecar.started, note: `The list is guarded like a control: ${error.message}.` };
+    write(part(".export-failed"), `The list could not be exported. ${reasonFor(error)}`);
   }
-}
-
-function draw(doubts, text, hasMore) {
-  const hadFocus = section.contains(document.activeElement);
-  const rows = fillTable(section, "doubt", doubts, ({ id }) => id, (doubt) => [
-    stamp(doubt.time),
-    doubt.route,
-    payment(doubt),
-    doubt.cause.replaceAll("_", " ") + (doubt.status ? `, status ${doubt.status}` : "") + repeats(doubt),
-    doubt.replica,
-  ]);
-  rows.forEach((row, index) => {
-    for (const button of row.querySelectorAll("button")) button.onclick = () => confirmVerdict(doubts[index], button.value);
-  });
-  write(note, text);
-  more.hidden = !hasMore;
-  // Focus goes to the section and not to the next row's button, where a second Enter would resolve another payment.
-  if (hadFocus && !section.contains(document.activeElement)) section.focus({ preventScroll: true });
-}
-
-function repeats({ attempts, got_2xx: got2xx }) {
-  return attempts > 1 ? `\n${number(attempts)} attempts${got2xx ? ", and one got a 2xx" : ""}` : "";
-}
-
-/** Returns the identifiers by which a payment can be looked up, one on each line. */
-function payment({ id, reference, tenant, upstream_request_id: request, key_hash: key, trace_id: trace }) {
-  const ids = [["tenant", tenant], ["request", request], ["key hash", key], ["trace", trace], ["id", id]];
-  return [reference, ...ids.map(([name, value]) => value && `${name} ${value}`)].filter(Boolean).join("\n");
-}
-
-function confirmVerdict(doubt, verdict) {
-  const [label, effect] = VERDICTS[verdict];
-  ask({
-    subject: `Resolve “${doubt.reference ?? doubt.id}” as ${verdict.replace("_", " ")}`,
-    effect: `${doubt.method} on “${doubt.route}” at ${stamp(doubt.time)}. ${effect} This can't be undone.`,
-    label,
-    send: (form, token) => guarded("POST", `doubts/${doubt.id}/resolve`, { as: verdict, attempts: doubt.attempts }, token).finally(() => (lastRequest = {})),
-  });
-}
-
-unlock.onclick = () => ask({
-  subject: "Show the payments in doubt",
-  effect: "The token is kept until this page is closed or reloaded.",
-  label: "Show",
-  needsToken: true,
-  send: (form, token) => guarded("GET", "doubts", { limit: 1 }, token),
-});
-more.onclick = () => {
-  limit = Math.min(MOST, limit + MORE);
-  document.dispatchEvent(new Event("refresh"));
+  exportButton.ariaDisabled = false;
 };
+onPageChange(loadForUser);
+onFilterChange(() => {
+  goToPage(1);
+  loadForUser();
+});
+document.addEventListener("resolved", ({ detail: { ids, summary } }) => {
+  deselect(ids);
+  write(part(".result"), summary);
+  load();
+});

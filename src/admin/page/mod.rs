@@ -8,7 +8,7 @@ use axum::routing::get;
 /// clicking a control.
 const POLICY: &str = "default-src 'self'; img-src data:; frame-ancestors 'none'; form-action 'self'; base-uri 'none'";
 
-const SCRIPTS: [(&str, &str); 12] = [
+const SCRIPTS: [(&str, &str); 21] = [
     ("/status.js", include_str!("status.js")),
     ("/api.js", include_str!("api.js")),
     ("/changes.js", include_str!("changes.js")),
@@ -17,9 +17,18 @@ const SCRIPTS: [(&str, &str); 12] = [
     ("/chart.js", include_str!("chart.js")),
     ("/outages.js", include_str!("outages.js")),
     ("/doubts.js", include_str!("doubts.js")),
+    ("/doubt-filter.js", include_str!("doubt-filter.js")),
+    ("/doubt-pager.js", include_str!("doubt-pager.js")),
+    ("/doubt-rows.js", include_str!("doubt-rows.js")),
+    ("/doubt-selection.js", include_str!("doubt-selection.js")),
+    ("/doubt-resolve.js", include_str!("doubt-resolve.js")),
+    ("/doubt-history.js", include_str!("doubt-history.js")),
+    ("/doubt-text.js", include_str!("doubt-text.js")),
     ("/fleet.js", include_str!("fleet.js")),
     ("/controls.js", include_str!("controls.js")),
     ("/dialog.js", include_str!("dialog.js")),
+    ("/token.js", include_str!("token.js")),
+    ("/taps.js", include_str!("taps.js")),
     ("/text.js", include_str!("text.js")),
 ];
 

@@ -8,13 +8,13 @@ import { updateDoubts } from "./doubts.js";
 import { updateFleet } from "./fleet.js";
 import { drawHeadline, drawConnectionLost, drawNotices, isBlocking } from "./headline.js";
 import { outagesOf, updateOutages } from "./outages.js";
-import { arrange, byId, count, write } from "./text.js";
+import { arrange, byId, byName, count, write } from "./text.js";
+import { drawTokenButtons } from "./token.js";
 
 const CARDS_AT_A_TIME = 120;
 const FEW_ROUTES = 6;
 const MOST_CHARTS = 48;
 
-const byName = new Intl.Collator([], { numeric: true }).compare;
 /** Returns text in lower case and without accents, for the filter to compare. */
 const searchable = (text) => text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase();
 
@@ -38,9 +38,11 @@ async function poll() {
   drawConnectionLost(false);
   drawNotices(overview, now);
   drawHeadline(drawRoutes(), overview);
+  drawTokenButtons(overview.sidecar);
   if (document.hidden) return;
+  updateDoubts(overview);
   // An update that fails is tried again at the next poll.
-  await Promise.allSettled([updateOutages(now), updateCharts(now), updateDoubts(overview, now), updateFleet(overview)]);
+  await Promise.allSettled([updateOutages(now), updateCharts(now), updateFleet(overview)]);
 }
 
 // Returns a route's sort key. Open and half-open rank the same, or a card would jump at every probe of an outage.

@@ -12,6 +12,7 @@ export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const rate = (value) => (value < 10 ? value.toFixed(1) : number(Math.round(value)));
 export const sentences = (parts) => parts.filter(Boolean).join(" ");
+export const byName = new Intl.Collator([], { numeric: true }).compare;
 export const capital = (text) => text[0].toUpperCase() + text.slice(1);
 
 /** Formats a time in the reader's zone. The zone is named, because the time may be pasted to someone in another. */
@@ -44,6 +45,9 @@ export function some(names, most) {
 /** Replaces the characters that set text direction, with which a caller's text could pass for another's. */
 export const plain = (text) => String(text ?? "").replace(/[\u202a-\u202e\u2066-\u2069]/g, "\ufffd");
 
+/** Replaces line breaks, with which a caller's text could pass for another line of the page's own. */
+export const oneLine = (text) => text.replace(/[\n\r\u2028\u2029]+/g, " ");
+
 export function element(tag, text = "") {
   return Object.assign(document.createElement(tag), { textContent: plain(text) });
 }
@@ -70,7 +74,21 @@ export function arrange(parent, nodes) {
   }
 }
 
-/** Fills a section's table with a row for each item, and returns the rows. A row is reused while its key stays. */
+/**
+ * Calls `change`. If that removes or hides what had the focus, the focus goes to the section. It doesn't go to the next
+ * button, where a second Enter would act on something else.
+ */
+export function keepingFocus(section, change) {
+  const focused = document.activeElement;
+  const wasInside = section.contains(focused);
+  change();
+  if (wasInside && (!focused.isConnected || focused.closest("[hidden]"))) section.focus({ preventScroll: true });
+}
+
+/**
+ * Fills a section's table with a row for each item, and returns the rows. A row is reused while its key stays, and a
+ * cell whose text is null keeps what the template put in it.
+ */
 export function fillTable(section, template, items, key, cells) {
   const body = section.querySelector("tbody");
   const known = new Map([...body.rows].map((row) => [row.dataset.key, row]));
@@ -79,6 +97,7 @@ export function fillTable(section, template, items, key, cells) {
     const row = known.get(key(item)) ?? fromTemplate(template);
     row.dataset.key = key(item);
     cells(item).forEach((text, index) => {
+      if (text === null) return;
       write(row.cells[index], text);
       row.cells[index].dataset.label = headings[index].textContent;
     });
