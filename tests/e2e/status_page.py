@@ -19,8 +19,14 @@ path = "/v1/charges"
 [routes.refund]
 path = "/v1/refunds"
 """
+NEVER_OPENS = ROUTES.replace("consecutive_failures = 3", "consecutive_failures = 1000\nfailure_rate = 'off'")
 PHONE = {"width": 320, "height": 640}
 STAMP = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d GMT-3"
+
+
+def with_setting(setting):
+    """Returns routes whose circuits stay closed, with a setting added to the route "charge"."""
+    return NEVER_OPENS.replace("[routes.refund]", f"{setting}\n[routes.refund]")
 
 
 class Stack:
@@ -80,6 +86,9 @@ class Stack:
     def route(self, name):
         return http("GET", f"{self.url}internal/circuit-breaker").json()["routes"][name]
 
+    def overflows(self, selector):
+        return self.page.locator(selector).evaluate("box => box.scrollWidth > box.clientWidth")
+
     def card(self, name):
         return self.page.get_by_role("article").filter(has=self.page.get_by_role("heading", name=name, exact=True))
 
@@ -104,9 +113,15 @@ def browser():
 
 
 @pytest.fixture
-def stack(browser, binary, sandbox, simulator):
+def device():
+    """Returns the options of the browser's context. A test overrides this to be on another kind of device."""
+    return {}
+
+
+@pytest.fixture
+def stack(browser, device, binary, sandbox, simulator):
     """Yields a stack, and then checks that the page asked nothing of other servers and left the console empty."""
-    with browser.new_context(timezone_id="America/Sao_Paulo") as context:
+    with browser.new_context(timezone_id="America/Sao_Paulo", **device) as context:
         context.set_default_timeout(TIMEOUT * 1000)
         stack = Stack(binary, sandbox, simulator, context.new_page())
         yield stack

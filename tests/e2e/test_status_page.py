@@ -132,7 +132,7 @@ def test_it_tells_of_doubts_a_holds_reason_and_a_journal_that_needs_attention(st
     stack.control("charge", "force-open", reason=reason)
     expect(card.locator(".reason")).to_contain_text(reason)
     assert stack.page.locator("img").count() == 0
-    assert stack.page.locator("html").evaluate("box => box.scrollWidth <= box.clientWidth")
+    assert not stack.overflows("html")
 
     # No file can grow past a size limit of 0, as on a full disk.
     resource.prlimit(stack.sidecar.process.child.pid, resource.RLIMIT_FSIZE, (0, 0))
@@ -162,8 +162,8 @@ def test_it_asks_for_the_token_and_does_not_store_it(stack):
     token = dialog.get_by_label("Admin token")
     expect(token).to_be_hidden()
     dialog.get_by_role("button", name="Force open").click()
-    expect(dialog.get_by_role("alert")).to_have_text("This sidecar needs its admin token.")
-    for wrong, refusal in (("wrong", "not the admin token"), ("鍵", "ASCII")):
+    expect(dialog.get_by_role("alert")).to_have_text("This sidecar needs an admin token.")
+    for wrong, refusal in (("wrong", "not an admin token"), ("鍵", "ASCII")):
         token.fill(wrong)
         dialog.get_by_role("button", name="Force open").click()
         expect(dialog.get_by_role("alert")).to_contain_text(refusal)
@@ -224,19 +224,16 @@ def test_a_sidecar_that_hangs_counts_as_lost(stack):
 
 @pytest.mark.parametrize("name", ['<img src=x onerror="console.log(1)"><i>&amp; 100%?#', "W" * 100, "__proto__"])
 def test_an_awkward_name_stays_text_and_fits_a_phone(stack, name):
-    def overflows(selector):
-        return stack.page.locator(selector).evaluate("box => box.scrollWidth > box.clientWidth")
-
     stack.page.set_viewport_size(PHONE)
     stack.open(f"{ROUTES}[routes.'{name}']\npath = '/awkward'")
     dialog = stack.ask(name, "Force open")
     expect(dialog.get_by_role("heading")).to_have_text(f"Force open “{name}”?")
-    assert not overflows("dialog")
+    assert not stack.overflows("dialog")
     dialog.get_by_role("button", name="Force open").click()
     expect(stack.page.get_by_role("status")).to_have_text(f"Blocking calls on {name}")
     expect(stack.card(name).get_by_role("listitem")).to_have_count(1)
     assert stack.page.locator("img, i").count() == 0
-    assert not overflows("html")
+    assert not stack.overflows("html")
 
 
 def test_among_many_routes_an_open_one_comes_first_and_any_can_be_found(stack):
@@ -248,8 +245,8 @@ def test_among_many_routes_an_open_one_comes_first_and_any_can_be_found(stack):
     stack.control("r99", "force-open")
     expect(names.first).to_have_text("r99")
     expect(names).to_contain_text(["r99", "r1", "r2", "r10"])
-    stack.page.get_by_role("searchbox").fill("R98")
+    stack.page.get_by_label("Filter routes").fill("R98")
     expect(names).to_have_text(["r98"])
-    stack.page.get_by_role("searchbox").fill("none")
+    stack.page.get_by_label("Filter routes").fill("none")
     expect(stack.page.get_by_text("No route has that in its name.")).to_be_visible()
     allow_failed_requests(stack, "404")  # The page may ask for the chart of a route that the reload has just removed.

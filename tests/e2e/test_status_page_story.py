@@ -10,22 +10,17 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from harness.process import wait_for
 from playwright.sync_api import expect
-from status_page import PHONE, ROUTES, STAMP, allow_failed_requests
+from status_page import NEVER_OPENS, ROUTES, STAMP, allow_failed_requests, with_setting
 from support import http
 
 pytestmark = pytest.mark.page
 
-NEVER_OPENS = ROUTES.replace("consecutive_failures = 3", "consecutive_failures = 1000\nfailure_rate = 'off'")
 DRAWN = re.compile(r"^M[\d.]+ [\d.]+")
 TOKEN = {"BREAKERD_ADMIN_TOKEN": "made-up-token"}
 
 
 def stamp(time):
     return datetime.fromisoformat(time).astimezone(timezone(timedelta(hours=-3))).strftime("%Y-%m-%d %H:%M:%S GMT-3")
-
-
-def with_setting(setting):
-    return NEVER_OPENS.replace("[routes.refund]", f"{setting}\n[routes.refund]")
 
 
 class Relay(socketserver.ThreadingTCPServer):
@@ -245,7 +240,7 @@ def test_among_many_routes_focus_and_place_are_kept_and_all_can_be_found(stack):
     stack.page.get_by_role("button", name="Show more (12 routes left)").click()
     expect(names).to_have_count(132)
     for typed in ("cobranca", "COBRANÇA", "cobranc\u0327a"):
-        stack.page.get_by_role("searchbox").fill(typed)
+        stack.page.get_by_label("Filter routes").fill(typed)
         expect(names).to_have_text(["cobrança"])
 
 
@@ -275,7 +270,7 @@ def test_a_hold_has_any_length_is_told_exactly_and_can_be_ended(stack):
 def test_a_refused_token_leaves_its_field_and_is_not_sent_again(stack):
     stack.open(env=TOKEN)
     dialog = stack.ask("charge", "Reset")
-    for typed, refusal in [(None, "needs its admin token"), ("wrong", "not the admin token"), ("", "needs its")]:
+    for typed, refusal in [(None, "needs an admin token"), ("wrong", "not an admin token"), ("", "needs an")]:
         if typed is not None:
             dialog.get_by_label("Admin token").fill(typed)
         dialog.get_by_role("button", name="Reset").click()
@@ -285,42 +280,6 @@ def test_a_refused_token_leaves_its_field_and_is_not_sent_again(stack):
     sent = [request.headers.get("authorization") for request in stack.requests if request.method == "POST"]
     assert sent == [None, "Bearer wrong", None]
     allow_failed_requests(stack, "401")
-
-
-def test_payments_in_doubt_are_listed_behind_the_token_and_resolved(stack):
-    stack.page.set_viewport_size(PHONE)
-    stack.open(with_setting('reference = { header = "Order" }'), TOKEN)
-    references = ["<img src=x>", *(f"order-{number}" for number in range(11))]
-    for reference in references:
-        stack.charge(1, headers={"Order": reference}, errors=1)
-    rows, dialog = stack.rows("Payments in doubt"), stack.page.get_by_role("dialog")
-    stack.page.get_by_role("button", name="Enter the token").click()
-    assert not any("doubts?" in request.url for request in stack.requests)
-    dialog.get_by_label("Admin token").fill("made-up-token")
-    dialog.get_by_role("button", name="Show").click()
-    expect(rows).to_contain_text(references[:10])
-    stack.page.get_by_role("button", name="Show more payments").click()
-    expect(rows).to_contain_text(references)
-    expect(rows.first).to_contain_text("failure, status 500")
-    assert stack.page.locator("html").evaluate("box => box.scrollWidth <= box.clientWidth")
-
-    for left, (reference, verdict) in [(11, ("order-3", "Was not made")), (10, ("<img src=x>", "Was made"))]:
-        rows.filter(has_text=reference).get_by_role("button", name=verdict).click()
-        expect(dialog.get_by_role("heading")).to_contain_text(reference)
-        dialog.get_by_role("button", name=verdict).click()
-        expect(rows).to_have_count(left)
-        expect(rows.filter(has_text=reference)).to_have_count(0)
-    wait_for(lambda: [line["as"] for line in stack.sidecar.log() if "as" in line] == ["not_made", "made"], "the log")
-    assert stack.page.locator("img").count() == 0
-
-
-def test_a_reference_cannot_reverse_its_text(stack):
-    stack.open(with_setting('reference = { header = "Order" }'))
-    stack.charge(1, headers={"Order": "A\u202e21".encode()}, errors=1)
-    rows = stack.rows("Payments in doubt")
-    expect(rows).to_contain_text(["A\ufffd21"])
-    rows.get_by_role("button", name="Was made").click()
-    expect(stack.page.get_by_role("dialog").get_by_role("heading")).to_contain_text("A\ufffd21")
 
 
 def test_the_fleets_replicas_are_listed_with_their_routes(stack, valkey, start_sidecar):

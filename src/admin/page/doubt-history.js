@@ -1,8 +1,8 @@
 // Shows all that is known about one doubt: its identifiers, its attempts, its last check and its resolutions.
 
 import { ask } from "./dialog.js";
-import { causeOf, CAUSES, checkText, nameOf, quoted, repeatsOf, resolutionText } from "./doubt-text.js";
-import { capital, count, element, fromTemplate, oneLine, sentences, stamp } from "./text.js";
+import { CAUSES, checkResult, nameOf, quoted, repeatsOf, resolutionText, spaced } from "./doubt-text.js";
+import { capital, element, fromTemplate, number, oneLine, sentences, stamp } from "./text.js";
 
 export function showHistory(doubt) {
   const content = fromTemplate("history");
@@ -18,7 +18,7 @@ function events(doubt) {
   const { resolution } = doubt;
   const resolutions = resolution ? [...(resolution.replaced ?? []), resolution] : [];
   return [
-    [doubt.time, sentences([`Put in doubt: ${causeOf(doubt)}.`, CAUSES[doubt.cause]])],
+    [doubt.time, sentences([`Put in doubt: ${spaced(doubt.cause)}${doubt.status ? `, status ${doubt.status}` : ""}.`, CAUSES[doubt.cause]])],
     ...(doubt.attempts > 1 ? [[doubt.last_ended, `The last attempt ended. There were ${repeatsOf(doubt)}.`]] : []),
     ...resolutions.map((each) => [
       each.time,
@@ -36,7 +36,8 @@ function eventItem([time, text]) {
 function facts(doubt) {
   const { last_check: check } = doubt;
   return [
-    ["Last check", check ? `${checkText(check)} (${count(check.count, "check")} in all)` : "none"],
+    ["Last check", check ? sentences([`${stamp(check.time)}: ${checkResult(check)}.`, quoted(check.note)]) : "none"],
+    ["Checks", check && number(check.count)],
     ["Next check", check?.next && stamp(check.next)],
     ["Service", doubt.awaits_delivery && "Its handler has yet to take the resolution."],
     ["Call", `${doubt.method} on ${doubt.route}`],

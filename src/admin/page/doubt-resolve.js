@@ -9,19 +9,19 @@ import { count, element, fromTemplate, number, sentences, some, stamp } from "./
 export const MOST_AT_ONCE = 1000;
 const NAMED = 10;
 const EFFECTS = {
-  made: "The gateway charged it, so its key stays taken.",
-  declined: "The gateway declined it, so its key stays taken.",
-  not_made: "The gateway doesn't have it, so its key is freed and it may be sent again.",
+  made: (which) => `The gateway made ${which}, so its key stays taken.`,
+  declined: (which) => `The gateway declined ${which}, so its key stays taken.`,
+  not_made: (which) => `The gateway has no record of ${which}, so its key is freed and it may be sent again.`,
 };
 
 const titleOf = (doubts) => (doubts.length === 1 ? `“${nameOf(doubts[0])}”` : count(doubts.length, "payment"));
 
 export function confirmResolution(doubts, outcome) {
   const [first] = doubts;
-  const which = doubts.length === 1 ? `${first.method} on “${first.route}” at ${stamp(first.time)}.` : `${some(doubts.map(nameOf), NAMED)}. For each one:`;
+  const details = doubts.length === 1 ? `${first.method} on “${first.route}” at ${stamp(first.time)}.` : `They are ${some(doubts.map(nameOf), NAMED)}.`;
   ask({
     subject: `Resolve ${titleOf(doubts)} as ${spaced(outcome)}`,
-    effect: `${which} ${EFFECTS[outcome]}`,
+    effect: `${details} ${EFFECTS[outcome](doubts.length === 1 ? "it" : "each one")}`,
     label: `${doubts.length === 1 ? "Was" : "Were"} ${spaced(outcome)}`,
     content: fromTemplate("note-field"),
     send: (form, typed) => resolve(doubts, { as: outcome, note: noteIn(form) }, typed),

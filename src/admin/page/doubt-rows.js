@@ -2,7 +2,7 @@
 
 import { showHistory } from "./doubt-history.js";
 import { confirmCorrection, confirmResolution } from "./doubt-resolve.js";
-import { causeOf, checkText, nameOf, quoted, repeatsOf, resolutionText } from "./doubt-text.js";
+import { checkResult, nameOf, quoted, repeatsOf, resolutionText, spaced } from "./doubt-text.js";
 import { byId, fillTable, oneLine, plain, stamp } from "./text.js";
 
 const lines = (parts) => parts.filter(Boolean).join("\n");
@@ -14,7 +14,7 @@ export function drawRows(doubts) {
     identifiers(doubt),
     stamp(doubt.time),
     doubt.route,
-    lines([causeOf(doubt), repeatsOf(doubt)]),
+    lines([spaced(doubt.cause), doubt.status && `status ${doubt.status}`, repeatsOf(doubt)]),
     stateOf(doubt),
   ]);
   rows.forEach((row, index) => drawControls(row, doubts[index]));
@@ -23,12 +23,12 @@ export function drawRows(doubts) {
 
 /** Returns the identifiers by which a payment can be looked up, one on each line. Its history has the rarer ones. */
 function identifiers({ id, reference, tenant, upstream_request_id: request, key_hash: key }) {
-  const ids = [["tenant", tenant], ["request", request], ["key hash", !reference && key], ["id", id]];
+  const ids = [["tenant", tenant], ["request", request], ["key hash", !reference && key], ["id", !reference && id]];
   return lines([reference, ...ids.map(([name, value]) => value && `${name} ${value}`)].map((line) => line && oneLine(line)));
 }
 
 function stateOf({ resolution, last_check: check, awaits_delivery: awaitsDelivery }) {
-  if (!resolution) return lines(["open", check && `last check ${checkText(check)}`]);
+  if (!resolution) return lines(["open", check && `last check: ${checkResult(check)}`]);
   return lines([
     resolutionText(resolution) + (resolution.replaced?.length ? " (a correction)" : ""),
     quoted(resolution.note),

@@ -1,6 +1,6 @@
 // Puts a doubt's fields into words, for the list, the history and the confirmations.
 
-import { number, oneLine, stamp } from "./text.js";
+import { number, oneLine } from "./text.js";
 
 /** This maps each cause to its explanation. The filter offers these causes. */
 export const CAUSES = {
@@ -19,7 +19,7 @@ export const CAUSES = {
 
 const CHECK_RESULTS = {
   unknown: "the handler could not tell",
-  not_made_too_early: "the handler said not made, but it is too early to rely on that",
+  not_made_too_early: "the handler said not made, too early to rely on",
   failed: "the handler gave no usable answer",
   delivered: "the handler took the resolution",
 };
@@ -31,8 +31,6 @@ export const nameOf = ({ reference, id }) => oneLine(reference ?? id);
 
 export const got2xx = ({ got_2xx: got, status }) => got ?? (status >= 200 && status < 300);
 
-export const causeOf = ({ cause, status }) => spaced(cause) + (status ? `, status ${status}` : "");
-
 export const repeatsOf = (doubt) => doubt.attempts > 1 && `${number(doubt.attempts)} attempts${got2xx(doubt) ? ", and one got a 2xx" : ""}`;
 
 export const quoted = (note) => note && `“${oneLine(note)}”`;
@@ -41,6 +39,4 @@ export function resolutionText({ outcome, by }) {
   return (outcome === "other" ? "resolved with no recorded outcome" : `resolved as ${spaced(outcome)}`) + (by ? ` by ${oneLine(by)}` : "");
 }
 
-export function checkText({ time, result, note }) {
-  return `${stamp(time)}: ${CHECK_RESULTS[result] ?? spaced(result)}${note ? `, ${quoted(note)}` : ""}`;
-}
+export const checkResult = ({ result }) => CHECK_RESULTS[result] ?? spaced(result);
