@@ -1,5 +1,8 @@
 //! The gateway simulator, on its own.
 
+mod dialects;
+mod lateness;
+
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 
@@ -13,13 +16,13 @@ const SIMULATE: [&str; 3] = ["simulate", "--listen", "127.0.0.1:0"];
 const PAYMENT: &str = "amount=1200&currency=usd&source=tok_visa";
 const KEY: &[&str] = &["Idempotency-Key: order-17"];
 
-struct Simulator {
-    address: SocketAddr,
+pub struct Simulator {
+    pub address: SocketAddr,
     process: Process,
 }
 
 impl Simulator {
-    fn start() -> Self {
+    pub fn start() -> Self {
         let process = Process::spawn(&mut Folder::empty().command(&SIMULATE));
         let first_line = wait_for("the first line", || process.stdout().lines().next().map(str::to_owned));
         let address = first_line.strip_prefix("simulated gateway listening on http://").unwrap().parse().unwrap();
@@ -65,13 +68,21 @@ impl Simulator {
     }
 
     /// As `curl -d` sends it.
-    fn set_faults(&self, faults: Value) {
+    pub fn set_faults(&self, faults: Value) {
         let form = ["Content-Type: application/x-www-form-urlencoded"];
         assert_eq!(self.call("POST /_sim/faults", &form, &faults.to_string()).status(), 200);
     }
 
-    fn ledger(&self) -> Value {
+    pub fn ledger(&self) -> Value {
         self.call("GET /_sim/ledger", &[], "").json()
+    }
+
+    /// Returns the body of a look-up that must succeed.
+    #[track_caller]
+    fn find(&self, target: &str) -> Value {
+        let answer = self.call(&format!("GET {target}"), &[], "");
+        assert_eq!(answer.status(), 200, "{answer:?}");
+        answer.json()
     }
 
     fn charges(&self) -> u64 {
@@ -278,6 +289,8 @@ fn new_faults_replace_the_old_and_bad_ones_change_nothing() {
         (r#"{"latency": 500}"#, "latency: the number has no unit"),
         (r#"{"after_charging": "yes"}"#, "after_charging: invalid type"),
         (r#"{"errors": 0.6, "hang": 0.6}"#, "add up to over 1"),
+        (r#"{"search_lag": 5}"#, "search_lag: the number has no unit"),
+        (r#"{"after_charging": true, "late_commit": "1s"}"#, "Set only one"),
         ("errors=1", "JSON object"),
         ("[]", "JSON object"),
     ];
