@@ -21,9 +21,11 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
 from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
+from harness import TIMEOUT
 from harness.gateway import Gateway, read_request, respond
 from harness.http1 import Http1
 from harness.process import Sandbox, installed
@@ -36,6 +38,8 @@ from rig.options import Options, add_rows, positive
 from rig.report import machine, number, table
 from rig.targets import Settings, fleet, scratch, sidecar
 from rig.upstream import FAILING_PATH, fast_gateway
+
+DIRECT = build_opener(ProxyHandler({}))
 
 MOST_RECOVERY_SECONDS = 60
 RATE_LIMIT = 5
@@ -62,8 +66,18 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "**missed**"
 
 
+def get(url: str) -> str:
+    """Returns the body of a 200. The harness's `fetch` would leave out the URL's query."""
+    with DIRECT.open(url, timeout=TIMEOUT) as response:
+        return str(response.read().decode())
+
+
+def listed(server: Sidecar, query: str) -> Any:
+    return json.loads(get(f"{server.admin_url}/internal/doubts?{query}"))
+
+
 def total(server: Sidecar, state: str) -> int:
-    return int(server.internal(f"doubts?state={state}&limit=1")["total"])
+    return int(listed(server, f"state={state}&limit=1")["total"])
 
 
 class Handler:
@@ -81,8 +95,8 @@ class Handler:
 
     def _is_booked(self, reference: str) -> bool:
         try:
-            return bool(json.loads(fetch(f"{self._simulator.url}/v1/charges?order_id={reference}"))["data"])
-        except HTTPException:
+            return bool(json.loads(get(f"{self._simulator.url}/v1/charges?order_id={reference}"))["data"])
+        except HTTPError:
             return False
 
     def most_in_a_second(self) -> int:
@@ -126,8 +140,8 @@ def keep_calling(replicas: Sequence[Sidecar], until: Callable[[], bool]) -> None
     for replica in itertools.cycle(replicas):
         if until():
             return
-        with contextlib.suppress(HTTPException):
-            fetch(f"{replica.url}/v1/charges?order_id=order-0")
+        with contextlib.suppress(HTTPError):
+            get(f"{replica.url}/v1/charges?order_id=order-0")
         time.sleep(1 / CALLS_PER_SECOND)
 
 
@@ -152,7 +166,7 @@ def recover(binary: str, size: int, tables: str, payments: int) -> tuple[float, 
         repaired = time.monotonic()
         keep_calling(replicas, is_over)
         took = time.monotonic() - repaired
-        resolved = replicas[0].internal("doubts?state=resolved")["doubts"]
+        resolved = listed(replicas[0], "state=resolved")["doubts"]
         if [doubt["resolution"]["outcome"] for doubt in resolved] != ["made"] * payments:
             raise SystemExit("not every doubt was resolved as made")
         return took, handler
@@ -200,7 +214,7 @@ def resolve_every_second_doubt(server: Sidecar) -> list[float]:
         if any(result["status"] != 200 for result in results):
             raise SystemExit("the sidecar refused to resolve a doubt")
 
-    pages = (server.internal(f"doubts?offset={at}&limit={BATCH}") for at in range(0, total(server, "open"), BATCH))
+    pages = (listed(server, f"offset={at}&limit={BATCH}") for at in range(0, total(server, "open"), BATCH))
     ids = [doubt["id"] for page in pages for doubt in page["doubts"]][::2]
     return milliseconds(resolve, (ids[at : at + BATCH] for at in range(0, len(ids), BATCH)))
 
@@ -209,11 +223,11 @@ def time_reads(binary: str, server: Sidecar, each: int, references: list[str]) -
     """Times each way of reading the list, and checks that it returns the rows that it should."""
 
     def page(query: str, rows: int = PAGE) -> None:
-        if len(server.internal(f"doubts?limit={PAGE}&{query}")["doubts"]) != rows:
+        if len(listed(server, f"limit={PAGE}&{query}")["doubts"]) != rows:
             raise SystemExit(f"?{query} did not return {rows} rows")
 
     def export(state: str) -> None:
-        if fetch(f"{server.admin_url}/internal/doubts?state={state}&format=csv").count("\n") != 2 * each + 1:
+        if get(f"{server.admin_url}/internal/doubts?state={state}&format=csv").count("\n") != 2 * each + 1:
             raise SystemExit("the export lacks rows")
 
     def command(reference: str) -> None:
@@ -277,7 +291,7 @@ def reading(server: Sidecar, queries: Sequence[str]) -> Iterator[None]:
 
     def read() -> None:
         for query in itertools.cycle(queries):
-            fetch(f"{server.admin_url}/internal/doubts?{query}")
+            get(f"{server.admin_url}/internal/doubts?{query}")
 
     reader = multiprocessing.get_context("fork").Process(target=read)
     reader.start()

@@ -87,7 +87,7 @@ class Doubts:
         with self._stack.page.expect_download() as download:
             self.button("Export CSV").click()
         assert download.value.suggested_filename == "doubts.csv"
-        with download.value.path().open(newline="") as file:
+        with download.value.path().open(encoding="utf-8-sig", newline="") as file:
             return [row["reference"] for row in csv.DictReader(file)]
 
     def expect_rows(self, references):
