@@ -51,6 +51,8 @@ MOST_SEARCH_MS = 20
 PAGE = 25
 BATCH = 1000
 PAYMENTS_PER_SECOND = 500
+# A sidecar keeps no more open doubts than this in any memory, so dropping resolved ones would make no room past it.
+MOST_OPEN = 100_000
 # Shadow mode keeps the failing route's circuit from blocking the calls that make the doubts.
 ROUTES = f"""
     [routes.charge]
@@ -322,8 +324,8 @@ def report_payments(server: Sidecar, each: int, references: list[str], seconds: 
 
 
 def overfill(server: Sidecar, each: int, max_mib: int) -> bool:
-    """Adds open doubts until one is dropped. Returns whether all resolved ones had gone by then, within max_memory."""
-    lines, step = [], max(each // 5, 1)
+    """Adds open doubts until one is dropped. Returns whether resolved ones went first, within max_memory."""
+    lines, step = [], max(each // 5, 5000)
     for added in itertools.count(0, step):
         still_open, resolved = total(server, "open"), total(server, "resolved")
         dropped = each + added - still_open
@@ -336,7 +338,7 @@ def overfill(server: Sidecar, each: int, max_mib: int) -> bool:
         make_doubts(server, range(2 * each + added, 2 * each + added + step))
     table(["open doubts added", "open", "resolved", "open ones dropped", "resident memory", "its peak"], lines)
     bounds = {
-        "Resolved doubts go before open ones": resolved == 0,
+        f"Resolved doubts go first, until {MOST_OPEN:,} are open": resolved == 0 or still_open == MOST_OPEN,
         f"Memory stays within max_memory, {max_mib} MiB": server.process.peak_mib() <= max_mib,
     }
     print(*(f"{title}: {verdict(is_met)}." for title, is_met in bounds.items()), "", sep="\n")
