@@ -28,11 +28,10 @@ export function updateDoubts(current) {
   overview = current;
   offerRoutes(Object.keys(overview.routes));
   const isLocked = overview.sidecar.needs_token && !hasToken();
-  const isFirst = latest === null;
   keepingFocus(section, () => (part(".list").hidden = isLocked));
   write(part(".advice"), isLocked ? "The list holds your references, so it needs an admin token." : advice());
   if (isLocked) latest = null;
-  else if (isFirst || isDue()) load();
+  else if (latest === null || isDue()) load();
 }
 
 function isDue() {
@@ -46,7 +45,7 @@ function advice() {
   if (overview.journal.in_doubt === 0) return "";
   const hasHandler = Object.values(overview.routes).some((route) => route.reconciles && route.in_doubt > 0);
   const remedy = hasHandler ? "Your service is asked about those on routes with a handler. For any other, look" : "Look";
-  return `An open doubt may or may not have been made. ${remedy} it up at the gateway, then say which.`;
+  return `A payment in doubt may or may not have been made. ${remedy} it up at the gateway, then say which.`;
 }
 
 async function load() {
@@ -55,7 +54,7 @@ async function load() {
   latest = request;
   const { list, error } = await guarded("GET", "doubts", { query }).then((list) => ({ list }), (error) => ({ error }));
   if (request !== latest) return;
-  request.isPending = false;
+  request.isPending = part("table").ariaBusy = false;
   request.isForbidden = error?.status === 403;
   keepingFocus(section, () => (error ? drawFailure(query, error) : drawList(query, list)));
 }
@@ -92,6 +91,7 @@ const reasonFor = (error) => (error instanceof Refusal ? asSentence(error.messag
 
 function loadForUser() {
   write(part(".result"), "");
+  part("table").ariaBusy = true;
   load();
 }
 
