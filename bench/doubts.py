@@ -21,11 +21,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
 
-from harness import TIMEOUT
 from harness.gateway import Gateway, read_request, respond
 from harness.http1 import Http1
 from harness.process import Sandbox, installed
@@ -38,8 +36,6 @@ from rig.options import Options, add_rows, positive
 from rig.report import machine, number, table
 from rig.targets import Settings, fleet, scratch, sidecar
 from rig.upstream import FAILING_PATH, fast_gateway
-
-DIRECT = build_opener(ProxyHandler({}))
 
 MOST_RECOVERY_SECONDS = 60
 RATE_LIMIT = 5
@@ -68,14 +64,8 @@ def verdict(is_met: bool) -> str:
     return "met" if is_met else "**missed**"
 
 
-def get(url: str) -> str:
-    """Returns the body of a 200. The harness's `fetch` would leave out the URL's query."""
-    with DIRECT.open(url, timeout=TIMEOUT) as response:
-        return str(response.read().decode())
-
-
 def listed(server: Sidecar, query: str) -> Any:
-    return json.loads(get(f"{server.admin_url}/internal/doubts?{query}"))
+    return json.loads(fetch(f"{server.admin_url}/internal/doubts?{query}"))
 
 
 def total(server: Sidecar, state: str) -> int:
@@ -97,8 +87,8 @@ class Handler:
 
     def _is_booked(self, reference: str) -> bool:
         try:
-            return bool(json.loads(get(f"{self._simulator.url}/v1/charges?order_id={reference}"))["data"])
-        except HTTPError:
+            return bool(json.loads(fetch(f"{self._simulator.url}/v1/charges?order_id={reference}"))["data"])
+        except HTTPException:
             return False
 
     def most_in_a_second(self) -> int:
@@ -142,8 +132,8 @@ def keep_calling(replicas: Sequence[Sidecar], until: Callable[[], bool]) -> None
     for replica in itertools.cycle(replicas):
         if until():
             return
-        with contextlib.suppress(HTTPError):
-            get(f"{replica.url}/v1/charges?order_id=order-0")
+        with contextlib.suppress(HTTPException):
+            fetch(f"{replica.url}/v1/charges?order_id=order-0")
         time.sleep(1 / CALLS_PER_SECOND)
 
 
@@ -229,7 +219,7 @@ def time_reads(binary: str, server: Sidecar, each: int, references: list[str]) -
             raise SystemExit(f"?{query} did not return {rows} rows")
 
     def export(state: str) -> None:
-        if get(f"{server.admin_url}/internal/doubts?state={state}&format=csv").count("\n") != 2 * each + 1:
+        if fetch(f"{server.admin_url}/internal/doubts?state={state}&format=csv").count("\n") != 2 * each + 1:
             raise SystemExit("the export lacks rows")
 
     def command(reference: str) -> None:
@@ -293,7 +283,7 @@ def reading(server: Sidecar, queries: Sequence[str]) -> Iterator[None]:
 
     def read() -> None:
         for query in itertools.cycle(queries):
-            get(f"{server.admin_url}/internal/doubts?{query}")
+            fetch(f"{server.admin_url}/internal/doubts?{query}")
 
     reader = multiprocessing.get_context("fork").Process(target=read)
     reader.start()

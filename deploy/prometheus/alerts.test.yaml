@@ -105,6 +105,35 @@ tests:
       - { expr: *firing, eval_time: 15m, exp_samples: [] }
       - { expr: *firing, eval_time: 22m, exp_samples: [] }
 
+  - name: a doubt that waits for its handler alerts only two hours after not_made_after
+    interval: 1m
+    input_series:
+      - { series: 'breakerd_writes_in_doubt{job="breakerd",instance="a",route="charge"}', values: "1x190 0" }
+      - { series: 'breakerd_oldest_doubt_age_seconds{job="breakerd",instance="a",route="charge"}', values: "0+60x190 0" }
+      - { series: 'breakerd_reconcile_not_made_after_seconds{job="breakerd",instance="a",route="charge"}', values: "3600x191" }
+      - { series: 'up{job="breakerd",instance="a"}', values: "1x191" }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 180m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 181m
+        exp_samples:
+          - { labels: '{alertname="BreakerdDoubtOverdue",job="breakerd",route="charge"}', value: 1 }
+      - { expr: *firing, eval_time: 191m, exp_samples: [] }
+
+  - name: a handler that keeps failing alerts until it answers, and one that is restarted doesn't
+    interval: 1m
+    input_series:
+      - { series: 'breakerd_reconcile_failures_in_a_row{job="breakerd",instance="a",route="charge"}', values: "0 3+1x14 0" }
+      - { series: 'breakerd_reconcile_failures_in_a_row{job="breakerd",instance="a",route="refund"}', values: "0 9x5 0x10" }
+      - { series: 'up{job="breakerd",instance="a"}', values: "1x16" }
+    promql_expr_test:
+      - { expr: *firing, eval_time: 10m, exp_samples: [] }
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - { labels: '{alertname="BreakerdReconcileFailing",job="breakerd",route="charge"}', value: 1 }
+      - { expr: *firing, eval_time: 16m, exp_samples: [] }
+
   - name: dropped doubts alert for an hour
     interval: 1m
     input_series:

@@ -66,14 +66,36 @@ groups:
           runbook: docs/runbook.md#breakerdwritesunknown
 
       # Not a sum: each replica counts those of its whole fleet. The wait lets the service reconcile by itself.
+      # A route with a handler has the next two alerts instead, since its doubts may rightly wait for a day.
       - alert: BreakerdWritesInDoubt
-        expr: max by (namespace, job, route) (breakerd_writes_in_doubt) > 0
+        expr: |
+          max by (namespace, job, route) (breakerd_writes_in_doubt) > 0
+          unless on (namespace, job, route) breakerd_reconcile_not_made_after_seconds
         for: 15m
         labels:
           severity: warning
         annotations:
           summary: "At least {{ $value }} write(s) on route {{ $labels.route }} are still in doubt"
           runbook: docs/runbook.md#breakerdwritesindoubt
+
+      # The two hours allow for one of the longest pauses between questions, and for a backlog.
+      - alert: BreakerdDoubtOverdue
+        expr: max by (namespace, job, route) (breakerd_oldest_doubt_age_seconds > breakerd_reconcile_not_made_after_seconds + 7200)
+        labels:
+          severity: warning
+        annotations:
+          summary: "A write on route {{ $labels.route }} has been in doubt for {{ $value | humanizeDuration }}, and its handler hasn't resolved it"
+          runbook: docs/runbook.md#breakerddoubtoverdue
+
+      # The wait lets a restart or a deploy of the service pass.
+      - alert: BreakerdReconcileFailing
+        expr: count by (namespace, job, route) (breakerd_reconcile_failures_in_a_row >= 3)
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The reconcile handler of route {{ $labels.route }} keeps failing on {{ $value }} replica(s)"
+          runbook: docs/runbook.md#breakerdreconcilefailing
 
       # A young process gives its whole count, as above.
       - alert: BreakerdDoubtsDropped

@@ -174,6 +174,10 @@ fn doubts(page: &mut MetricsPage, journal: &Journal, routes: &[Scraped<'_>]) {
     for Scraped { route, labels, .. } in &reconciled {
         page.sample(labels, present::handler_failures(route, journal));
     }
+    page.gauge("breakerd_reconcile_not_made_after_seconds", "How long a doubt waits before not_made is believed.");
+    for Scraped { route, labels, .. } in &reconciled {
+        page.sample(labels, route.config.reconcile.as_ref().map_or(0, |handler| handler.not_made_after.as_secs()));
+    }
 }
 
 fn journal(page: &mut MetricsPage, journal: &Journal, routing: &Routing) {

@@ -75,7 +75,7 @@ def sidecars(start_sidecar, simulator, ca_file, sandbox):
         routes.charge = {{ upstream = "gateway", path = "/v1/charges" }}
         routes.refund = {{ upstream = "gateway", path = "/v1/refunds", breaker.mode = "shadow" }}
         routes.gateway.upstream = "gateway"
-        routes.bank = {{ upstream = "bank", path = "/bank" }}
+        routes.bank = {{ upstream = "bank", path = "/bank", reconcile.url = "http://{sandbox.reserve_port().address}" }}
         routes.capture = {{ upstream = "gateway", path = "/v1/charges/{{id}}/capture", max_in_flight = 1 }}
     """
     return [start_sidecar(config) for _ in range(2)]

@@ -19,11 +19,12 @@ ANY_PORT = "127.0.0.1:0"
 def fetch(url: str, payload: object = None, *, status: int = 200, timeout: float = TIMEOUT) -> str:
     """Sends a GET, or a POST if there is a JSON payload. Returns the response's body, which must have `status`."""
     parts = urlsplit(url)
+    target = f"{parts.path}?{parts.query}" if parts.query else parts.path
     with closing(HTTPConnection(parts.netloc, timeout=timeout)) as connection:
         if payload is None:
-            connection.request("GET", parts.path)
+            connection.request("GET", target)
         else:
-            connection.request("POST", parts.path, json.dumps(payload), {"Content-Type": "application/json"})
+            connection.request("POST", target, json.dumps(payload), {"Content-Type": "application/json"})
         response = connection.getresponse()
         body = response.read().decode()
     if response.status != status:

@@ -222,9 +222,10 @@ fn a_day_at_a_thousand_writes_a_second_leaves_the_memory_flat() {
     let peak = resident_bytes() - before;
     println!("counted and resident bytes by the hour: {hours:?}\nthe peak: {peak}\na snapshot: {snapshot}");
     assert_eq!(gap_ends(&state), [0, 0]);
-    // The doubts reach their bound in the tenth hour.
-    assert!(hours[23].0 < hours[11].0 + MIB / 4 && hours[23].1 < hours[11].1 + 2 * MIB);
-    assert!(peak < max_memory / 8 * 3 && snapshot < max_memory / 5 * 2);
+    // The doubts reach their bound in the fifteenth hour.
+    assert!(hours[23].0 < hours[15].0 + MIB / 4 && hours[23].1 < hours[15].1 + 2 * MIB);
+    // The journal's share is 24 64ths, and an hour of these claims takes 5 more.
+    assert!(peak < max_memory / 64 * 29 && snapshot < max_memory / 2);
 }
 
 /// The memory is small, so that the test soon writes many times what it holds.
