@@ -34,7 +34,7 @@ impl Journal {
                         write.claims().any(|claim| store.claims.get(claim).is_some())
                     }
                     Lookup::Duplicate(_) => true,
-                    _ => may_follow_an_answer(&store, write),
+                    _ => !lacks_an_answer(&store, write),
                 };
                 if is_explained || has_other_attempt(&store, write) {
                     return None;
@@ -73,15 +73,16 @@ fn has_other_attempt(state: &State, write: &Write) -> bool {
     others.any(|other| write.may_duplicate(&other.write))
 }
 
-/// Returns whether the likely reason for which this write's key is known is that an earlier attempt was answered.
-fn may_follow_an_answer(state: &State, write: &Write) -> bool {
+/// Returns whether there is a sign that this write's key is known for some other reason than an answered attempt.
+fn lacks_an_answer(state: &State, write: &Write) -> bool {
     let keep = write.keep.or(state.limits.keep).promised;
     let is_recent = |record: Doubt| {
         let time = record.resolutions.last().map_or(0, |resolution| resolution.time);
         !record.write.is_surely_older(time, 2 * keep, state.clock.now())
     };
+    // A write with no reference can be found only by its key, which leads to the other request's row.
+    let shares_key = write.reference.is_some()
+        && write.keys.iter().any(|&key| state.others_with_key(key, write, true).next().is_some());
     // An answered attempt with a claim would have made this one a duplicate.
-    write.claim.is_none()
-        && write.keys.iter().all(|&key| state.others_with_key(key, write, true).next().is_none())
-        && !state.resolved.latest_not_made(write).is_some_and(is_recent)
+    write.claim.is_some() || shares_key || state.resolved.latest_not_made(write).is_some_and(is_recent)
 }

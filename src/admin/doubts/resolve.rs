@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::{Body, to_bytes};
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Path, Query};
 use axum::{Extension, Json};
-use bytes::Bytes;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::list::{no_such_doubt, parse_id};
 use crate::admin::context::AdminRef;
@@ -26,6 +27,8 @@ use crate::route::Routing;
 use crate::units;
 
 pub const MOST_AT_ONCE: usize = 1000;
+const LARGEST_BODY: usize = 256 << 10;
+const BODY_WITHIN: Duration = Duration::from_secs(5);
 /// Valkey is given this many resolutions at a time, so that no payment's write queues behind a thousand.
 const PER_STEP: usize = 20;
 /// A doubt's record must fit in one of the journal's records.
@@ -96,8 +99,11 @@ pub async fn resolve_one(
     Ok(Json(doubt))
 }
 
-pub async fn resolve_many(admin: AdminRef, sender: Extension<Sender>, body: Bytes) -> ApiResult<Json<ResolvedMany>> {
+pub async fn resolve_many(admin: AdminRef, sender: Extension<Sender>, body: Body) -> ApiResult<Json<ResolvedMany>> {
     let by = sender.authorize(Role::Resolve, "resolve", None)?;
+    let body = timeout(BODY_WITHIN, to_bytes(body, LARGEST_BODY)).await.ok().and_then(Result::ok);
+    let body =
+        body.ok_or_else(|| bad_request("the body did not arrive whole within 5 s, or is larger than 256 KiB"))?;
     let usage = r#"the body is JSON such as {"as": "made", "note": "TEXT", "force": false, "doubts": [{"id": "ID"}]}"#;
     let ResolveMany { r#as, note, force, doubts } = serde_json::from_slice(&body).map_err(|_| bad_request(usage))?;
     if !(1..=MOST_AT_ONCE).contains(&doubts.len()) {

@@ -37,6 +37,9 @@ fn each_role_includes_the_one_before_and_the_record_and_the_log_name_the_token()
         let names = ["nobody", "support", "finance", "on-call", "admin"];
         assert_eq!(names.map(|name| call(&sidecar, name, start).status()), statuses, "{start}");
     }
+    // No body is read for someone who may not resolve.
+    let unsent_body = "POST /internal/doubts/resolve HTTP/1.1\r\nHost: a\r\nContent-Length: 1000000\r\n\r\n";
+    assert_eq!(Client::connect(sidecar.admin_address).call(unsent_body).status(), 401);
     assert_eq!(call(&sidecar, "admin", &resolve).json()["resolution"]["by"], "finance");
     let refused =
         Process::spawn(sidecar.command(&["resolve", &id, "--as", "made"]).env("BREAKERD_ADMIN_TOKEN", "of-support"));
