@@ -31,6 +31,9 @@ pub struct Doubt {
     pub must_deliver: bool,
     #[serde(default)]
     pub follow_up: FollowUp,
+    /// This journal last changed the doubt at this time on its steady clock. Zero means that this is not known.
+    #[serde(default)]
+    pub changed_at: u64,
 }
 
 /// Why a write is in doubt, with what the gateway said of it.
@@ -106,8 +109,8 @@ pub enum Outcome {
 
 impl Doubt {
     pub fn new(write: Arc<Write>, grounds: Grounds) -> Self {
-        let (ended_after, series, resolutions, must_deliver, follow_up) = Default::default();
-        Self { write, grounds, ended_after, series, resolutions, must_deliver, follow_up }
+        let (ended_after, series, resolutions, must_deliver, follow_up, changed_at) = Default::default();
+        Self { write, grounds, ended_after, series, resolutions, must_deliver, follow_up, changed_at }
     }
 
     pub fn first_attempt(&self) -> Id {

@@ -295,7 +295,10 @@ impl LockedStore<'_> {
         true
     }
 
-    fn append(&mut self, event: Event) {
+    fn append(&mut self, mut event: Event) {
+        if let Event::Doubted(doubt) = &mut event {
+            doubt.changed_at = self.clock.steady();
+        }
         let inner = &mut *self.inner;
         if let Some(disk) = &self.store.disk {
             inner.recorded += 1;

@@ -33,7 +33,7 @@ type IndexEntry = (u32, u32, u32, PackedId);
 
 #[derive(Default)]
 pub struct Doubts {
-    /// Each doubt is encoded after its `known_since`, which [`super::State`] explains, and its cause.
+    /// Each doubt is encoded after its `known_since`, which [`super::State`] explains, its `changed_at` and its cause.
     all: BTreeMap<PackedId, Box<[u8]>>,
     /// A doubt has an entry for each key: 32 bits of the key's hash, its [`endpoint`], its [`row_hash`], and its id.
     index: BTreeSet<IndexEntry>,
@@ -110,7 +110,7 @@ impl Doubts {
             None => self.list(doubt),
         }
         // The bytes are copied, because shrinking in place would leave a sliver of free memory behind each doubt.
-        let encoded: Box<[u8]> = encode(&(known_since, doubt.grounds.cause, doubt))[..].into();
+        let encoded: Box<[u8]> = encode(&(known_since, doubt.changed_at, doubt.grounds.cause, doubt))[..].into();
         self.bytes += size(&doubt.write, &encoded);
         self.all.insert(id, encoded);
         self.index.extend(index_entries(doubt));
@@ -199,6 +199,15 @@ impl Doubts {
     pub fn after(&self, id: Id) -> impl Iterator<Item = Doubt> {
         let later = self.all.range((Excluded(PackedId::of(id)), Unbounded));
         later.filter_map(|(_, encoded)| decode_entry(encoded)).map(|(_, doubt)| doubt)
+    }
+
+    /// Goes through the ids after this one, each with its doubt unless that last changed before `since`.
+    pub fn changed_since(&self, after: Id, since: u64) -> impl Iterator<Item = (Id, Option<Doubt>)> {
+        self.all.range((Excluded(PackedId::of(after)), Unbounded)).map(move |(id, encoded)| {
+            let changed_at = postcard::from_bytes::<(u64, u64)>(encoded).map_or(0, |(_, changed_at)| changed_at);
+            let entry = (changed_at == 0 || changed_at >= since).then(|| decode_entry(encoded));
+            (id.id(), entry.flatten().map(|(_, doubt)| doubt))
+        })
     }
 
     /// Goes through the ids after this one that could match, and says of each whether it begins a row that does.
@@ -290,12 +299,14 @@ impl Filter {
 }
 
 fn decode_entry(encoded: &[u8]) -> Option<(u64, Doubt)> {
-    decode::<(_, Cause, _)>(encoded).map(|(known_since, _, doubt)| (known_since, doubt))
+    decode::<(_, u64, Cause, _)>(encoded).map(|(known_since, .., doubt)| (known_since, doubt))
 }
 
 /// Reads a doubt's cause and route without decoding the rest. Its write's length and its id come between them.
 fn peek(encoded: &[u8]) -> Option<(Cause, &str)> {
-    postcard::from_bytes::<(u64, Cause, usize, &[u8], &str)>(encoded).ok().map(|(_, cause, .., route)| (cause, route))
+    postcard::from_bytes::<(u64, u64, Cause, usize, &[u8], &str)>(encoded)
+        .ok()
+        .map(|(_, _, cause, .., route)| (cause, route))
 }
 
 fn is_expendable(doubt: &Doubt) -> bool {

@@ -266,6 +266,7 @@ impl State {
             // A handler that has been asked about the doubt is waiting to hear this.
             doubt.must_deliver = resolution.outcome == Outcome::NotMade && doubt.follow_up.last_check.is_some();
             doubt.resolutions.push(resolution);
+            doubt.changed_at = at;
             self.resolved.insert(&doubt, 0);
         }
         self.make_room_in_record();

@@ -13,6 +13,8 @@ use crate::policy::recent::{Batch, Cursor};
 use crate::policy::sent_keys::SentKeys;
 
 const DOUBTS_PER_PIECE: usize = 100;
+/// A piece ends after this many doubts even if it skips them all, so that it holds the lock only briefly.
+const DOUBTS_SEEN_PER_PIECE: usize = 2000;
 const ITEMS_PER_PIECE: usize = 500;
 const KEYS_PER_RECORD: usize = 4096;
 
@@ -34,16 +36,23 @@ pub enum Piece {
 }
 
 impl Scan {
-    /// Starts a scan that reads no doubts if `doubts_after` is `None`, and may skip claims and keys older than `since`.
+    /// Starts a scan that reads no doubts if `doubts_after` is `None`, and may skip whatever is older than `since`.
     pub fn new(doubts_after: Option<Id>, since: u64) -> Self {
         Self { doubts_after: [doubts_after; 2], since, claims: Cursor::default(), keys: Cursor::default() }
     }
 
     pub fn next(&mut self, state: &State) -> Option<Piece> {
         for (after, doubts) in self.doubts_after.iter_mut().zip([&state.doubts, &state.resolved]) {
-            let piece: Vec<_> = after.iter().flat_map(|&id| doubts.after(id)).take(DOUBTS_PER_PIECE).collect();
-            *after = piece.last().map(|doubt| doubt.write.id);
-            if !piece.is_empty() {
+            let Some(from) = after.take() else { continue };
+            let mut piece = Vec::new();
+            for (id, doubt) in doubts.changed_since(from, self.since).take(DOUBTS_SEEN_PER_PIECE) {
+                *after = Some(id);
+                piece.extend(doubt);
+                if piece.len() == DOUBTS_PER_PIECE {
+                    break;
+                }
+            }
+            if after.is_some() {
                 return Some(Piece::Doubts(piece));
             }
         }

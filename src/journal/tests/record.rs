@@ -97,3 +97,21 @@ fn a_question_is_not_put_off_by_a_clock_that_has_stepped_back() {
     let due = |now| state.doubts.schedule.firsts(&("cobrança".into(), KeyHash(7)), now, |_| false).next().unwrap().time;
     assert_eq!([due(THEN), due(THEN - 24 * HOUR)], [THEN + 2000, THEN - 24 * HOUR]);
 }
+
+#[test]
+fn a_restore_skips_only_the_doubts_that_are_known_not_to_have_changed_since() {
+    let changed_at =
+        |number| [THEN - 1, 0, THEN][[2500, 4999].iter().position(|&it| it == number).map_or(0, |at| at + 1)];
+    let event = |number| {
+        Event::Doubted(Doubt {
+            changed_at: changed_at(number),
+            ..Doubt::new(write(number, THEN), Cause::Timeout.into())
+        })
+    };
+    let (state, mut scan) = (state_of((0..5000).map(event)), Scan::new(Some(Id(0)), THEN));
+    let mut ids = Vec::new();
+    while let Some(Piece::Doubts(doubts)) = scan.next(&state) {
+        ids.extend(doubts.iter().map(|doubt| doubt.write.id));
+    }
+    assert_eq!(ids, [2500, 4999].map(|number| Id::new(THEN, number)));
+}

@@ -153,11 +153,14 @@ impl Batches {
             (self.seen_epoch, self.restored_epoch, self.restore) = Default::default();
         }
         let is_restoring = self.unanswered.iter().flat_map(|sent| &sent.operations).any(Operation::is_restoring);
-        if let Some(restore) = self.restore.as_mut().filter(|_| !is_restoring && outbox.len() < OPERATIONS_PER_BATCH)
-            && restore.step(&fleet.store, &mut outbox)
-        {
-            self.restored_epoch = std::mem::take(&mut restore.epoch);
-            self.restore = None;
+        if let Some(restore) = self.restore.as_mut().filter(|_| !is_restoring && outbox.len() < OPERATIONS_PER_BATCH) {
+            if restore.step(&fleet.store, &mut outbox) {
+                self.restored_epoch = std::mem::take(&mut restore.epoch);
+                self.restore = None;
+            } else if outbox.len() == 0 {
+                // The piece had nothing to send, so no reply will prompt the next.
+                fleet.has_work.notify_one();
+            }
         }
         let mut operations = outbox.take(OPERATIONS_PER_BATCH);
         let is_complete = self.is_restored() && outbox.len() == 0;

@@ -125,7 +125,7 @@ fn mirror_outcome(store: &mut LockedStore<'_>, id: Id, outcome: Outcome) {
 
 fn mirror_doubt(store: &mut LockedStore<'_>, mut doubt: Doubt, is_recent: bool) {
     let id = doubt.write.id;
-    // The lead that comes with the doubt belongs to another replica's steady clock.
+    // The lead and the time of change that come with the doubt belong to another replica's steady clock.
     let lead = &mut Arc::make_mut(&mut doubt.write).lead;
     let Some(known) = store.doubt(id) else {
         *lead = store.clock.lead_for_others();
@@ -140,7 +140,7 @@ fn mirror_doubt(store: &mut LockedStore<'_>, mut doubt: Doubt, is_recent: bool) 
         }
         return store.record(Event::Doubted(doubt));
     };
-    *lead = known.write.lead;
+    (*lead, doubt.changed_at) = (known.write.lead, known.changed_at);
     // A copy with more resolutions than Valkey's is on its way there.
     let is_outdated = match doubt.resolutions.len().cmp(&known.resolutions.len()) {
         Ordering::Equal => doubt.resolutions.is_empty() && detail(&doubt) < detail(&known),
