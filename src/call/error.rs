@@ -223,7 +223,7 @@ impl Error {
     fn of_lookup(lookup: Lookup) -> Self {
         match lookup {
             Lookup::Duplicate(original) => Self { original: Some(original), ..ErrorKind::Duplicate.into() },
-            Lookup::SentBefore => ErrorKind::SentBefore.into(),
+            Lookup::SentBefore | Lookup::SentUnanswered => ErrorKind::SentBefore.into(),
             Lookup::New | Lookup::Unchecked => ErrorKind::KeyUnchecked.into(),
         }
     }

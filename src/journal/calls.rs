@@ -18,6 +18,7 @@ use crate::key::KeyHash;
 use crate::policy::Moment;
 use crate::policy::outcome::WriteOutcome;
 use crate::policy::repeat::{KeyRules, Repeat};
+use crate::policy::sent_keys::KeyEnding;
 
 /// A claim that Valkey can't decide yet is offered again after this long.
 const ASK_AGAIN_AFTER: Duration = Duration::from_millis(50);
@@ -222,7 +223,9 @@ impl Journal {
     /// Remembers the keys of a read that is about to be sent.
     pub fn note_read_sent(&self, read: &Write) {
         let at = self.store.clock.steady();
-        self.store.lock().record(Event::keys(at, read.keep.promised, read.keys.iter().map(|key| key.0)));
+        let hashes = read.keys.iter().map(|key| key.0);
+        let mark = hashes.clone().next().and_then(|hash| KeyEnding::Unanswered.mark(hash));
+        self.store.lock().record(Event::keys(at, read.keep.promised, hashes.chain(mark)));
     }
 
     /// Returns what this replica knows of the keys of a read that is about to be refused.
@@ -255,7 +258,8 @@ impl Journal {
         }
         let here = self.store.lock().look_up(write, rules);
         // Valkey can add something only if this replica knows nothing, or if another replica may hold the claim.
-        if matches!(here, Lookup::Duplicate(_)) || here == Lookup::SentBefore && write.claim.is_none() {
+        let is_sent = matches!(here, Lookup::SentBefore | Lookup::SentUnanswered);
+        if matches!(here, Lookup::Duplicate(_)) || is_sent && write.claim.is_none() {
             return here;
         }
         match (fleet.look_up(write).await, self.store.lock().look_up(write, rules)) {

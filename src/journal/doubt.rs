@@ -34,6 +34,9 @@ pub struct Doubt {
     /// This journal last changed the doubt at this time on its steady clock. Zero means that this is not known.
     #[serde(default)]
     pub changed_at: u64,
+    /// These doubts were merged into this one as it was resolved, so Valkey must close them with it.
+    #[serde(default)]
+    pub followers: Vec<Id>,
 }
 
 /// Why a write is in doubt, with what the gateway said of it.
@@ -61,6 +64,7 @@ pub struct Series {
 pub struct FollowUp {
     /// The latest repeat that was answered, and yet did not resolve the doubt, ended at this time.
     pub repeat_ended: u64,
+    /// Another write with the key, earlier or later, got a 2xx.
     pub repeat_got_2xx: bool,
     pub last_check: Option<Check>,
 }
@@ -109,8 +113,8 @@ pub enum Outcome {
 
 impl Doubt {
     pub fn new(write: Arc<Write>, grounds: Grounds) -> Self {
-        let (ended_after, series, resolutions, must_deliver, follow_up, changed_at) = Default::default();
-        Self { write, grounds, ended_after, series, resolutions, must_deliver, follow_up, changed_at }
+        let (ended_after, series, resolutions, must_deliver, follow_up, changed_at, followers) = Default::default();
+        Self { write, grounds, ended_after, series, resolutions, must_deliver, follow_up, changed_at, followers }
     }
 
     pub fn first_attempt(&self) -> Id {

@@ -60,6 +60,15 @@ pub fn overruled(doubt: &Doubt, stands: Option<Outcome>) {
         "a doubt had been resolved the other way on another replica: check that payment with the gateway");
 }
 
+/// Logs that a replica which was cut off has reported a 2xx for a key whose doubt was resolved as not made meanwhile.
+pub fn made_after_all(doubt: &Doubt) {
+    log_doubt!(
+        error,
+        doubt,
+        "a doubt was resolved as not made, but its key has had a 2xx: check that payment with the gateway"
+    );
+}
+
 pub fn not_handed_over(doubt: &Doubt) {
     log_doubt!(error, doubt, "the fleet may lack this doubt, so reconcile it from this line");
 }

@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use super::doubt::Doubt;
 use super::doubt_log;
 use super::open::Journal;
 use super::state::{Lookup, State, WriteState};
@@ -22,7 +21,7 @@ impl Journal {
         let mut store = self.store.lock();
         let cause = match earlier {
             Lookup::Unchecked => Cause::KeyUnchecked,
-            Lookup::SentBefore | Lookup::Duplicate(_) => {
+            Lookup::SentBefore | Lookup::SentUnanswered | Lookup::Duplicate(_) => {
                 // In a fleet, a write whose claim Valkey hasn't granted is itself about to be refused.
                 let may_be_sent = |other: &Write| {
                     fleet.is_none() || other.claim.is_none() || self.store.granted_claims.lock().contains(&other.id)
@@ -34,7 +33,11 @@ impl Journal {
                         write.claims().any(|claim| store.claims.get(claim).is_some())
                     }
                     Lookup::Duplicate(_) => true,
-                    _ => !lacks_an_answer(&store, write),
+                    // An answered attempt with a claim would have made this one a duplicate.
+                    _ if write.claim.is_some() => false,
+                    // A write with no reference can be found only by its key, which leads to the other request's row.
+                    _ if shares_key(&store, write) => write.reference.is_none(),
+                    _ => earlier == Lookup::SentBefore,
                 };
                 if is_explained || has_other_attempt(&store, write) {
                     return None;
@@ -73,16 +76,7 @@ fn has_other_attempt(state: &State, write: &Write) -> bool {
     others.any(|other| write.may_duplicate(&other.write))
 }
 
-/// Returns whether there is a sign that this write's key is known for some other reason than an answered attempt.
-fn lacks_an_answer(state: &State, write: &Write) -> bool {
-    let keep = write.keep.or(state.limits.keep).promised;
-    let is_recent = |record: Doubt| {
-        let time = record.resolutions.last().map_or(0, |resolution| resolution.time);
-        !record.write.is_surely_older(time, 2 * keep, state.clock.now())
-    };
-    // A write with no reference can be found only by its key, which leads to the other request's row.
-    let shares_key = write.reference.is_some()
-        && write.keys.iter().any(|&key| state.others_with_key(key, write, true).next().is_some());
-    // An answered attempt with a claim would have made this one a duplicate.
-    write.claim.is_some() || shares_key || state.resolved.latest_not_made(write).is_some_and(is_recent)
+/// Returns whether a request with this write's key, on any path, is in flight, in doubt, or resolved as made.
+fn shares_key(state: &State, write: &Write) -> bool {
+    write.keys.iter().any(|&key| state.others_with_key(key, write, true).next().is_some())
 }

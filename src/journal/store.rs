@@ -18,6 +18,7 @@ use super::state::{KEEP_DOUBTS, Limits, Row, State, TRANSIENT};
 use super::write::Write;
 use crate::key::{Id, KeyHash};
 use crate::policy::outcome::Cause;
+use crate::policy::sent_keys::KeyEnding;
 use crate::telemetry::{Count, REPEAT_WARNING_AFTER, Throttle};
 
 /// A power cut loses at most the writes of this many milliseconds before the last one that was kept.
@@ -25,6 +26,8 @@ const UNSYNCED: u64 = 1000;
 /// A memory that is this full is warned of, as it is by the shipped alert.
 const FILLING: f64 = 0.8;
 const FILLING_WARNING_EVERY: Duration = Duration::from_secs(600);
+/// A row has a doubt for each replica that made an attempt. This many fit in one of the folder's records.
+const MOST_FOLLOWERS: usize = 1000;
 /// No record of a call is as large as this.
 const ROOM_FOR_A_RECORD: usize = 8 << 10;
 
@@ -228,6 +231,9 @@ impl LockedStore<'_> {
             doubt.resolutions.push(Resolution::by_repeat(outcome, now));
             return self.record_merged(Merged { doubt, others: Vec::new() });
         }
+        // A claim would have refused this write if the same request had been answered, so other answers don't count.
+        doubt.follow_up.repeat_got_2xx =
+            write.claim.is_none() && !doubt.is_refusal() && self.key_ending(write) == Some(KeyEnding::Got2xx);
         let mut others = self.join_row(&mut doubt, self.store.id);
         if !doubt.is_refusal() {
             others.extend(self.refusals_of(write));
@@ -247,7 +253,9 @@ impl LockedStore<'_> {
             doubt.series = Some(Series { journal, first, attempts: row.attempts(), got_2xx: row.got_2xx() });
             doubt.ended_after = row.last_ended().saturating_sub(doubt.write.id.millis());
         }
-        self.record_merged(Merged { doubt, others: row.followers.iter().map(|follower| follower.write.id).collect() })
+        let others: Vec<_> = row.followers.iter().map(|follower| follower.write.id).collect();
+        doubt.followers.extend(others.iter().take(MOST_FOLLOWERS));
+        self.record_merged(Merged { doubt, others })
     }
 
     fn record_merged(&mut self, merged: Merged) -> Merged {

@@ -26,6 +26,8 @@ pub enum CheckResult {
     Failed,
     /// The handler has taken a resolution.
     Delivered,
+    /// A `not_made` was not delivered, because another attempt at the payment has yet to end.
+    Postponed,
     #[serde(other)]
     Unknown,
 }
@@ -34,6 +36,8 @@ pub enum CheckResult {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KeyHistory {
     pub is_in_flight: bool,
+    /// One of them has a row of its own that is open, or is resolved as made and has yet to be delivered.
+    pub has_other_doubt: bool,
     /// The gateway began a 2xx response to one of them, or another of them was resolved as made.
     pub got_2xx: bool,
     /// The latest of them ended at this time, in Unix milliseconds.
@@ -58,6 +62,12 @@ impl KeyHistory {
     pub fn confirms_not_made(self, asked: Self, not_made_after: Duration) -> bool {
         let has_no_new_attempt = self.last_ended == asked.last_ended;
         asked.may_be_not_made(not_made_after) && self.may_be_not_made(not_made_after) && has_no_new_attempt
+    }
+
+    /// Returns whether the service may be told to requeue the order. An earlier attempt's `not_made` says nothing of
+    /// a later attempt, and the service can't tell the two apart.
+    pub fn may_requeue(self) -> bool {
+        !self.is_in_flight && !self.has_other_doubt
     }
 
     /// Returns the pause after the question with this number. It is cut short when `not_made` becomes believable,
@@ -101,7 +111,13 @@ mod tests {
     use super::*;
 
     const DAY: Duration = Duration::from_secs(86_400);
-    const QUIET: KeyHistory = KeyHistory { is_in_flight: false, got_2xx: false, last_ended: 7, quiet_for: 86_400_000 };
+    const QUIET: KeyHistory = KeyHistory {
+        is_in_flight: false,
+        has_other_doubt: false,
+        got_2xx: false,
+        last_ended: 7,
+        quiet_for: 86_400_000,
+    };
 
     #[test]
     fn pauses_double_up_to_an_hour_and_end_when_not_made_can_be_believed() {

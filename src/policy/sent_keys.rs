@@ -7,6 +7,29 @@ use super::recent::Recent;
 /// The memory uses the first 40 bits of a key's hash: 8 choose the bucket, and 32 are kept in it.
 pub type SentKeys = Recent<u32>;
 
+/// How a request with some key ended, from the least that it may have done to the most.
+///
+/// Most requests get a 2xx, so only the other two endings are stored. Each is a second entry beside the key's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyEnding {
+    /// No caller has had a result for the payment, as after a read, a 429, or a doubt that was not made.
+    Unanswered,
+    Answered,
+    Got2xx,
+}
+
+impl KeyEnding {
+    /// Returns the hash under which this ending of a key is stored. It is in the key's own bucket, so a snapshot has
+    /// both entries or neither.
+    pub fn mark(self, hash: u64) -> Option<u64> {
+        match self {
+            Self::Unanswered => Some(hash ^ (1 << 24)),
+            Self::Answered => Some(hash ^ (2 << 24)),
+            Self::Got2xx => None,
+        }
+    }
+}
+
 impl SentKeys {
     pub fn insert(&mut self, hash: u64, at: u64, keep: u64) {
         let (bucket, rest) = split(hash);
@@ -16,6 +39,24 @@ impl SentKeys {
     pub fn contains(&self, hash: u64) -> bool {
         let (bucket, rest) = split(hash);
         self.buckets(bucket).any(|rests| rests.contains(&rest))
+    }
+
+    /// Returns the greatest ending of the requests with this key, or `None` if there was none.
+    pub fn ending(&self, hash: u64) -> Option<KeyEnding> {
+        let count = |hash| {
+            let (bucket, rest) = split(hash);
+            self.buckets(bucket).map(|rests| rests.iter().filter(|&&other| other == rest).count()).sum::<usize>()
+        };
+        let all = Some(count(hash)).filter(|&all| all > 0)?;
+        let [unanswered, answered] =
+            [KeyEnding::Unanswered, KeyEnding::Answered].map(|ending| ending.mark(hash).map_or(0, count));
+        Some(if all > unanswered + answered {
+            KeyEnding::Got2xx
+        } else if answered > 0 {
+            KeyEnding::Answered
+        } else {
+            KeyEnding::Unanswered
+        })
     }
 
     /// Rebuilds the first 40 bits of a kept key's hash. The other bits are zero.
@@ -43,6 +84,23 @@ mod tests {
         let mut keys = SentKeys::default();
         keys.set_limits(most_bytes, KeepRange::default());
         keys
+    }
+
+    #[test]
+    fn a_key_has_the_greatest_of_its_endings_in_any_order() {
+        use KeyEnding::*;
+        for (endings, greatest) in [
+            (&[][..], None),
+            (&[Unanswered, Unanswered], Some(Unanswered)),
+            (&[Answered, Unanswered], Some(Answered)),
+            (&[Unanswered, Got2xx, Answered], Some(Got2xx)),
+        ] {
+            let mut keys = memory(MIB);
+            for hash in endings.iter().flat_map(|ending| [Some(7 << 50), ending.mark(7 << 50)]).flatten() {
+                keys.insert(hash, 0, HOUR);
+            }
+            assert_eq!(keys.ending(7 << 50), greatest);
+        }
     }
 
     #[test]

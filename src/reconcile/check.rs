@@ -26,10 +26,13 @@ impl Checker {
         };
         let result = if row.first.outcome().is_none() {
             self.ask(&row, history, is_whole).await
-        } else if row.first.awaits_delivery() && is_whole {
-            self.deliver(&row).await
-        } else {
+        } else if !row.first.awaits_delivery() || !is_whole {
             Ok(())
+        } else if row.first.outcome() == Some(Outcome::NotMade) && !history.may_requeue() {
+            self.record(&row, CheckResult::Postponed, None, None);
+            Ok(())
+        } else {
+            self.deliver(&row).await
         };
         let Err(error) = result else { return true };
         static WARNING: Throttle = Throttle::new();

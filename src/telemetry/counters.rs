@@ -80,10 +80,10 @@ pub struct Counters {
 impl Counters {
     pub fn count_check(&self, result: CheckResult) {
         self.checks[result as usize].add(1);
-        if result == CheckResult::Failed {
-            self.failed_checks_in_a_row.add(1);
-        } else {
-            self.failed_checks_in_a_row.0.store(0, Relaxed);
+        match result {
+            CheckResult::Failed => self.failed_checks_in_a_row.add(1),
+            CheckResult::Postponed => {}
+            _ => self.failed_checks_in_a_row.0.store(0, Relaxed),
         }
     }
 

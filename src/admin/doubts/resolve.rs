@@ -176,9 +176,12 @@ impl<'a> Decision<'a> {
         if self.outcome == Outcome::NotMade && !self.force {
             let longest = || self.routing.routes.iter().map(|route| route.config.timeout).max().unwrap_or_default();
             let timeout = route.map_or_else(longest, |route| route.config.timeout);
-            let history;
-            (row, history, _) = self.journal.key_history(id, timeout).await.ok_or_else(no_such_doubt)?;
-            objection = objection_to_not_made(history, timeout);
+            let (history, is_whole);
+            (row, history, is_whole) = self.journal.key_history(id, timeout).await.ok_or_else(no_such_doubt)?;
+            // No other attempt can begin while a doubt has the claim.
+            let is_unsure = !is_whole && row.first.write.claim.is_none();
+            let away = "the fleet could not be reached, so a write with this key may be in flight on another replica";
+            objection = objection_to_not_made(history, timeout).or(is_unsure.then(|| away.to_owned()));
         }
         let Doubt { write, follow_up, .. } = &row.first;
         if row.first.outcome() == Some(self.outcome) {
@@ -214,7 +217,7 @@ impl<'a> Decision<'a> {
             Ok(())
         } else if !is_own_upstream {
             Err(needs_force(
-                "the write went to an upstream that this replica doesn't have, perhaps in another environment",
+                "the write went to an upstream that this replica doesn't have, perhaps in another environment. Only a replica that has it tells its handler, so you may have to update the order yourself",
             ))
         } else {
             objection.map_or(Ok(()), |objection| Err(needs_force(&objection)))

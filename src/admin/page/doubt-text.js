@@ -21,6 +21,7 @@ const CHECK_RESULTS = {
   unknown: "the handler could not tell",
   not_made_too_early: "the handler said not made, too early to rely on",
   failed: "the handler gave no usable answer",
+  postponed: "the handler will be told once another attempt at this payment has ended",
   delivered: "the handler took the resolution",
 };
 

@@ -26,8 +26,6 @@ const ORDINARY_BYTES: usize = 400;
 /// The trees and the allocator add this many bytes for a doubt, and for each of its keys.
 const OVERHEAD: usize = 140;
 const KEY_OVERHEAD: usize = 42;
-/// In the index, this takes the place of the row's hash for a doubt that was resolved as not made.
-const NOT_MADE: u32 = u32::MAX;
 
 type IndexEntry = (u32, u32, u32, PackedId);
 
@@ -235,9 +233,9 @@ impl Doubts {
             own => [Some((0, 0)), Some((own, own))],
         };
         let entries = endpoints.into_iter().flatten().flat_map(move |(first, last)| {
-            self.index.range((key.0 as u32, first, 0, PackedId::MIN)..(key.0 as u32, last, NOT_MADE, PackedId::MIN))
+            self.index.range((key.0 as u32, first, 0, PackedId::MIN)..=(key.0 as u32, last, u32::MAX, PackedId::MAX))
         });
-        let doubts = entries.filter(|entry| entry.2 != NOT_MADE).filter_map(|entry| self.get(entry.3.id()));
+        let doubts = entries.filter_map(|entry| self.get(entry.3.id()));
         doubts.filter(move |(_, doubt)| doubt.write.keys.contains(&key))
     }
 
@@ -247,16 +245,9 @@ impl Doubts {
         doubts.map(|(_, doubt)| doubt).filter(|doubt| write.may_duplicate(&doubt.write))
     }
 
-    /// Returns the latest doubt that has this write's first key, its method and its path, and was not made.
-    pub fn latest_not_made(&self, write: &Write) -> Option<Doubt> {
-        let entry = |id| Some((write.keys.first()?.0 as u32, endpoint(write), NOT_MADE, id));
-        let latest = self.index.range(entry(PackedId::MIN)?..=entry(PackedId::MAX)?).next_back()?;
-        self.get(latest.3.id()).map(|(_, doubt)| doubt)
-    }
-
     /// Returns the ids of the open doubts that would share a row with this one, oldest first.
     pub fn ids_in_row(&self, doubt: &Doubt) -> impl Iterator<Item = Id> + use<'_> {
-        let start = index_entries(doubt).next().filter(|&(_, _, row, _)| row != 0 && row != NOT_MADE);
+        let start = index_entries(doubt).next().filter(|&(_, _, row, _)| row != 0);
         let row = |(key, endpoint, row, _)| (key, endpoint, row, PackedId::MIN)..=(key, endpoint, row, PackedId::MAX);
         start.into_iter().flat_map(move |start| self.index.range(row(start))).map(|entry| entry.3.id())
     }
@@ -329,7 +320,7 @@ fn row_hash(doubt: &Doubt) -> u32 {
     let write = &doubt.write;
     let Some(fingerprint) = write.fingerprint.filter(|_| write.claim.is_none()) else { return 0 };
     let payment = (write.keys.first(), fingerprint, &write.route, write.upstream, &write.reference);
-    short_hash((payment, doubt.is_refusal())).clamp(1, NOT_MADE - 1)
+    short_hash((payment, doubt.is_refusal())).max(1)
 }
 
 /// Returns the hash of a write's method and path, or zero if the previous release stored the write without them.
@@ -339,13 +330,12 @@ fn endpoint(write: &Write) -> u32 {
 
 fn index_entries(doubt: &Doubt) -> impl Iterator<Item = IndexEntry> {
     let write = &doubt.write;
-    let (keys, first_row, other_rows) = match doubt.outcome() {
-        None => (&write.keys[..], row_hash(doubt), 0),
-        Some(Outcome::Made) if !doubt.is_refusal() => (&write.keys[..], 0, 0),
-        Some(Outcome::NotMade) => (&write.keys[..], NOT_MADE, NOT_MADE),
-        Some(_) => (&[][..], 0, 0),
+    let (keys, first_row) = match doubt.outcome() {
+        None => (&write.keys[..], row_hash(doubt)),
+        Some(Outcome::Made) if !doubt.is_refusal() => (&write.keys[..], 0),
+        Some(_) => (&[][..], 0),
     };
-    let rows = std::iter::once(first_row).chain(std::iter::repeat(other_rows));
+    let rows = std::iter::once(first_row).chain(std::iter::repeat(0));
     keys.iter().zip(rows).map(|(key, row)| (key.0 as u32, endpoint(write), row, PackedId::of(write.id)))
 }
 

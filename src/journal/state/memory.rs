@@ -15,7 +15,7 @@ use crate::journal::write::Write;
 use crate::key::{Id, KeyHash};
 use crate::policy::keep::Keep;
 use crate::policy::recent::Loss;
-use crate::policy::sent_keys::SentKeys;
+use crate::policy::sent_keys::{KeyEnding, SentKeys};
 
 /// This is more than the number of doubts that can close while one batch is on its way to Valkey.
 const MOST_JUST_CLOSED: usize = 4096;
@@ -243,7 +243,9 @@ impl State {
             None => self.doubts.insert(doubt, known_since.unwrap_or(self.sequence)),
             Some(resolution @ &Resolution { outcome, .. }) => {
                 self.close(id);
-                if known_since.is_some() || earlier == Some(Outcome::NotMade) && outcome != Outcome::NotMade {
+                if known_since.is_some()
+                    || earlier.is_some_and(|earlier| earlier != outcome) && outcome != Outcome::NotMade
+                {
                     self.remember_doubt(doubt, resolution, self.clock.steady());
                 }
                 let is_correction = doubt.resolutions.len() > 1 || earlier.is_some();
@@ -311,6 +313,14 @@ impl State {
         let keep = write.keep.or(self.limits.keep);
         for key in &write.keys {
             self.keys.insert(key.0, at, keep.promised);
+        }
+        let ending = match (outcome, status) {
+            (Outcome::Made, _) | (Outcome::Other, Some(200..300)) => KeyEnding::Got2xx,
+            (Outcome::Other | Outcome::Declined, _) => KeyEnding::Answered,
+            (Outcome::NotMade | Outcome::Merged | Outcome::Expired | Outcome::Dropped, _) => KeyEnding::Unanswered,
+        };
+        if let Some(mark) = write.keys.first().and_then(|key| ending.mark(key.0)) {
+            self.keys.insert(mark, at, keep.promised);
         }
         if let Some(claim) = write.claim.filter(|_| outcome != Outcome::NotMade) {
             let is_in_doubt = matches!(outcome, Outcome::Expired | Outcome::Dropped);

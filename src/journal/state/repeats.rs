@@ -18,6 +18,7 @@ use crate::journal::write::{Fingerprint, Write};
 use crate::key::{Id, KeyHash};
 use crate::policy::reconcile::KeyHistory;
 use crate::policy::repeat::{KeyRules, Repeat};
+use crate::policy::sent_keys::KeyEnding;
 
 /// A caller that signs each attempt afresh would get a row for each. Past this many, its attempts share one.
 const MOST_CREDENTIALS: usize = 8;
@@ -31,6 +32,8 @@ pub enum Lookup {
     /// No key was found, but the journal has a gap, so one may have been sent all the same.
     Unchecked,
     SentBefore,
+    /// The key was sent before, and no request with it has had a result.
+    SentUnanswered,
     /// The request must not be sent, because it could repeat this earlier one's payment.
     Duplicate(OriginalRequest),
 }
@@ -120,9 +123,15 @@ impl State {
         let (write, now) = (&row.first.write, self.clock.now());
         let here = write.keys.iter().flat_map(|&key| self.flights_with_key(key)).map(|flight| &flight.write);
         let is_in_flight = here.chain(elsewhere).any(|flight| flight.may_duplicate(write));
-        let others = self.doubts.attempts_at(write).chain(self.resolved.attempts_at(write));
-        let mut history = KeyHistory { is_in_flight, got_2xx: false, last_ended: 0, quiet_for: i64::MAX };
-        for doubt in row.doubts().cloned().chain(others.filter(|other| !other.is_refusal())) {
+        let others: Vec<_> = self.doubts.attempts_at(write).chain(self.resolved.attempts_at(write)).collect();
+        let is_pending = |other: &Doubt| {
+            let is_in_row = row.doubts().any(|own| own.write.id == other.write.id);
+            !is_in_row && !other.is_refusal() && (other.outcome().is_none() || other.awaits_delivery())
+        };
+        let has_other_doubt = others.iter().any(is_pending);
+        let mut history =
+            KeyHistory { is_in_flight, has_other_doubt, got_2xx: false, last_ended: 0, quiet_for: i64::MAX };
+        for doubt in row.doubts().cloned().chain(others.into_iter().filter(|other| !other.is_refusal())) {
             let running = if doubt.ended_after == 0 { timeout.as_millis() as u64 } else { 0 };
             let ended = doubt.ended().saturating_add(running).max(doubt.follow_up.repeat_ended);
             history.got_2xx |= doubt.got_2xx() || doubt.follow_up.repeat_got_2xx;
@@ -140,7 +149,18 @@ impl State {
         }
         let is_known =
             |&key: &KeyHash| self.others_with_key(key, write, true).next().is_some() || self.keys.contains(key.0);
-        if write.keys.iter().any(is_known) { Lookup::SentBefore } else { Lookup::New }
+        if !write.keys.iter().any(is_known) {
+            Lookup::New
+        } else if self.key_ending(write) == Some(KeyEnding::Unanswered) {
+            Lookup::SentUnanswered
+        } else {
+            Lookup::SentBefore
+        }
+    }
+
+    /// Returns the greatest ending of the requests with this write's first key that have ended lately.
+    pub fn key_ending(&self, write: &Write) -> Option<KeyEnding> {
+        self.keys.ending(write.keys.first()?.0)
     }
 
     /// Returns the earlier writes that forbid sending this one: by its claim, or because the key has outlived its lifetime.

@@ -261,7 +261,7 @@ fn the_samples_of_both_formats_open() {
             first(3, WriteState::InDoubt, None),
             first(4, WriteState::InFlight, None),
             Lookup::SentBefore,
-            Lookup::SentBefore,
+            Lookup::SentUnanswered,
         ];
         assert_eq!(known, expected);
         assert!(state_of(snapshot(&state)).in_flight[&Id::new(THEN, 4)].resolved_as.is_some());
@@ -272,7 +272,7 @@ fn the_samples_of_both_formats_open() {
 fn fields_causes_and_kinds_that_a_later_release_adds_are_skipped() {
     let (write, keep_for, later_field) = (write(1, THEN), Some(HOUR), Some(Resolution::new(Outcome::Other, THEN)));
     assert_eq!(decode(&encode(&(0_u8, &write, keep_for))), Some(Event::Began(write.clone())));
-    let later_doubt = encode(&(12_u8, encode(&(&write, keep_for)), [50_u8, 0, 0], [0_u8; 8], later_field));
+    let later_doubt = encode(&(12_u8, encode(&(&write, keep_for)), [50_u8, 0, 0], [0_u8; 9], later_field));
     assert_eq!(decode(&later_doubt), Some(Event::Doubted(Doubt::new(write, Cause::Later.into()))));
     assert_eq!(decode(&encode(&(99_u8, "a new kind"))), Some(Event::Unknown));
 }

@@ -50,7 +50,7 @@ fn a_record_is_kept_for_30_days_from_its_latest_resolution() {
 
 #[test]
 fn a_key_that_was_not_made_is_new_again_if_it_would_have_been_forgotten() {
-    for (waited, lookup) in [(HOUR, Lookup::SentBefore), (HOUR + 1, Lookup::New)] {
+    for (waited, lookup) in [(HOUR, Lookup::SentUnanswered), (HOUR + 1, Lookup::New)] {
         let resolution = Resolution::new(Outcome::NotMade, THEN + waited);
         let state = state_of([doubt(write(1, THEN)), Event::Resolved { id: Id::new(THEN, 1), resolution, at: 0 }]);
         assert_eq!(state.look_up(&repeat(1, THEN), KeyRules::default()), lookup);

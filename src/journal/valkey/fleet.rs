@@ -118,6 +118,7 @@ impl Confirmation {
         let lookup = match lines.next().unwrap_or_default() {
             "new" => Lookup::New,
             "sent_before" => Lookup::SentBefore,
+            "sent_unanswered" => Lookup::SentUnanswered,
             "wait" => return Verdict::AskAgain,
             "scopes" => return Verdict::NewScopes,
             other => claim_holder(other).map_or(Lookup::Unchecked, Lookup::Duplicate),
@@ -235,7 +236,7 @@ impl Fleet {
         if doubt.resolutions.is_empty() {
             return self.send(Operation::doubting(merged));
         }
-        self.send(Operation::resolving("resolve", doubt, &[]));
+        self.send(Operation::new("resolve", doubt));
         self.end_answered(&doubt.write, doubt.grounds.status, false)
     }
 

@@ -1,10 +1,7 @@
 //! Copies the fleet's doubts, overrides, scopes and members into this replica's store, so that they outlast both Valkey and the
 //! replica that they came from.
 
-use std::cmp::Ordering;
 use std::sync::Arc;
-
-use serde::de::IgnoredAny;
 
 use super::fleet::Fleet;
 use super::outbox::Operation;
@@ -29,7 +26,7 @@ impl Fleet {
                 let closed = mirror_row(&mut self.store.lock(), id, &row, &follow_up, are_recent);
                 // The other replicas may never have seen the doubt open, so the one that made it gives them its record.
                 if let Some(record) = closed.filter(|record| record.write.replica == self.replica) {
-                    self.outbox.lock().push(Operation::resolving("resolve", &record, &[]));
+                    self.outbox.lock().push(Operation::new("resolve", &record));
                 }
             }
         }
@@ -37,13 +34,13 @@ impl Fleet {
 
     /// Takes in the resolution that `stands` in place of the one that this operation offered.
     pub(super) fn mirror_refused_resolution(&self, operation: &Operation, stands: &str) {
-        let Ok((id, merged, IgnoredAny)) = serde_json::from_str::<(Id, Vec<Id>, _)>(&operation.json) else { return };
+        let Ok(offered) = serde_json::from_str::<Doubt>(&operation.json) else { return };
         let mut store = self.store.lock();
         // The resolution that stands may not cover these attempts, so Valkey sends them again.
-        for other in merged {
+        for other in offered.followers {
             store.inner.state.just_closed.remove(&other);
         }
-        mirror_row(&mut store, id, stands, &FollowUp::default(), false);
+        mirror_row(&mut store, offered.write.id, stands, &FollowUp::default(), false);
     }
 
     /// Records a route's scopes. The first line is its name, and each other has a scope after the time that it has left.
@@ -108,8 +105,8 @@ fn mirror_outcome(store: &mut LockedStore<'_>, id: Id, outcome: Outcome) {
     let now = store.clock.now();
     let resolution = Resolution::new(outcome, now.shared);
     let is_contradicted = |known: &Doubt| {
-        let is_opposite = (known.outcome() == Some(Outcome::NotMade)) != (outcome == Outcome::NotMade);
-        known.resolutions.len() == 1 && outcome.is_recorded() && is_opposite
+        let is_opposite = |first: &Resolution| (first.outcome == Outcome::NotMade) != (outcome == Outcome::NotMade);
+        outcome.is_recorded() && known.resolutions.first().is_some_and(is_opposite)
     };
     match store.doubt(id) {
         Some(known) if known.resolutions.is_empty() => store.record(Event::Resolved { id, resolution, at: now.steady }),
@@ -141,12 +138,10 @@ fn mirror_doubt(store: &mut LockedStore<'_>, mut doubt: Doubt, is_recent: bool) 
         return store.record(Event::Doubted(doubt));
     };
     (*lead, doubt.changed_at) = (known.write.lead, known.changed_at);
-    // A copy with more resolutions than Valkey's is on its way there.
-    let is_outdated = match doubt.resolutions.len().cmp(&known.resolutions.len()) {
-        Ordering::Equal => doubt.resolutions.is_empty() && detail(&doubt) < detail(&known),
-        order => order.is_lt(),
-    };
-    if is_outdated {
+    // A copy that adds resolutions to Valkey's is on its way there.
+    let is_extended =
+        known.resolutions.len() > doubt.resolutions.len() && known.resolutions.starts_with(&doubt.resolutions);
+    if is_extended || doubt.resolutions.is_empty() && detail(&doubt) < detail(&known) {
         return store.follow_up(id, &doubt.follow_up);
     }
     if known.resolutions.last().is_some_and(|own| !doubt.resolutions.contains(own) && own.by.is_some())
@@ -155,12 +150,15 @@ fn mirror_doubt(store: &mut LockedStore<'_>, mut doubt: Doubt, is_recent: bool) 
         doubt_log::overruled(&known, doubt.outcome());
     }
     doubt.follow_up.merge(&known.follow_up);
+    if known.outcome() == Some(Outcome::NotMade) && doubt.follow_up.repeat_got_2xx && !known.follow_up.repeat_got_2xx {
+        doubt_log::made_after_all(&doubt);
+    }
     if doubt != known {
         store.record(Event::Doubted(doubt));
     }
 }
 
-/// Ranks two copies of one doubt, as `writes.lua` does. The previous release drops a fingerprint from the copies that it
+/// Ranks two copies of one doubt, as `doubts.lua` does. The previous release drops a fingerprint from the copies that it
 /// restores, and only the replica that sent a write knows how it ended.
 fn detail(doubt: &Doubt) -> (bool, bool) {
     (doubt.grounds.cause != Cause::ReplicaLost, doubt.write.fingerprint.is_some())

@@ -6,7 +6,6 @@ use serde::Serialize;
 use smart_default::SmartDefault;
 use tokio::sync::oneshot;
 
-use crate::journal::doubt::Doubt;
 use crate::journal::store::Merged;
 use crate::journal::write::{Checks, Write};
 use crate::key::Id;
@@ -48,12 +47,6 @@ impl Operation {
 
     pub fn doubting(Merged { doubt, others }: &Merged) -> Self {
         Self::new("doubt", &(serde_json::to_string(doubt).ok(), others))
-    }
-
-    /// Makes an operation that offers a resolved doubt, with those merged into it. The doubt goes along as text, which
-    /// Valkey keeps as it is.
-    pub fn resolving(name: &'static str, doubt: &Doubt, merged: &[Id]) -> Self {
-        Self::new(name, &(doubt.write.id, merged, serde_json::to_string(doubt).ok()))
     }
 
     /// Returns the memory that the operation takes, with its share of a queue that may be half empty.

@@ -57,12 +57,12 @@ impl Fleet {
         self.send(Operation::new("end_turn", &id));
     }
 
-    /// Returns the writes in flight that have one of this write's keys, or `None` if Valkey can't say.
+    /// Returns the writes in flight that have one of this doubt's keys, or `None` if Valkey can't say.
     pub async fn flights_with_keys(self: &Arc<Self>, write: &Write) -> Option<Vec<Arc<Write>>> {
         if !self.is_usable() {
             return None;
         }
-        let operation = Operation { needs_proof: true, ..Operation::new("flights", &write.keys) };
+        let operation = Operation { needs_proof: true, ..Operation::new("flights", &(write.id, &write.keys)) };
         match self.send_for_operator(operation).verdict().await {
             Verdict::Known(Lookup::New, flights) => Some(flights),
             _ => None,
@@ -70,13 +70,13 @@ impl Fleet {
     }
 
     pub fn resolve(self: &Arc<Self>, record: &Merged) -> Confirmation {
-        self.send_for_operator(Operation::resolving("resolve", &record.doubt, &record.others))
+        self.send_for_operator(Operation::new("resolve", &record.doubt))
     }
 
     /// Passes on a change that nobody waits for.
     pub fn tell(self: &Arc<Self>, change: &Change) {
         self.send(match change {
-            Change::Resolved(record) => Operation::resolving("resolve", &record.doubt, &record.others),
+            Change::Resolved(record) => Operation::new("resolve", &record.doubt),
             Change::ResolvedElsewhere(id, outcome) => Operation::new("close", &(id, outcome)),
             Change::FollowedUp(id, news) => Operation::new("follow_up", &(id, news)),
         });

@@ -97,7 +97,7 @@ impl Restore {
                     outbox.push_restoring(if doubt.resolutions.is_empty() {
                         Operation::new("restore_doubt", doubt)
                     } else {
-                        Operation::resolving("restore_resolved", doubt, &[])
+                        Operation::new("restore_resolved", doubt)
                     });
                     if doubt.follow_up != FollowUp::default() {
                         outbox.push_restoring(Operation::new("restore_follow_up", &(doubt.write.id, &doubt.follow_up)));

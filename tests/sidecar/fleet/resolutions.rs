@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::reconcile::doubt;
 use super::relay::{Flow, Relay};
-use super::replica::{Replica, config, join, join_with, pair, payment};
+use super::replica::{PATIENT, Replica, config, join, join_with, pair, payment};
 use super::valkey::Valkey;
 use crate::reconcile::{claim_of, row};
 use crate::support::*;
@@ -45,6 +45,8 @@ fn a_replica_that_was_cut_off_gives_way_and_keeps_the_attempts_that_the_winner_n
     doubt(&one, &gateway, "/relay", "b");
     for id in [&claimed, &relayed] {
         assert_eq!(resolve(&other, id, "made").status(), 200);
+        // A correction of a resolution that loses must lose too.
+        assert_eq!(resolve(&one, id, "declined").status(), 503);
         let response = resolve(&one, id, "not_made");
         assert_eq!((response.status(), &response.json()["done"]), (503, &json!(true)));
     }
@@ -63,12 +65,15 @@ fn resolutions_wait_once_for_a_frozen_valkey_and_outlast_a_kill() {
     let relay = Relay::to(valkey.address);
     let (one, other) = (join_with(config(&gateway.url(), &relay.url(), "")), join(&gateway, &valkey.url()));
     let ids: Vec<_> = (0..60).map(|order| doubt(&other, &gateway, "/refuse", &order.to_string())).collect();
-    wait_until("the doubts", || one.doubts().len() == 60);
+    // This row has two doubts, which must both stay closed.
+    let [row, ..] = [(); 3].map(|()| doubt(&other, &gateway, "/relay", "repeated"));
+    let ids = [&ids[1..], &[row, ids[0].clone()]].concat();
+    wait_until("the doubts", || one.doubts().len() == 61);
     relay.set(Flow::Stalled);
     // The command gives up after five seconds, which a wait for each id would exceed.
     let ids: Vec<_> = ids.iter().map(String::as_str).collect();
     let finished = one.run(&[&["resolve", "--as", "not-made", "--force"], &ids[..]].concat());
-    assert_eq!((finished.code, finished.stdout.lines().count()), (Some(1), 60), "{finished:?}");
+    assert_eq!((finished.code, finished.stdout.lines().count()), (Some(1), 61), "{finished:?}");
     assert_mentions(&finished.stderr, &["done on this replica only"]);
     let folder = one.end(Signal::KILL);
     relay.set(Flow::Broken);
@@ -145,4 +150,57 @@ fn a_write_in_flight_that_another_replica_resolves_or_refuses_a_repeat_for_can_b
     };
     let expected = json!([["resolved", "resolved"], ["throttled", "open"]]);
     wait_until("both rows on both replicas", || states(&one) == expected && states(&other) == expected);
+}
+
+#[test]
+#[ignore = "needs Valkey: `.ci/run fleet` runs it"]
+fn a_replica_whose_write_was_taken_for_lost_learns_of_its_resolution() {
+    let (valkey, gateway, gate) = (Valkey::start(), Gateway::http(), Gate::default());
+    let relay = Relay::to(valkey.address);
+    let (one, other) = (join(&gateway, &relay.url()), join(&gateway, &valkey.url()));
+    gateway.always(Reply::status(200).after(&gate));
+    let _callers = ["made", "not_made"].map(|order| one.begin(payment("/refuse", order)));
+    gateway.wait_for_requests(2);
+    relay.set(Flow::Broken);
+    wait_until("the writes to be taken for lost", || other.doubts().len() == 2);
+    for row in other.doubts() {
+        assert_eq!(resolve(&other, row["id"].as_str().unwrap(), row["reference"].as_str().unwrap()).status(), 200);
+    }
+    relay.set(Flow::Open);
+    one.wait_until_connected(true);
+    gate.open();
+    wait_until("both records", || one.find_doubts("state=resolved").len() == 2);
+    assert_eq!(other.wait_for_log("its key has had a 2xx")["reference"], "not_made");
+    assert_eq!(["made", "not_made"].map(|order| other.pay("/refuse", order)), ["duplicate"; 2]);
+    let days = valkey.run::<u64>(&format!("TTL breakerd:{{breakerd}}:claim:{}", claim_of(&other, "made"))) / 86_400;
+    assert!(days >= 29, "{days}");
+}
+
+#[test]
+#[ignore = "needs Valkey: `.ci/run fleet` runs it"]
+fn how_a_key_has_ended_on_one_replica_counts_on_another() {
+    let (valkey, gateway) = (Valkey::start(), Gateway::http());
+    let relay = Relay::to(valkey.address);
+    let quick = |url: &str| join_with(config(&gateway.url(), url, PATIENT) + "[defaults]\ntimeout = '2s'");
+    let (one, other) = (quick(&relay.url()), quick(&valkey.url()));
+    gateway.in_turn([429, 402, 200].map(Reply::status));
+    assert_eq!(["throttled", "declined", "before"].map(|order| one.pay("/relay", order)), ["429", "402", "200"]);
+    let plain = doubt(&one, &gateway, "/relay", "plain");
+    relay.set(Flow::Broken);
+    one.wait_until_connected(false);
+    let [before, meanwhile] = ["before", "meanwhile"].map(|order| doubt(&other, &gateway, "/relay", order));
+    assert_eq!(one.pay("/relay", "meanwhile"), "200");
+    let not_made = |replica: &Sidecar, id| replica.order(&format!("doubts/{id}/resolve?as=not_made"));
+    wait_until("the timeout to pass", || not_made(&one, &plain).text().contains("may be in flight on another replica"));
+    relay.set(Flow::Open);
+    one.wait_until_sure();
+    for id in [&before, &meanwhile] {
+        assert_mentions(not_made(&other, id).text(), &["got a 2xx"]);
+    }
+    assert_eq!(not_made(&one, &plain).status(), 200);
+
+    assert_eq!(other.control("relay/force-open", &[]).status(), 200);
+    assert_eq!(["throttled", "declined"].map(|order| other.pay("/relay", order)), ["sent_before"; 2]);
+    let refusals = one.find_doubts("cause=sent_before");
+    assert_eq!(refusals.iter().map(|row| &row["reference"]).collect::<Vec<_>>(), ["throttled"]);
 }

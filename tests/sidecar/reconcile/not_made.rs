@@ -38,8 +38,24 @@ fn it_is_never_believed_once_the_gateway_has_answered_the_key_with_a_2xx() {
     rig.gateway.once(Reply::head(200, &["Content-Length: 9"]).cut());
     assert_eq!(rig.pay("/refuse", "cut off"), "connection_lost");
     let cut_off = rig.sidecar.list_doubts()[1]["id"].as_str().unwrap().to_owned();
-    let plain = rig.doubt("/relay", "plain");
-    for id in [&repeated, &cut_off] {
+    assert_eq!(rig.pay("/relay", "paid before"), "200");
+    let paid_before = rig.doubt("/relay", "paid before");
+    let (gate, sent) = (Gate::default(), rig.gateway.requests().len());
+    rig.gateway.once(Reply::status(500).after(&gate));
+    let mut slow = rig.sidecar.begin(payment("/relay", "overtaken"));
+    rig.gateway.wait_for_requests(sent + 1);
+    // The second response on a connection shows that the first call is over.
+    let mut repeat = rig.sidecar.connect();
+    assert_eq!([payment("/relay", "overtaken"), get("/")].map(|request| repeat.call(request).status()), [200; 2]);
+    gate.open();
+    assert_eq!(slow.answer().status(), 500);
+    let overtaken = rig.sidecar.find_doubts("reference=overtaken")[0]["id"].as_str().unwrap().to_owned();
+    // Neither a read nor any other answer counts, and nor do the earlier attempts in a row.
+    rig.gateway.in_turn([429, 402, 200].map(Reply::status));
+    assert_eq!([rig.pay("/relay", "plain"), rig.pay("/relay", "plain")], ["429", "402"]);
+    assert_eq!(rig.sidecar.call(request("GET /relay", &["Idempotency-Key: plain"], "")).status(), 200);
+    let [plain, ..] = [(); 4].map(|()| rig.doubt("/relay", "plain"));
+    for id in [&repeated, &cut_off, &paid_before, &overtaken] {
         assert!(!was_allowed_but_not_believed(&rig, id));
         assert_mentions(rig.resolve(id, "as=not_made").text(), &["2xx", "force"]);
     }
@@ -80,4 +96,18 @@ fn a_person_must_wait_for_the_timeout_or_use_force_and_the_handler_hears_of_each
         deliveries(&rig.handler) == ["forced declined", "forced not_made", "waited not_made"]
     });
     assert_eq!(["waited", "forced"].map(|order| rig.pay("/refuse", order)), ["200"; 2]);
+}
+
+#[test]
+fn it_is_not_delivered_while_a_later_attempt_is_in_doubt() {
+    let rig = Rig::with_handler("");
+    let first = rig.doubt("/refuse", "a");
+    rig.handler.once(Reply::status(503));
+    assert_eq!(rig.resolve(&first, "as=not_made&force=true").status(), 200);
+    wait_until("a delivery to fail", || rig.row(&first)["last_check"]["result"] == "failed");
+    let second = rig.doubt("/refuse", "a");
+    wait_until("the delivery to wait", || rig.row(&first)["last_check"]["result"] == "postponed");
+    assert_eq!(deliveries(&rig.handler), ["a not_made"]);
+    assert_eq!(rig.resolve(&second, "as=made").status(), 200);
+    wait_until("both deliveries", || deliveries(&rig.handler) == ["a not_made", "a made", "a not_made"]);
 }

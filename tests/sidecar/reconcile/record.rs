@@ -104,3 +104,13 @@ fn a_write_that_a_repeat_resolved_in_flight_has_a_record_although_its_caller_was
     let [record] = &rig.sidecar.find_doubts("reference=a&state=all")[..] else { panic!("there is not one record") };
     assert_eq!([&record["resolution"]["outcome"], &record["resolution"]["by"]], ["made", "repeat"]);
 }
+
+#[test]
+fn a_correction_from_made_to_declined_keeps_the_key_for_keep_keys_more() {
+    let rig = Rig::without_handler();
+    assert!(rig.sidecar.reload(&format!("keep_keys = '2s'\n{}", config(&rig.gateway, &rig.handler, None))));
+    let id = rig.doubt("/refuse", "a");
+    assert_eq!((rig.resolve(&id, "as=made").status(), &*rig.pay("/refuse", "later")), (200, "200"));
+    wait_until("a later key to expire", || rig.pay("/refuse", "later") == "200");
+    assert_eq!((rig.resolve(&id, "as=declined&force=true").status(), &*rig.pay("/refuse", "a")), (200, "duplicate"));
+}

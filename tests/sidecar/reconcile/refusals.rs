@@ -58,18 +58,27 @@ fn sent_before_is_listed_only_where_no_earlier_attempt_accounts_for_it() {
     rig.doubt("/relay", "in doubt");
     rig.doubt("/relay/capture", "shared key");
     assert_eq!(rig.resolve(&rig.doubt("/relay", "requeued"), "as=not_made&force=true").status(), 200);
-    rig.gateway.in_turn([Reply::status(200), Reply::status(429)]);
-    assert_eq!([rig.pay("/relay", "answered"), rig.pay("/refuse", "throttled")], ["200", "429"]);
+    let answers = [
+        ("/relay", "answered", 200),
+        ("/relay", "declined", 402),
+        ("/relay", "denied", 401),
+        ("/refuse", "throttled", 429),
+    ];
+    for (path, order, status) in answers {
+        rig.gateway.once(Reply::status(status));
+        assert_eq!(rig.pay(path, order), status.to_string());
+    }
     assert_eq!(rig.post("controls/force-open?all=true").status(), 200);
-    let relayed = ["in doubt", "answered", "shared key", "requeued"].map(|order| rig.pay("/relay", order));
+    let relayed =
+        ["in doubt", "answered", "declined", "shared key", "requeued", "denied"].map(|order| rig.pay("/relay", order));
     assert_eq!(
         (relayed, rig.pay("/refuse", "throttled")),
-        (["sent_before"; 4].map(String::from), "sent_before".into())
+        (["sent_before"; 6].map(String::from), "sent_before".into())
     );
     let refusals = rig.sidecar.find_doubts("cause=sent_before");
     assert_eq!(
         refusals.iter().map(|row| &row["reference"]).collect::<Vec<_>>(),
-        ["shared key", "requeued", "throttled"]
+        ["shared key", "requeued", "denied", "throttled"]
     );
 }
 

@@ -8,6 +8,8 @@ pub const SOURCE: &str = concat!(
     include_str!("start.lua"),
     include_str!("members.lua"),
     include_str!("epoch.lua"),
+    include_str!("keys.lua"),
+    include_str!("doubts.lua"),
     include_str!("writes.lua"),
     include_str!("reconcile.lua"),
     include_str!("holds.lua"),

@@ -16,31 +16,34 @@ local function resolutions_in(stands)
   return stands == 'merged' and {} or { { outcome = stands } }
 end
 
+local function is_same_resolution(offered, known)
+  if known.time then return offered.time == known.time and offered.outcome == known.outcome end
+  return verdict_of(offered.outcome) == verdict_of(known.outcome)
+end
+
 -- Stores a resolved doubt, and closes those that were merged into it. The first resolution to arrive stands, and only a
--- record with more resolutions replaces it. Returns the record that stands, if that is another one.
-function operations.resolve(arguments)
-  local id, merged, record = unpack(arguments)
-  local doubt, row = cjson.decode(record), call('HGET', P .. 'doubts', id)
-  local count = #doubt.resolutions
-  local offered = doubt.resolutions[count]
+-- record that has it and adds a correction replaces it. Returns the record that stands, if that is another one.
+function operations.resolve(doubt, record)
+  local id, count = doubt.write.id, #doubt.resolutions
+  local row, offered = call('HGET', P .. 'doubts', id), doubt.resolutions[count]
   local stands = row and not is_open(row) and (call('GET', P .. 'resolved:' .. id) or row)
   local earlier = stands and resolutions_in(stands) or {}
   local latest = earlier[#earlier]
-  local adds_details = #earlier == count and not latest.time and row == verdict_of(offered.outcome)
-  if count > #earlier or adds_details then
+  if latest and (count < #earlier or not is_same_resolution(doubt.resolutions[#earlier], latest)) then
+    for _, other in ipairs(doubt.followers) do
+      if call('ZSCORE', P .. 'changes', other) then call('ZADD', P .. 'changes', bump('changes'), other) end
+    end
+    return stands
+  end
+  if count > #earlier or not latest.time then
     -- With no row, this is a restore. A decline's claim then comes with the other claims, unless it has expired.
     if row or offered.outcome == 'made' then apply_outcome(doubt, offered.outcome) end
     if count > 1 and offered.outcome == 'not_made' and present(doubt.write.claim) then
       release_claim(doubt.write.claim, time_in(id))
     end
     put_closed_row(id, offered.outcome, record)
-  elseif count < #earlier or latest.time ~= offered.time or latest.outcome ~= offered.outcome then
-    for _, other in ipairs(merged) do
-      if call('ZSCORE', P .. 'changes', other) then call('ZADD', P .. 'changes', bump('changes'), other) end
-    end
-    return stands
   end
-  for _, other in ipairs(merged) do close_doubt(other, 'merged') end
+  for _, other in ipairs(doubt.followers) do close_doubt(other, 'merged') end
 end
 
 local function is_later_check(check, other)
@@ -67,9 +70,11 @@ function operations.follow_up(arguments)
   if row then put_doubt_row(id, row) end
 end
 
--- Returns `new`, and then a line for each write in flight with one of these keys.
-function operations.flights(hashes)
+-- Returns `new`, and then a line for each write in flight with one of a doubt's keys.
+function operations.flights(arguments)
+  local id, hashes = unpack(arguments)
   local flights = {}
+  note_2xx(id)
   for _, hash in ipairs(hashes) do find_flights(hash, call('GET', key_name(hash)) or '', nil, flights) end
   return 'new\n' .. table.concat(flights, '\n')
 end

@@ -1,145 +1,7 @@
--- Writes, their keys and claims, and the doubts that they leave.
+-- How a write begins, is in flight, and ends.
 
--- A write may be in flight for this long, so its keys are kept for this long on top of their keep time.
-local IN_FLIGHT = 600000
 -- A repeat is told of at most this many other writes in flight with its key.
 local MOST_FLIGHTS = 8
-
--- Returns how long a write's keys are kept, and how long its claim is. The previous release's writes don't say.
-local function keep_times(write)
-  local keep = write.keep
-  if keep and keep.wanted > 0 then return keep.promised, keep.wanted end
-  return me.keep, math.max(me.keep, me.claim_keep)
-end
-
--- Keys expire by Valkey's wall clock. With an eighth more time, a step of up to that much expires none early.
-local function with_margin(keep)
-  return keep + math.floor(keep / 8)
-end
-
--- Returns the time in an id, or in a claim's value, which begins with one.
-local function time_in(id)
-  return tonumber(string.sub(id, 1, 12), 16)
-end
-
-local function key_name(hash)
-  return P .. 'key:' .. string.sub(hash, 1, 10)
-end
-
-local function holds_claim(write)
-  local holder = present(write.claim) and call('GET', P .. 'claim:' .. write.claim)
-  return holder and string.sub(holder, 1, #write.id) == write.id, holder
-end
-
--- Updates the write's claim unless another write holds it. With no state, the claim is freed.
-local function set_claim(write, state, status, lasts)
-  local is_own, holder = holds_claim(write)
-  if not present(write.claim) or (holder and not is_own) then return end
-  if state then
-    call('SET', P .. 'claim:' .. write.claim, table.concat({ write.id, state, present(status) or 0 }, ' '), 'PX', lasts)
-  else
-    call('DEL', P .. 'claim:' .. write.claim)
-  end
-end
-
--- Keeps the keys of a write that may have been sent, and updates its claim. The claim has its usual time unless
--- `claim_lasts` is given.
-local function remember(write, state, status, claim_lasts)
-  local key_keep, claim_keep = keep_times(write)
-  for _, hash in ipairs(write.keys) do
-    local name = key_name(hash)
-    local old = call('SET', name, 1, 'KEEPTTL', 'GET')
-    if old and old ~= write.id then
-      -- Another route may keep the same key for longer.
-      call('PEXPIRE', name, with_margin(key_keep), 'GT')
-    else
-      call('PEXPIRE', name, with_margin(key_keep))
-    end
-  end
-  set_claim(write, state, status, claim_lasts or with_margin(claim_keep))
-end
-
-local function put_doubt_row(id, row)
-  call('HSET', P .. 'doubts', id, row)
-  call('ZADD', P .. 'changes', bump('changes'), id)
-end
-
-local function is_open(row)
-  return row and string.sub(row, 1, 1) == '{'
-end
-
--- Returns whether a doubt's write was refused unsent. Such a doubt neither takes nor frees a key.
-local function is_refusal(doubt)
-  return doubt.grounds.cause == 'key_unchecked' or doubt.grounds.cause == 'sent_before'
-end
-
--- Gives a doubt's key and claim what its outcome calls for.
-local function apply_outcome(doubt, outcome)
-  if outcome == 'not_made' then
-    set_claim(doubt.write, nil)
-  elseif not is_refusal(doubt) then
-    remember(doubt.write, 'answered', doubt.grounds.status, outcome == 'made' and me.keep_doubts or nil)
-  end
-end
-
--- The previous release reads only these two words in a closed row, so the real outcome is in a key of its own.
-local function verdict_of(outcome)
-  return outcome == 'not_made' and outcome or 'made'
-end
-
--- Stores how a doubt ended. The row stays, so that every replica learns of it and none brings the doubt back.
-local function put_closed_row(id, outcome, record)
-  call('SET', P .. 'resolved:' .. id, record or outcome, 'PX', me.keep_doubts)
-  call('ZREM', P .. 'open', id)
-  call('ZREM', P .. 'refused', id)
-  put_doubt_row(id, verdict_of(outcome))
-  -- A merged doubt is backdated, so that a flood of repeats pushes out no other doubt's resolution.
-  call('ZADD', P .. 'closed', outcome == 'merged' and now - me.keep_doubts + DAY or now, id)
-end
-
--- Closes an open doubt with no record, or keeps a write from becoming one.
-local function close_doubt(id, outcome)
-  local row = call('HGET', P .. 'doubts', id)
-  if row and not is_open(row) then return end
-  if row then apply_outcome(cjson.decode(row), outcome) end
-  put_closed_row(id, outcome)
-end
-
--- Ranks two copies of one doubt, as mirror.rs does.
-local function detail(doubt)
-  return (doubt.grounds.cause == 'replica_lost' and 0 or 2) + (present(doubt.write.fingerprint) and 1 or 0)
-end
-
--- Turns a write in flight on `replica` into a doubt.
-local function add_doubt(row, replica)
-  local doubt = cjson.decode(row)
-  local write, old = doubt.write, call('HGET', P .. 'doubts', doubt.write.id)
-  call('HDEL', P .. 'flights:' .. replica, write.id)
-  if old and not is_open(old) then return put_doubt_row(write.id, old) end
-  if old and detail(doubt) <= detail(cjson.decode(old)) then
-    -- Eviction may have taken the list by which replicas find the doubt.
-    if not call('ZSCORE', P .. 'changes', write.id) then put_doubt_row(write.id, old) end
-    return
-  end
-  -- The previous release closes every doubt in this set when any write with the key succeeds. It may have added this one.
-  if old and write.keys[1] then
-    local scope = table.concat({ write.keys[1], write.upstream, write.route, present(write.tenant) or '' }, '/')
-    call('SREM', P .. 'doubted:' .. string.sub(redis.sha1hex(scope), 1, 12), write.id)
-  end
-  if not is_refusal(doubt) then remember(write, 'in_doubt', doubt.grounds.status, me.keep_doubts) end
-  call('ZADD', P .. (is_refusal(doubt) and 'refused' or 'open'), time_in(write.id), write.id)
-  put_doubt_row(write.id, row)
-end
-
--- Turns a replica's writes in flight into doubts, except those whose ids are in `spared`.
-local function doubt_flights(replica, spared)
-  local flights = call('HGETALL', P .. 'flights:' .. replica)
-  for index = 1, #flights, 2 do
-    if not spared[flights[index]] then
-      add_doubt('{"write":' .. flights[index + 1] .. ',"grounds":{"cause":"replica_lost"}}', replica)
-    end
-  end
-end
 
 -- Adds to `flights` the writes in flight, other than `id`, whose key has this hash and this value. Returns their ids.
 -- Only a repeat pays for this: until there is one, the key's own value names its only write.
@@ -163,7 +25,7 @@ local function enter(write, row)
     local old = call('SET', key_name(hash), write.id, 'NX', 'GET', 'PX', lasts + IN_FLIGHT)
     if old and old ~= write.id then
       call('SET', P .. 'sharing:' .. hash, write.id .. find_flights(hash, old, write.id, flights), 'PX', IN_FLIGHT)
-      call('SET', key_name(hash), 1, 'KEEPTTL')
+      call('SET', key_name(hash), ending_in(old), 'KEEPTTL')
       call('PEXPIRE', key_name(hash), lasts, 'GT')
     end
   end
@@ -173,13 +35,12 @@ local function enter(write, row)
   return 'new\n' .. table.concat(flights, '\n')
 end
 
--- Ends a write that leaves no doubt. If the fleet had taken it for lost, that doubt is closed. Returns the write if it
--- has made no payment and a repeat was refused because of it, so that its replica can list it.
+-- Ends a write that leaves no doubt. Returns the write if it has made no payment and a repeat was refused because of
+-- it, so that its replica can list it.
 local function leave_flight(write, outcome)
   local is_awaited = outcome == 'not_made' and call('DEL', P .. 'awaited:' .. write.id) == 1
   local row = is_awaited and call('HGET', P .. 'flights:' .. me.id, write.id)
   call('HDEL', P .. 'flights:' .. me.id, write.id)
-  if is_open(call('HGET', P .. 'doubts', write.id)) then close_doubt(write.id, outcome) end
   return row
 end
 
@@ -244,24 +105,17 @@ function operations.not_sent(write)
     if call('GET', key_name(hash)) == write.id then call('DEL', key_name(hash)) end
   end
   set_claim(write, nil)
+  end_lost_write(write, 'not_made')
   return awaited
 end
 
 function operations.answered(arguments)
   local write, status, frees_key = unpack(arguments)
-  local awaited = leave_flight(write, frees_key and 'not_made' or 'answered')
+  local outcome = frees_key and 'not_made' or 'answered'
+  local awaited = leave_flight(write, outcome)
   remember(write, not frees_key and 'answered', status)
+  end_lost_write(write, outcome, status)
   return awaited
-end
-
-function operations.doubt(arguments)
-  local row, merged = unpack(arguments)
-  add_doubt(row, me.id)
-  for _, id in ipairs(merged) do close_doubt(id, 'merged') end
-end
-
-function operations.close(arguments)
-  close_doubt(unpack(arguments))
 end
 
 function operations.look_up(write, _, checks)
@@ -270,7 +124,7 @@ function operations.look_up(write, _, checks)
   for _, hash in ipairs(write.keys) do
     local value = call('GET', key_name(hash))
     if value and #value == #me.id then await_flight(value) end
-    if value then return 'sent_before' end
+    if value then return value == UNANSWERED and 'sent_unanswered' or 'sent_before' end
   end
   local _, keep = keep_times(write)
   return has_every_key(keep, checks and present(checks.key_age)) and 'new' or 'unchecked'
