@@ -38,7 +38,7 @@ def read_modules() -> dict[Name, str]:
     for file in sorted(SOURCE.rglob("*.rs")):
         name = tuple(part for part in file.relative_to(SOURCE).with_suffix("").parts if part != "mod")
         if "tests" not in name and name not in {("lib",), ("main",)}:
-            code = file.read_text().split("#[cfg(test)]\nmod tests {")[0]
+            code = re.split(r"#\[cfg\(test\)\]\n(?:pub )?mod tests \{", file.read_text())[0]
             modules[name] = re.sub(r"""'\\?"'|//.*|r#"[\s\S]*?"#|"(?:\\[\s\S]|[^"\\])*\"""", "", code)
     return modules
 

@@ -5,8 +5,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-use super::ledger::{Entry, Kind, Status};
-use super::search::{Page, Search};
+use super::entry::{Entry, Kind, Status};
 
 /// Mercado Pago's ids are numbers. These have eleven digits, which is too few to be taken for a card number.
 const FIRST_NUMERIC_ID: u64 = 10_000_000_000;
@@ -76,27 +75,6 @@ pub fn booking_response(entry: &Entry) -> Response {
         error["payment_intent"] = object;
     }
     (StatusCode::PAYMENT_REQUIRED, Json(json!({ "error": error }))).into_response()
-}
-
-/// Returns one page of a search's results. `total` is how many payments were found on all pages.
-pub fn search_response(search: &Search, objects: Vec<Value>, total: usize) -> Response {
-    let Page { offset, limit } = search.page;
-    let next = Some(offset.saturating_add(limit)).filter(|&next| next < total);
-    let stripe_result = |url| {
-        json!({
-            "object": "search_result", "url": url, "data": objects,
-            "has_more": next.is_some(), "next_page": next.map(|next| next.to_string()),
-        })
-    };
-    let body = match search.dialect {
-        None => json!({ "object": "list", "url": "/v1/charges", "data": objects, "has_more": next.is_some() }),
-        Some(Dialect::Charges) => stripe_result("/v1/charges/search"),
-        Some(Dialect::Intents) => stripe_result("/v1/payment_intents/search"),
-        Some(Dialect::MercadoPago) => {
-            json!({ "paging": { "total": total, "limit": limit, "offset": offset }, "results": objects })
-        }
-    };
-    Json(body).into_response()
 }
 
 fn charge_or_refund(entry: &Entry, refunded: u64) -> Value {

@@ -15,13 +15,14 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::json;
 
-use super::dialect::{Dialect, booking_response, search_response};
+use super::dialect::{Dialect, booking_response};
+use super::entry::Entry;
 use super::faults::Faults;
 use super::keys::{Key, Keys};
-use super::ledger::{Booking, Entry, Ledger};
+use super::ledger::{Booking, Ledger};
 use super::operation::Operation;
 use super::refusal::Refusal;
-use super::search::Search;
+use super::search::{Search, search_response};
 
 pub const MAX_CONNECTIONS: usize = 4096;
 /// Hung calls must leave some connections free, or nobody could fix the gateway.

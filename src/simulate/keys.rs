@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 
 use axum::http::StatusCode;
 
-use super::ledger::Entry;
+use super::entry::Entry;
 use super::refusal::Refusal;
 
 const CAPACITY: usize = 50_000;

@@ -8,6 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::dialect::Dialect;
+use super::entry::{Entry, Kind, Status};
 use super::operation::{Payment, Write};
 use super::refusal::Refusal;
 use super::search::Search;
@@ -48,43 +49,6 @@ pub struct Booking {
     pub search_lag: Duration,
     /// This is true once the write's call has ended without booking it.
     pub is_late: bool,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Entry {
-    pub kind: Kind,
-    pub id: Box<str>,
-    pub amount: u64,
-    pub currency: Box<str>,
-    pub status: Status,
-    pub order_id: Option<Box<str>>,
-    idempotency_key: Option<Arc<str>>,
-    /// For a refund, this is the id of the charge that it refunds.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub charge: Option<Box<str>>,
-    pub created: i64,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    late: bool,
-    #[serde(skip)]
-    pub description: Option<Box<str>>,
-    /// This is the API through which the entry was booked.
-    #[serde(skip)]
-    pub dialect: Dialect,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Kind {
-    Charge,
-    Refund,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Status {
-    Succeeded,
-    /// The card was declined.
-    Failed,
 }
 
 impl Ledger {

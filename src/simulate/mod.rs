@@ -2,6 +2,7 @@
 
 mod api;
 mod dialect;
+mod entry;
 mod faults;
 mod gateway;
 mod keys;

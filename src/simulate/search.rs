@@ -1,7 +1,11 @@
-//! Reads a search by reference, in the form that each API gives it.
+//! Reads a search by reference and answers it, in the form that each API has for that.
+
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
 
 use super::dialect::Dialect;
-use super::ledger::Entry;
+use super::entry::Entry;
 use super::params::Params;
 use super::refusal::Refusal;
 
@@ -55,6 +59,27 @@ impl Page {
             _ => Err(invalid("limit", &format!("must be a whole number from 1 to {MAX_LIMIT}"))),
         }
     }
+}
+
+/// Returns one page of a search's results. `total` is how many payments were found on all pages.
+pub fn search_response(search: &Search, objects: Vec<Value>, total: usize) -> Response {
+    let Page { offset, limit } = search.page;
+    let next = Some(offset.saturating_add(limit)).filter(|&next| next < total);
+    let stripe_result = |url| {
+        json!({
+            "object": "search_result", "url": url, "data": objects,
+            "has_more": next.is_some(), "next_page": next.map(|next| next.to_string()),
+        })
+    };
+    let body = match search.dialect {
+        None => json!({ "object": "list", "url": "/v1/charges", "data": objects, "has_more": next.is_some() }),
+        Some(Dialect::Charges) => stripe_result("/v1/charges/search"),
+        Some(Dialect::Intents) => stripe_result("/v1/payment_intents/search"),
+        Some(Dialect::MercadoPago) => {
+            json!({ "paging": { "total": total, "limit": limit, "offset": offset }, "results": objects })
+        }
+    };
+    Json(body).into_response()
 }
 
 /// Returns the reference in a query of Stripe's search language, if the query is `metadata['order_id']:'REF'`.

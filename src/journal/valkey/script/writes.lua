@@ -3,12 +3,16 @@
 -- A repeat is told of at most this many other writes in flight with its key.
 local MOST_FLIGHTS = 8
 
+local function ids_in(text)
+  return string.gmatch(text, string.rep('%x', #me.id))
+end
+
 -- Adds to `flights` the writes in flight, other than `id`, whose key has this hash and this value. Returns their ids.
 -- Only a repeat pays for this: until there is one, the key's own value names its only write.
 local function find_flights(hash, value, id, flights)
   local replicas, found = call('ZRANGE', P .. 'heard', 0, -1), ''
   local ids = (call('GET', P .. 'sharing:' .. hash) or '') .. (#value == #me.id and value or '')
-  for other in string.gmatch(ids, string.rep('%x', #me.id)) do
+  for other in ids_in(ids) do
     for _, replica in ipairs(replicas) do
       local row = other ~= id and #flights < MOST_FLIGHTS and call('HGET', P .. 'flights:' .. replica, other)
       if row then flights[#flights + 1], found = row, found .. other end
@@ -123,8 +127,11 @@ function operations.look_up(write, _, checks)
   if refusal then return refusal end
   for _, hash in ipairs(write.keys) do
     local value = call('GET', key_name(hash))
-    if value and #value == #me.id then await_flight(value) end
-    if value then return value == UNANSWERED and 'sent_unanswered' or 'sent_before' end
+    if value then
+      local in_flight = find_flights(hash, value, write.id, {})
+      for id in ids_in(in_flight) do await_flight(id) end
+      return value == UNANSWERED and in_flight == '' and 'sent_unanswered' or 'sent_before'
+    end
   end
   local _, keep = keep_times(write)
   return has_every_key(keep, checks and present(checks.key_age)) and 'new' or 'unchecked'
