@@ -107,6 +107,8 @@ fn export(journal: Arc<Journal>, query: ListQuery) -> Response {
     // Without a byte-order mark, Excel reads a file in the machine's old code page.
     let pieces = std::iter::once(format!("\u{feff}{}", csv_header())).chain(std::iter::from_fn(next_piece));
     let body = stream::iter(pieces).then(async |piece| {
+        // A sidecar often has one CPU, and the scheduler would let this thread keep it from payments for milliseconds.
+        std::thread::yield_now();
         tokio::task::yield_now().await;
         Ok::<_, Infallible>(piece)
     });
