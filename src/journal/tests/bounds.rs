@@ -243,7 +243,8 @@ async fn the_folder_stays_within_its_bound_however_much_is_written() {
         let files: Vec<_> = fs::read_dir(path.path()).unwrap().flatten().filter_map(size).collect();
         peak = peak.max(files.iter().map(|(_, size)| size).sum());
         logs.extend(files.into_iter().filter(|(name, _)| name.starts_with("log")));
-        assert!(store.memory_used() < 16 * MIB / 8 * 3 + TRANSIENT);
+        // Keys and doubts have 19 64ths, and the claims that the dropped doubts leave take under 10 more.
+        assert!(store.memory_used() < 16 * MIB / 64 * 29 + TRANSIENT);
     }
     let written: u64 = logs.values().sum();
     println!("of {written} bytes written, the folder never had more than {peak}");
