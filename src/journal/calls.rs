@@ -205,10 +205,10 @@ impl Journal {
                 let ending = Ending::Answered { status: Some(status), frees_key };
                 store.record(Event::Ended { id: write.id, at, ending });
                 drop(store);
-                for (fleet, change) in fleet.iter().cycle().zip(changes) {
-                    fleet.tell(&change);
-                }
-                fleet.as_ref().map(|fleet| fleet.end_answered(write, Some(status), frees_key))
+                fleet.as_ref().map(|fleet| {
+                    changes.iter().for_each(|change| fleet.tell(change));
+                    fleet.end_answered(write, Some(status), frees_key)
+                })
             }
         };
         if is_awaited

@@ -28,8 +28,7 @@ pub enum DoubtState {
 impl Journal {
     /// Returns the open row that has this doubt, or else the doubt's record.
     pub fn row(&self, id: Id) -> Option<Row> {
-        let store = self.store.lock();
-        store.doubts.row(id).or_else(|| store.resolved.row(id))
+        self.store.lock().row(id)
     }
 
     /// Returns the ids of the rows after this id that match, oldest first.

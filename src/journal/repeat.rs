@@ -1,8 +1,8 @@
 //! What an answered write does to the earlier writes with its key: it resolves some, and leaves a note on the others.
 
-use super::doubt::{FollowUp, Outcome, Resolution};
+use super::doubt::{Doubt, FollowUp, Outcome, Resolution};
 use super::state::{EarlierWrites, Row};
-use super::store::{LockedStore, Merged};
+use super::store::LockedStore;
 use super::write::Write;
 use crate::key::Id;
 use crate::policy::outcome::WriteOutcome;
@@ -13,7 +13,7 @@ const MOST_NOTED: usize = 32;
 
 /// A change to an earlier write, of which the fleet must be told.
 pub enum Change {
-    Resolved(Box<Merged>),
+    Resolved(Box<Doubt>),
     /// The write is in flight on another replica, and must not become a doubt.
     ResolvedElsewhere(Id, Outcome),
     FollowedUp(Id, FollowUp),
@@ -61,7 +61,7 @@ impl LockedStore<'_> {
                 let Some(first) = known.next() else { continue };
                 let record = self.resolve_row(Row { first, followers: known.collect() }, resolution.clone(), false);
                 merged.extend_from_slice(&record.others);
-                changes.push(Change::Resolved(Box::new(record)));
+                changes.push(Change::Resolved(Box::new(record.doubt)));
             } else if self.in_flight.contains_key(&id) {
                 // Valkey hears of this replica's own writes in flight when they end.
                 self.resolve_flight(id, outcome);

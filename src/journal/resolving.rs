@@ -43,7 +43,7 @@ impl Journal {
             None => Some(Vec::new()),
         };
         let store = self.store.lock();
-        let row = store.doubts.row(id).or_else(|| store.resolved.row(id))?;
+        let row = store.row(id)?;
         let history = store.key_history(&row, elsewhere.as_deref().unwrap_or_default(), timeout);
         Some((row, history, elsewhere.is_some()))
     }
@@ -59,7 +59,7 @@ impl Journal {
         let row = Row { first, followers: followers.map(|(_, follower)| follower).collect() };
         let record = store.resolve_row(row, resolution, must_deliver);
         drop(store);
-        self.fleet.load().as_ref().map(|fleet| fleet.resolve(&record))
+        self.fleet.load().as_ref().map(|fleet| fleet.resolve(&record.doubt))
     }
 
     /// Frees the key of an answered write, so that a route which refuses repeats sends it again.

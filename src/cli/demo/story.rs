@@ -7,8 +7,10 @@ use serde_json::{Value, json};
 
 use super::http::{get, post};
 use super::{NOT_MADE_AFTER, ROUTE};
+use crate::admin::DoubtList;
 use crate::cli::output::{Failure, say};
 use crate::cli::simulate::examples;
+use crate::journal::{ListedDoubt, ListedResolution};
 use crate::policy::breaker::State;
 
 const REFUSALS_TO_SHOW: usize = 3;
@@ -35,23 +37,6 @@ struct PaymentResult {
 struct ReportedState {
     state: State,
     reason: String,
-}
-
-#[derive(Deserialize)]
-struct Doubts {
-    doubts: Vec<Doubt>,
-}
-
-#[derive(Deserialize)]
-struct Doubt {
-    reference: Option<String>,
-    resolution: Option<Resolution>,
-}
-
-#[derive(Default, Deserialize)]
-struct Resolution {
-    outcome: String,
-    note: Option<String>,
 }
 
 impl Story {
@@ -120,8 +105,8 @@ impl Story {
         while !self.doubts("open").await?.is_empty() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
-        for Doubt { reference, resolution } in self.doubts("resolved").await? {
-            let Resolution { outcome, note } = resolution.unwrap_or_default();
+        for ListedDoubt { reference, resolution, .. } in self.doubts("resolved").await? {
+            let Some(ListedResolution { outcome, note, .. }) = resolution else { continue };
             say(format_args!(
                 "   order {:<9}{outcome:<10}{}",
                 reference.unwrap_or_default(),
@@ -131,8 +116,8 @@ impl Story {
         say("\n   No doubt is left, and nobody resolved one by hand. The orders that were not made can be paid again.")
     }
 
-    async fn doubts(&self, state: &str) -> Result<Vec<Doubt>, Failure> {
-        get(&self.admin, &format!("/internal/doubts?state={state}")).await.map(|Doubts { doubts }| doubts)
+    async fn doubts(&self, state: &str) -> Result<Vec<ListedDoubt>, Failure> {
+        get(&self.admin, &format!("/internal/doubts?state={state}")).await.map(|DoubtList { doubts, .. }| doubts)
     }
 
     /// Sends a payment through the sidecar, and prints what came of it.

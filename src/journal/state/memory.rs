@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::claims::{Claims, KeptClaim};
-use super::doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS};
+use super::doubts::{Doubts, KEEP_DOUBTS, MOST_DOUBTS, Row};
 use super::limits::{Capacity, Limits};
 use super::scopes::Scopes;
 use crate::journal::clock::{JournalClock, Now};
@@ -152,7 +152,12 @@ impl State {
         self.doubts.bytes() + self.resolved.bytes()
     }
 
-    /// Returns an open or a resolved doubt.
+    /// Returns the open row that has this doubt, or else the doubt's record.
+    pub fn row(&self, id: Id) -> Option<Row> {
+        self.doubts.row(id).or_else(|| self.resolved.row(id))
+    }
+
+    /// Returns the doubt with this id, whether it is still open or is in the record of resolved doubts.
     pub fn doubt(&self, id: Id) -> Option<Doubt> {
         self.doubts.get(id).or_else(|| self.resolved.get(id)).map(|(_, doubt)| doubt)
     }

@@ -236,7 +236,7 @@ impl Fleet {
         if doubt.resolutions.is_empty() {
             return self.send(Operation::doubting(merged));
         }
-        self.send(Operation::new("resolve", doubt));
+        self.send(Operation::resolving(doubt));
         self.end_answered(&doubt.write, doubt.grounds.status, false)
     }
 

@@ -26,7 +26,7 @@ impl Fleet {
                 let closed = mirror_row(&mut self.store.lock(), id, &row, &follow_up, are_recent);
                 // The other replicas may never have seen the doubt open, so the one that made it gives them its record.
                 if let Some(record) = closed.filter(|record| record.write.replica == self.replica) {
-                    self.outbox.lock().push(Operation::new("resolve", &record));
+                    self.outbox.lock().push(Operation::resolving(&record));
                 }
             }
         }

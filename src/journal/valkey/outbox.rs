@@ -6,6 +6,7 @@ use serde::Serialize;
 use smart_default::SmartDefault;
 use tokio::sync::oneshot;
 
+use crate::journal::doubt::Doubt;
 use crate::journal::store::Merged;
 use crate::journal::write::{Checks, Write};
 use crate::key::Id;
@@ -47,6 +48,11 @@ impl Operation {
 
     pub fn doubting(Merged { doubt, others }: &Merged) -> Self {
         Self::new("doubt", &(serde_json::to_string(doubt).ok(), others))
+    }
+
+    /// Makes an operation that offers a resolved doubt. Valkey keeps it unless another resolution came first.
+    pub fn resolving(record: &Doubt) -> Self {
+        Self::new("resolve", record)
     }
 
     /// Returns the memory that the operation takes, with its share of a queue that may be half empty.

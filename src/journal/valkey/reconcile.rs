@@ -7,10 +7,10 @@ use serde_json::json;
 
 use super::fleet::{Confirmation, Fleet, Verdict, claim_holder};
 use super::outbox::Operation;
+use crate::journal::doubt::Doubt;
 use crate::journal::record::Event;
 use crate::journal::repeat::Change;
 use crate::journal::state::{Lookup, OriginalRequest, WriteState};
-use crate::journal::store::Merged;
 use crate::journal::write::Write;
 use crate::key::{Claim, Id};
 use crate::policy::rate::Rate;
@@ -69,14 +69,14 @@ impl Fleet {
         }
     }
 
-    pub fn resolve(self: &Arc<Self>, record: &Merged) -> Confirmation {
-        self.send_for_operator(Operation::new("resolve", &record.doubt))
+    pub fn resolve(self: &Arc<Self>, record: &Doubt) -> Confirmation {
+        self.send_for_operator(Operation::resolving(record))
     }
 
     /// Passes on a change that nobody waits for.
     pub fn tell(self: &Arc<Self>, change: &Change) {
         self.send(match change {
-            Change::Resolved(record) => Operation::new("resolve", &record.doubt),
+            Change::Resolved(record) => Operation::resolving(record),
             Change::ResolvedElsewhere(id, outcome) => Operation::new("close", &(id, outcome)),
             Change::FollowedUp(id, news) => Operation::new("follow_up", &(id, news)),
         });
