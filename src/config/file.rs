@@ -82,7 +82,7 @@ pub struct Admin {
 #[serde(default, deny_unknown_fields)]
 #[schemars(extend("required" = ["role"], "oneOf" = [{ "required": ["file"] }, { "required": ["value"] }]))]
 pub struct AdminToken {
-    /// This file holds the token.
+    /// The token is read from the file at this path. Set either this or value.
     pub file: Setting<PathBuf>,
     /// This is the token itself, which usually comes from a variable, as in "${SUPPORT_TOKEN}".
     pub value: Setting<Password>,
@@ -321,7 +321,7 @@ impl File {
     }
 }
 
-/// A table that has `ca_file`, `client_cert` and `client_key`.
+/// A table of the configuration that can name files for TLS, in `ca_file`, `client_cert` and `client_key`.
 pub trait HasTlsFiles {
     fn tls_files(&self) -> [&Setting<PathBuf>; 3];
 

@@ -47,8 +47,8 @@ pub struct ListedDoubt {
     pub upstream_request_id: Option<Arc<str>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
-    /// This counts the row's attempts, and the fields above describe the first. An older sidecar doesn't send the
-    /// count.
+    /// This counts the row's attempts, of which the fields above describe the first.
+    /// It is `None` in a list from the previous release, which didn't count them.
     pub attempts: Option<u64>,
     /// Only a row with several attempts has this field and the next.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -11,16 +11,15 @@ use super::valkey::Turn;
 use crate::key::Id;
 use crate::policy::rate::Rate;
 
-/// Whom this replica shares the questions with.
+/// Whether other replicas may ask a handler about the same doubts as this one, and whether it can take turns with them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Company {
+    /// No fleet is configured, so this sidecar asks about every doubt.
     Alone,
+    /// Valkey is answering, and hands out the turns.
     Fleet,
     /// Valkey has been away since this time on the shared clock. The fleet had this many replicas then.
-    CutOff {
-        since: u64,
-        replicas: u32,
-    },
+    CutOff { since: u64, replicas: u32 },
 }
 
 impl Journal {

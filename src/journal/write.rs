@@ -50,7 +50,7 @@ pub struct RequestFacts<'a> {
     /// This is the tenant as the caller sent it. It is hashed, and never stored.
     pub whole_tenant: Option<&'a str>,
     pub trace_id: Option<TraceId>,
-    /// The request arrived at this uptime.
+    /// This is when the request arrived, as `clock::uptime` gave it. A step of the wall clock can't change it.
     pub arrived: Duration,
     pub keep: Keep,
     pub checks: Option<Box<Checks>>,
@@ -65,7 +65,7 @@ pub struct Checks {
     pub scopes: Vec<Arc<str>>,
     /// The write would have these claims in the other scopes.
     pub other_claims: Vec<Claim>,
-    /// The request arrived at this uptime.
+    /// This is when the request arrived, as `clock::uptime` gave it. A step of the wall clock can't change it.
     #[serde(skip)]
     pub arrived: Duration,
 }

@@ -24,7 +24,7 @@ pub enum CheckResult {
     NotMadeTooEarly,
     /// The handler gave no usable answer.
     Failed,
-    /// The handler has taken a resolution.
+    /// The handler was told how the doubt was resolved, and answered 200, so it needn't be told again.
     Delivered,
     /// A `not_made` was not delivered, because another attempt at the payment has yet to end.
     Postponed,

@@ -45,7 +45,7 @@ pub struct Doubts {
     bytes: usize,
 }
 
-/// The rows that one route has.
+/// How many rows one route has on a list of doubts, and the id of the oldest. Metrics and the status show both.
 #[derive(Clone, Copy)]
 pub struct RouteRows {
     pub count: usize,
