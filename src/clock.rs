@@ -87,6 +87,11 @@ fn instant_or_earlier(moment: Moment) -> tokio::time::Instant {
     (*ORIGIN + Duration::from_nanos(PAUSED.load(Acquire)) + moment).into()
 }
 
+/// Returns the real instant at which [`uptime`] will have this value.
+pub fn instant_of_uptime(uptime: Duration) -> tokio::time::Instant {
+    (*ORIGIN + uptime).into()
+}
+
 /// Returns the time of day at a past `moment`. It counts back from now, so it follows corrections to the system clock.
 pub fn time_of_day(moment: Moment) -> Timestamp {
     ago(now().saturating_sub(moment))

@@ -4,7 +4,8 @@
 
 use std::pin::pin;
 
-use hyper::Request;
+use hyper::http::response::Parts;
+use hyper::{Request, StatusCode};
 
 use super::error::{Error, ErrorKind};
 use super::hold::{self, HeldResponse};
@@ -24,7 +25,7 @@ use crate::policy::memory::{LARGE_RESPONSE, ORDINARY, Priority};
 use crate::policy::retry::Conditions;
 use crate::route::Route;
 use crate::telemetry::trace::{SpanEnd, Wait};
-use crate::upstream::{ConnectFailure, Lease};
+use crate::upstream::{ConnectFailure, Lease, LeaseOrigin, UpstreamBody};
 
 /// This many refused HTTP/2 streams don't count as attempts. A gateway that restarts refuses every stream that is on
 /// its way, which is more than the retry budget has room for.
@@ -88,9 +89,7 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
     let started = request.now;
     // This loop replaces a connection that provably did not process the request, which costs no attempt.
     loop {
-        let pooled = route.upstream.pooled(call.caller.worker, call.upstream_version(route));
-        let is_new = pooled.is_none();
-        let lease = match pooled {
+        let lease = match route.upstream.pooled(call.caller.worker, call.upstream_version(route)) {
             Some(lease) => lease,
             // This is boxed so that the calls that find a connection don't carry a TLS handshake's state.
             None => Box::pin(connect(call, route, request)).await?,
@@ -105,11 +104,13 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
             }
         };
         about_to_send(call);
+        let origin = lease.origin();
         let sent = match lease {
             Lease::Http1(lease) => send::http1(call, route, lease, message, request).await,
             // This is boxed so that HTTP/1.1 calls don't carry its state.
             Lease::Http2(lease) => Box::pin(send::http2(call, route, lease, message, request)).await,
         };
+        tell_pool(route, origin, &sent);
         let error = match sent {
             Ok((head, body)) => match hold::hold(call, route, head, body).await {
                 Ok(response) => return Ok(response),
@@ -118,15 +119,31 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
             Err(NoResponse::MaybeSent(error)) => error,
             Err(not_processed) => {
                 call.delivery.not_processed();
-                replace_connection(request, &not_processed, is_new)?;
+                replace_connection(request, &not_processed, origin.is_new_connection())?;
                 continue;
             }
         };
-        if error.code() != Code::BadResponse && error.counts_as == CallOutcome::Failure {
-            route.upstream.pool.drop_idle_since(started);
+        if is_connections_fault(&error) {
+            route.upstream.pool.close_silent_since(started);
         }
         return Err(error);
     }
+}
+
+/// Tells the pool whether the connection worked, so that it learns for how long a connection may be idle.
+fn tell_pool(route: &Route, origin: LeaseOrigin, sent: &Result<(Parts, UpstreamBody), NoResponse>) {
+    match sent {
+        // Some servers write a 408 as they close an idle connection, and it may have crossed our request.
+        Ok((head, _)) if head.status == StatusCode::REQUEST_TIMEOUT => route.upstream.note_loss(origin),
+        Ok(_) => route.upstream.note_response(origin),
+        Err(NoResponse::MaybeSent(error)) if is_connections_fault(error) => route.upstream.note_loss(origin),
+        Err(_) => {}
+    }
+}
+
+/// Returns whether a connection that had silently died could have caused the error.
+fn is_connections_fault(error: &Error) -> bool {
+    error.code() != Code::BadResponse && error.counts_as == CallOutcome::Failure
 }
 
 /// Decides whether a request that was not processed may try another connection within the same attempt.
@@ -159,7 +176,8 @@ async fn connect(call: &mut Call, route: &Route, request: &mut OutgoingRequest) 
     };
     call.trace.end_wait();
     // If we find the connection closed now, we know that the close came before the request.
-    if let Lease::Http1(lease) = &mut lease
+    if lease.origin().is_new_connection()
+        && let Lease::Http1(lease) = &mut lease
         && !lease.connection.is_usable()
     {
         const EVENT: &str = "the upstream closed a new connection";

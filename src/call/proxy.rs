@@ -115,6 +115,7 @@ impl Proxy {
         let journal_bytes = self.journal.memory_used();
         memory::set_limit(plan.shared(journal_bytes));
         self.shared.calls.set_limit(self.connections.limit().min(plan.ordinary_calls(journal_bytes)));
+        upstream::set_connection_limit(self.shared.calls.limit());
     }
 
     pub fn max_memory(&self) -> usize {

@@ -125,6 +125,8 @@ pub struct Upstream {
     pub idle_timeout: Setting<Delay>,
     /// A connection is used for at most this long, so that a change in DNS takes effect.
     pub max_connection_age: Setting<Delay>,
+    /// For an hour after a call, connections are opened ahead of need, so that no call waits for a handshake.
+    pub keep_warm: Setting<bool>,
     /// This limits the attempts of all its routes together, as in "100/s". A fleet's replicas share the limit.
     pub rate_limit: Setting<Rate>,
     /// The gateway honours an idempotency key for this long. After that, a repeat of a write in doubt is refused.

@@ -102,6 +102,7 @@ pub struct UpstreamConfig {
     pub connect_timeout: Duration,
     pub idle_timeout: Duration,
     pub max_connection_age: Duration,
+    pub keep_warm: bool,
     pub preserve_header_case: bool,
     pub egress_proxy: Option<EgressProxy>,
     /// The gateway honours an idempotency key for this long.

@@ -16,6 +16,7 @@ pub mod limiter;
 pub mod limits;
 pub mod memory;
 pub mod outcome;
+pub mod pool;
 pub mod rate;
 pub mod recent;
 pub mod reconcile;

@@ -76,7 +76,7 @@ impl Routing {
         }
 
         for retired in self.upstreams.iter().filter(|old| !next.upstreams.iter().any(|new| Arc::ptr_eq(old, new))) {
-            retired.pool.clear();
+            retired.pool.retire();
         }
         for removed in self.routes.iter().filter(|old| next.named(&old.config.name).is_none()) {
             if removed.live.snapshot().is_held {
@@ -125,8 +125,15 @@ impl Routing {
     /// Returns the existing upstream, with its open connections, if its configuration is unchanged, and otherwise a new
     /// one.
     fn upstream(&self, config: &UpstreamConfig, workers: usize) -> Arc<Upstream> {
-        let unchanged = self.upstreams.iter().find(|old| old.config == *config).cloned();
-        unchanged.unwrap_or_else(|| Arc::new(Upstream::new(config.clone(), workers)))
+        let earlier = self.upstreams.iter().find(|old| old.config.name == config.name);
+        if let Some(unchanged) = earlier.filter(|earlier| earlier.config == *config) {
+            return unchanged.clone();
+        }
+        let upstream = Arc::new(Upstream::new(config.clone(), workers));
+        if let Some(earlier) = earlier {
+            upstream.succeed(earlier);
+        }
+        upstream
     }
 
     /// Returns the rate limit for `topic`. The first route to ask takes it over from `previous`, or creates it.

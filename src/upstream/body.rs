@@ -53,7 +53,7 @@ impl UpstreamBody {
     /// Keeps an HTTP/1.1 connection from being used again, because a large head has left its buffers large.
     pub fn note_large_head(&mut self) {
         if let Self::Http1(_, lease) = self {
-            lease.connection.retires_at = Duration::ZERO;
+            lease.connection.age.retires_at = Duration::ZERO;
         }
     }
 
@@ -62,7 +62,7 @@ impl UpstreamBody {
     pub fn honour_keep_alive(&mut self, timeout: Duration) {
         if let Self::Http1(_, Http1Lease { connection, .. }) = self {
             let safe = timeout.saturating_sub(Duration::from_secs(1)).max(timeout / 2);
-            connection.idle_timeout = connection.idle_timeout.min(safe);
+            connection.age.idle_timeout = connection.age.idle_timeout.min(safe);
         }
     }
 

@@ -56,6 +56,15 @@ pub enum Connected {
     Http2(http2::Http2Connection),
 }
 
+impl Connected {
+    pub fn version(&self) -> Version {
+        match self {
+            Self::Http1(_) => Version::Http1,
+            Self::Http2(_) => Version::Http2,
+        }
+    }
+}
+
 pub struct Connector {
     /// This resolves the egress proxy's name if there is one, because that proxy resolves the gateway's.
     resolver: Arc<Resolver>,
@@ -117,7 +126,7 @@ impl Connector {
         let mut connection = connection.map_err(|error| ConnectFailure::Tcp.because(error))?;
         connection.may_be_in_handshake = is_tls13;
         connection.tls_buffers = tls_buffers;
-        connection.retires_at = retires_at;
+        connection.age.retires_at = retires_at;
         Ok(Connected::Http1(connection))
     }
 

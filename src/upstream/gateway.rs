@@ -2,22 +2,25 @@
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::connect::{Connected, Connector, Version};
 use super::count::OpenConnection;
 use super::diagnosis::{self, Stage};
 use super::error::{ConnectError, ConnectFailure};
-use super::http2::{self, Vacancy};
+use super::http2::{self, Openings, Vacancy};
+use super::keeper;
 use super::pool::{Http1Lease, Pool};
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::http::causes;
 use crate::policy::Moment;
+use crate::policy::pool::Idleness;
 
 /// A cause of failure is logged once in this time, however many calls meet it.
 const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
@@ -28,9 +31,17 @@ pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
+    workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
     logged_causes: Mutex<HashMap<String, Moment>>,
+}
+
+#[derive(Default)]
+struct UpstreamWorker {
+    /// This is the worker's runtime. It is set at the worker's first connection, when its keeper starts.
+    runtime: OnceLock<Handle>,
+    http2_openings: Mutex<Openings>,
 }
 
 /// The right to send one request: a whole HTTP/1.1 connection, or one stream on an HTTP/2 connection.
@@ -39,10 +50,32 @@ pub enum Lease {
     Http2(http2::StreamLease),
 }
 
+/// Where a lease came from. The pool learns from this and from what became of the lease's request.
+#[derive(Clone, Copy)]
+pub struct LeaseOrigin {
+    version: Version,
+    /// This is `None` if the connection was opened for this lease.
+    idle: Option<Idleness>,
+}
+
+impl Lease {
+    pub fn origin(&self) -> LeaseOrigin {
+        match self {
+            Self::Http1(lease) => LeaseOrigin { version: Version::Http1, idle: lease.idle },
+            Self::Http2(lease) => LeaseOrigin { version: Version::Http2, idle: lease.idle },
+        }
+    }
+}
+
+impl LeaseOrigin {
+    pub fn is_new_connection(self) -> bool {
+        self.idle.is_none()
+    }
+}
+
 /// Marks an HTTP/2 connection as being opened. However the opening ends, dropping this wakes the calls that wait.
 struct Opening<'a> {
-    pool: &'a Pool,
-    worker: usize,
+    openings: &'a Mutex<Openings>,
     waiters: Arc<watch::Sender<Option<ConnectFailure>>>,
 }
 
@@ -53,11 +86,28 @@ impl Upstream {
             tracing::error!(upstream = &*config.name, cause, "client_cert is not valid at this time");
         }
         Self {
-            pool: Arc::new(Pool::new(workers)),
+            pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
+            workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             config,
             declined_http2: Mutex::default(),
             logged_causes: Mutex::default(),
+        }
+    }
+
+    /// Carries on from the upstream that a reload replaces, if the way to the gateway is the same. What was learned stays
+    /// known, and the first payment after a change of certificate finds a connection ready.
+    pub fn succeed(self: &Arc<Self>, earlier: &Self) {
+        if (&self.config.url, &self.config.egress_proxy, self.config.protocol)
+            != (&earlier.config.url, &earlier.config.egress_proxy, earlier.config.protocol)
+        {
+            return;
+        }
+        self.pool.inherit(&earlier.pool);
+        for (worker, earlier) in earlier.workers.iter().enumerate() {
+            if let Some(runtime) = earlier.runtime.get() {
+                self.start_keeper(worker, runtime);
+            }
         }
     }
 
@@ -76,24 +126,26 @@ impl Upstream {
     /// Returns a lease on a connection that is already open, if there is one.
     pub fn pooled(&self, worker: usize, version: Version) -> Option<Lease> {
         match version {
-            Version::Http1 => self.pool.lease(worker).map(Lease::Http1),
+            Version::Http1 => self.pool.begin_http1_call(worker).lease().ok().map(Lease::Http1),
             Version::Http2Unshared => None,
-            Version::Http2 | Version::Negotiated => self.pool.http2(worker).lease(clock::uptime()).map(Lease::Http2),
+            Version::Http2 | Version::Negotiated => self.pool.lease_stream(worker).map(Lease::Http2),
         }
     }
 
-    /// Opens a connection, or waits for a stream on one that another call is opening.
+    /// Opens a connection, unless another becomes free first, or another call is opening one that they can share.
     pub async fn connect(
-        &self,
+        self: &Arc<Self>,
         worker: usize,
         mut version: Version,
         deadline: Moment,
     ) -> Result<Lease, ConnectFailure> {
+        self.start_keeper(worker, &Handle::current());
+        let openings = &self.workers[worker].http2_openings;
         let mut opening = None;
         while matches!(version, Version::Http2 | Version::Negotiated) && opening.is_none() {
-            let vacancy = self.pool.http2(worker).vacancy();
+            let vacancy = openings.lock().vacancy();
             match vacancy {
-                Vacancy::Open(waiters) => opening = Some(Opening { pool: &self.pool, worker, waiters }),
+                Vacancy::Open(waiters) => opening = Some(Opening { openings, waiters }),
                 Vacancy::Await(mut other) => {
                     let _ = clock::before(deadline, other.changed()).await.ok_or(ConnectFailure::Timeout)?;
                     other.borrow().map_or(Ok(()), Err)?;
@@ -107,16 +159,40 @@ impl Upstream {
             }
         }
         let has_full_time = deadline >= clock::now() + self.config.connect_timeout;
-        match self.open(version, deadline).await {
+        let mut connecting = Box::pin(self.clone().open(version, deadline, "cannot connect to the upstream"));
+        let connected = if version == Version::Http1 {
+            let mut call = self.pool.begin_http1_call(worker);
+            loop {
+                tokio::select! {
+                    biased;
+                    connected = &mut connecting => break connected,
+                    () = call.until_idle_connection() => {}
+                }
+                call = match call.lease() {
+                    Err(call) => call,
+                    Ok(lease) => {
+                        self.pool.adopt_opening(worker);
+                        tokio::spawn(keeper::finish_spare(self.clone(), worker, version, connecting));
+                        return Ok(Lease::Http1(lease));
+                    }
+                };
+            }
+        } else {
+            connecting.await
+        };
+        match connected {
             Ok(Connected::Http2(connection)) if version == Version::Http2Unshared => {
                 Ok(Lease::Http2(Arc::new(connection).first_lease()))
             }
-            Ok(Connected::Http2(connection)) => Ok(Lease::Http2(self.pool.adopt_http2(worker, connection))),
+            Ok(Connected::Http2(connection)) => {
+                openings.lock().stream_limit = Some(connection.limit());
+                Ok(Lease::Http2(self.pool.adopt_http2(worker, connection)))
+            }
             Ok(Connected::Http1(connection)) => {
                 if version == Version::Negotiated {
                     *self.declined_http2.lock() = Some(clock::uptime());
                 }
-                Ok(Lease::Http1(self.pool.adopt(worker, connection)))
+                Ok(Lease::Http1(self.pool.begin_http1_call(worker).adopt(connection)))
             }
             Err(failure) => {
                 // If this call only ran out of its own time, the calls that wait should still try for themselves.
@@ -125,6 +201,24 @@ impl Upstream {
                 }
                 Err(failure)
             }
+        }
+    }
+
+    /// Notes that a request had a response from the gateway.
+    pub fn note_response(&self, origin: LeaseOrigin) {
+        self.pool.note_response(origin.version, origin.idle.unwrap_or_default());
+    }
+
+    /// Notes that a request had no response, which may be because its connection had been idle for too long.
+    pub fn note_loss(&self, origin: LeaseOrigin) {
+        let idle = origin.idle.unwrap_or_default();
+        if let Some(limit) = self.pool.note_loss(origin.version, idle) {
+            tracing::warn!(
+                upstream = &*self.config.name,
+                idle_ms = idle.duration.as_millis() as u64,
+                limit_ms = limit.as_millis() as u64,
+                "a call was lost on a connection that had been idle, so connections are now replaced sooner"
+            );
         }
     }
 
@@ -137,19 +231,39 @@ impl Upstream {
         self.declined_http2.lock().is_some_and(|at| clock::uptime() < at + self.config.max_connection_age)
     }
 
-    async fn open(&self, version: Version, deadline: Moment) -> Result<Connected, ConnectFailure> {
+    fn start_keeper(self: &Arc<Self>, worker: usize, runtime: &Handle) {
+        self.workers[worker].runtime.get_or_init(|| {
+            runtime.spawn(keeper::keep(self.clone(), worker));
+            runtime.clone()
+        });
+    }
+
+    pub(super) fn is_opening_http2(&self, worker: usize) -> bool {
+        !self.workers[worker].http2_openings.lock().is_empty()
+    }
+
+    /// Opens a connection by `deadline`, and within `connect_timeout`. A failure is logged as `event`.
+    pub(super) async fn open(
+        self: Arc<Self>,
+        version: Version,
+        deadline: Moment,
+        event: &'static str,
+    ) -> Result<Connected, ConnectFailure> {
         let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
-        let deadline = deadline.min(clock::now() + self.config.connect_timeout);
-        let connected = self.connector.connect(&self.config, version, counted, deadline).await;
-        connected.map_err(|ConnectError { failure, cause }| {
-            let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
-            self.log(
-                "cannot connect to the upstream",
-                &*cause,
-                likely_cause.filter(|_| failure == ConnectFailure::Tls),
-            );
-            failure
-        })
+        let began = clock::now();
+        let deadline = deadline.min(began + self.config.connect_timeout);
+        match self.connector.connect(&self.config, version, counted, deadline).await {
+            Ok(connected) => {
+                self.pool.note_opening(connected.version(), Some(clock::now().saturating_sub(began)));
+                Ok(connected)
+            }
+            Err(ConnectError { failure, cause }) => {
+                self.pool.note_opening(version, None);
+                let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
+                self.log(event, &*cause, likely_cause.filter(|_| failure == ConnectFailure::Tls));
+                Err(failure)
+            }
+        }
     }
 
     /// Logging these errors is safe: hyper, rustls and the system describe a fault without quoting any traffic.
@@ -169,6 +283,6 @@ impl Upstream {
 
 impl Drop for Opening<'_> {
     fn drop(&mut self) {
-        self.pool.http2(self.worker).opened(&self.waiters);
+        self.openings.lock().opened(&self.waiters);
     }
 }

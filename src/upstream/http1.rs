@@ -2,7 +2,6 @@
 
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::body::{Body, Frame, Incoming};
@@ -19,6 +18,7 @@ use crate::clock::{self, Timer};
 use crate::config::UpstreamConfig;
 use crate::http::payload::Payload;
 use crate::policy::Moment;
+use crate::policy::pool::{ConnectionAge, Pooled};
 
 const LARGEST_HEAD: usize = 64 << 10;
 
@@ -28,9 +28,9 @@ pub struct Http1Connection {
     connection: Option<Connection<TokioIo<UpstreamSocket>, Payload>>,
     /// This is the error that ended the connection, if no request was there to receive it.
     pub ended_by: Option<hyper::Error>,
-    /// The connection takes no request after this uptime.
-    pub(super) retires_at: Duration,
-    pub(super) idle_timeout: Duration,
+    pub(super) age: ConnectionAge,
+    /// The pool's keeper has polled the connection since its last request, and so has left its waker in it.
+    is_watched: bool,
     timer: Timer,
     /// The gateway may still refuse our client certificate. Under TLS 1.3 only its first response rules that out.
     pub(super) may_be_in_handshake: bool,
@@ -70,8 +70,8 @@ impl Http1Connection {
             sender,
             connection: Some(connection),
             ended_by: None,
-            retires_at: clock::uptime() + config.max_connection_age,
-            idle_timeout: config.idle_timeout,
+            age: ConnectionAge::new(Moment::MAX, config.idle_timeout, clock::uptime()),
+            is_watched: false,
             timer: Timer::at(Moment::ZERO),
             may_be_in_handshake: false,
             tls_buffers: None,
@@ -89,6 +89,28 @@ impl Http1Connection {
         self.connection.is_some() && self.sender.is_ready()
     }
 
+    /// Returns whether the idle connection has ended. If it has not, the task of `context` is woken when it does.
+    pub(super) fn poll_closed(&mut self, context: &mut Context<'_>) -> bool {
+        self.is_watched = true;
+        self.drive(context);
+        !self.is_idle()
+    }
+
+    /// Returns whether a connection from the pool is still usable. Its request won't wake the keeper for nothing.
+    pub(super) fn leave_pool(&mut self) -> bool {
+        if std::mem::take(&mut self.is_watched) { self.is_usable() } else { self.is_idle() }
+    }
+
+    /// Notes that no request is under way, and returns the uptime. A connection that carried none keeps its idle time.
+    pub(super) fn become_idle(&mut self) -> Moment {
+        if let Some(buffers) = &self.tls_buffers {
+            buffers.release();
+        }
+        let now = clock::uptime();
+        self.age.idle_since.get_or_insert(now);
+        now
+    }
+
     /// Returns whether a large response is being left unread because `max_memory` has no room for it.
     pub fn waits_for_memory(&self) -> bool {
         self.tls_buffers.as_ref().is_some_and(TlsBuffers::waits_for_memory)
@@ -104,6 +126,8 @@ impl Http1Connection {
     ) -> impl Future<Output = Result<Response<Incoming>, SendError>> {
         let response = self.sender.try_send_request(request);
         self.timer.reset(deadline);
+        self.age.idle_since = None;
+        self.age.was_used = true;
         async move {
             let mut response = pin!(response);
             let result = std::future::poll_fn(|context| {
@@ -151,6 +175,18 @@ impl Http1Connection {
     }
 }
 
+impl Pooled for Box<Http1Connection> {
+    const IS_SHARED: bool = false;
+
+    fn age(&self) -> ConnectionAge {
+        self.age
+    }
+
+    fn capacity(&self) -> usize {
+        1
+    }
+}
+
 /// Returns whether the error is a TLS alert that only a handshake can cause (RFC 8446, 6.2).
 fn refuses_certificate(error: &hyper::Error) -> bool {
     use AlertDescription::*;
@@ -179,6 +215,7 @@ fn no_waker() -> Context<'static> {
 #[cfg(test)]
 mod tests {
     use std::io;
+    use std::time::Duration;
 
     use tokio::io::{AsyncRead, ReadBuf};
 

@@ -9,6 +9,7 @@ mod framing;
 mod gateway;
 mod http1;
 pub mod http2;
+mod keeper;
 mod pool;
 mod resolver;
 mod socket;
@@ -18,8 +19,8 @@ mod tunnel;
 
 pub use body::UpstreamBody;
 pub use connect::Version;
-pub use count::open_connections;
+pub use count::{open_connections, set_connection_limit};
 pub use error::{Broken, BrokenBy, ConnectFailure};
-pub use gateway::{Lease, Upstream};
+pub use gateway::{Lease, LeaseOrigin, Upstream};
 pub use http1::SendError;
 pub use pool::{Http1Lease, Pool};

@@ -1,140 +1,282 @@
-//! An upstream's idle HTTP/1.1 connections and all its HTTP/2 ones. Each is kept only while the gateway should keep it too.
+//! An upstream's pooled connections. The decisions are in `policy/pool`, and this file gives them real connections and
+//! the real clock.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
 
+use super::connect::{Connected, Version};
 use super::http1::Http1Connection;
-use super::http2;
+use super::http2::{Http2Connection, StreamLease};
 use crate::clock;
+use crate::config::UpstreamConfig;
 use crate::policy::Moment;
+use crate::policy::pool::{ConnectionPool, Idleness, Review};
 
-/// Expired connections are closed this often. That only frees them sooner: each is checked again when it is taken.
-const SWEEP_EVERY: Duration = Duration::from_secs(1);
+/// Spares are not worth opening if the settings give them less time than this.
+const SHORTEST_SPARE: Duration = Duration::from_secs(1);
 
 pub struct Pool {
+    state: Mutex<PoolState>,
     /// Each worker has its own connections, because a socket belongs to the runtime that opened it.
-    workers: Box<[WorkerPool]>,
+    workers: Box<[WorkerSignals]>,
+}
+
+struct PoolState {
+    http1: ConnectionPool<Box<Http1Connection>>,
+    http2: ConnectionPool<Arc<Http2Connection>>,
+    /// These wake each worker's keeper, for a review that can't wait for its deadline.
+    keepers: Box<[Option<Waker>]>,
+    /// A reload has replaced the upstream, so the pool keeps nothing any more.
+    is_retired: bool,
 }
 
 #[derive(Default)]
-struct WorkerPool {
-    idle: Mutex<Vec<Idle>>,
-    http2: Mutex<http2::Http2Pool>,
-    swept: AtomicBool,
+struct WorkerSignals {
+    /// Each [`Http1Call`] holds a clone of this, so the reference count gives the number of those calls.
+    http1_calls: Arc<()>,
+    /// This wakes a call that is opening an HTTP/1.1 connection, when another has become idle.
+    has_idle: Notify,
 }
 
-struct Idle {
-    connection: Box<Http1Connection>,
-    since: Moment,
-    /// This is `since` as an uptime. It counts breakerd's own pauses too, as the gateway's idle timer does.
-    since_uptime: Duration,
+/// Counts a call that has an HTTP/1.1 connection, or is waiting for one, until this is dropped.
+pub struct Http1Call {
+    pool: Arc<Pool>,
+    worker: usize,
+    _counted: Arc<()>,
 }
 
 /// A connection that one attempt has to itself. Dropping the lease closes the connection.
 pub struct Http1Lease {
     pub connection: Box<Http1Connection>,
-    pool: Arc<Pool>,
-    worker: usize,
+    /// This is `None` if the connection was opened for this attempt.
+    pub(super) idle: Option<Idleness>,
+    call: Http1Call,
 }
 
 impl Http1Lease {
     /// Returns the connection to the pool. It must have no request under way, and this must run on the same worker.
     pub fn release(self) {
-        self.pool.put(self.worker, self.connection);
+        let Self { mut connection, call: Http1Call { pool, worker, .. }, .. } = self;
+        let now = connection.become_idle();
+        if now < connection.age.retires_at && (connection.is_idle() || connection.is_usable()) {
+            let mut state = pool.state.lock();
+            if !state.is_retired {
+                state.http1.add(worker, connection);
+                pool.workers[worker].has_idle.notify_one();
+            }
+        }
     }
 }
 
-impl Idle {
-    /// Returns whether the connection may be reused. One that the gateway just closed may pass, and hands its request back.
-    fn is_good(&self, uptime: Duration) -> bool {
-        uptime < self.connection.retires_at.min(self.since_uptime + self.connection.idle_timeout)
-            && self.connection.is_idle()
+impl Http1Call {
+    /// Takes an idle connection, or returns the call if there is none.
+    pub fn lease(self) -> Result<Http1Lease, Self> {
+        let now = clock::uptime();
+        let connection = {
+            let mut state = self.pool.state.lock();
+            let in_flight = self.note(&mut state, now);
+            let taken = std::iter::from_fn(|| state.http1.take(self.worker, in_flight, now));
+            { taken }.find_map(|mut connection| connection.leave_pool().then_some(connection))
+        };
+        match connection {
+            Some(connection) => Ok(Http1Lease { idle: Some(connection.age.idleness(now)), connection, call: self }),
+            None => Err(self),
+        }
     }
+
+    /// Waits until a connection may have become idle.
+    pub async fn until_idle_connection(&self) {
+        self.pool.workers[self.worker].has_idle.notified().await;
+    }
+
+    /// Leases a connection that was opened for this call.
+    pub fn adopt(self, connection: Box<Http1Connection>) -> Http1Lease {
+        self.note(&mut self.pool.state.lock(), clock::uptime());
+        Http1Lease { connection, idle: None, call: self }
+    }
+
+    /// Tells the pool of this call, and returns how many are in flight on its worker.
+    fn note(&self, state: &mut PoolState, now: Moment) -> usize {
+        let in_flight = self.pool.http1_calls(self.worker);
+        if state.http1.note_call(self.worker, in_flight, now) {
+            state.wake_keeper(self.worker);
+        }
+        in_flight
+    }
+}
+
+/// Runs the same statement on the pool of either HTTP version.
+macro_rules! on_pool {
+    ($state:expr, $version:expr, |$pool:ident| $step:expr) => {
+        match &mut *$state {
+            PoolState { http2: $pool, .. } if $version.is_http2() => $step,
+            PoolState { http1: $pool, .. } => $step,
+        }
+    };
 }
 
 impl Pool {
-    pub fn new(workers: usize) -> Self {
-        Self { workers: (0..workers).map(|_| WorkerPool::default()).collect() }
+    pub fn new(config: &UpstreamConfig, workers: usize) -> Self {
+        let keeps_warm = config.keep_warm && config.idle_timeout.min(config.max_connection_age) >= SHORTEST_SPARE;
+        let state = PoolState {
+            http1: ConnectionPool::new(workers, keeps_warm),
+            http2: ConnectionPool::new(workers, keeps_warm),
+            keepers: vec![None; workers].into(),
+            is_retired: false,
+        };
+        Self { state: Mutex::new(state), workers: (0..workers).map(|_| WorkerSignals::default()).collect() }
     }
 
-    /// Takes the most recently used connection, which is the least likely to be closing as we write to it.
-    pub fn lease(self: &Arc<Self>, worker: usize) -> Option<Http1Lease> {
-        let uptime = clock::uptime();
-        let mut idle = self.workers[worker].idle.lock();
-        let connection =
-            std::iter::from_fn(|| idle.pop()).find_map(|idle| idle.is_good(uptime).then_some(idle.connection))?;
-        Some(self.adopt(worker, connection))
+    /// Takes over what the pool of the same gateway had learned before a reload.
+    pub(super) fn inherit(&self, earlier: &Self) {
+        let (mut state, earlier) = (self.state.lock(), earlier.state.lock());
+        state.http1.inherit(&earlier.http1);
+        state.http2.inherit(&earlier.http2);
     }
 
-    pub fn adopt(self: &Arc<Self>, worker: usize, connection: Box<Http1Connection>) -> Http1Lease {
-        Http1Lease { connection, pool: self.clone(), worker }
+    pub(super) fn begin_http1_call(self: &Arc<Self>, worker: usize) -> Http1Call {
+        Http1Call { pool: self.clone(), worker, _counted: self.workers[worker].http1_calls.clone() }
     }
 
-    fn put(self: &Arc<Self>, worker: usize, mut connection: Box<Http1Connection>) {
-        if let Some(buffers) = &connection.tls_buffers {
-            buffers.release();
+    fn http1_calls(&self, worker: usize) -> usize {
+        Arc::strong_count(&self.workers[worker].http1_calls) - 1
+    }
+
+    /// Leases a stream on a connection that is open and has room for it.
+    pub(super) fn lease_stream(&self, worker: usize) -> Option<StreamLease> {
+        let now = clock::uptime();
+        let mut state = self.state.lock();
+        let lease = state.http2.usable(worker, now).find_map(|connection| connection.lease(now))?;
+        state.note_stream(worker, now);
+        Some(lease)
+    }
+
+    /// Adds an HTTP/2 connection that was opened for a call, and leases that call's stream.
+    pub(super) fn adopt_http2(&self, worker: usize, connection: Http2Connection) -> StreamLease {
+        let connection = Arc::new(connection);
+        let lease = connection.first_lease();
+        let mut state = self.state.lock();
+        if !state.is_retired {
+            state.http2.add(worker, connection);
+            state.note_stream(worker, clock::uptime());
+            state.wake_keeper(worker);
         }
-        let clock::Reading { now: since, uptime: since_uptime } = clock::read();
-        if since_uptime < connection.retires_at && (connection.is_idle() || connection.is_usable()) {
-            self.workers[worker].idle.lock().push(Idle { connection, since, since_uptime });
-            self.keep_swept(worker);
+        lease
+    }
+
+    /// Notes how long a connection took to open, or that it failed to.
+    pub(super) fn note_opening(&self, version: Version, took: Option<Duration>) {
+        on_pool!(self.state.lock(), version, |pool| match took {
+            Some(took) => pool.note_handshake(took),
+            None => pool.note_failure(clock::uptime()),
+        });
+    }
+
+    /// Counts an HTTP/1.1 connection that is being opened as a spare, because its call no longer needs it.
+    pub(super) fn adopt_opening(&self, worker: usize) {
+        self.state.lock().http1.adopt_opening(worker);
+    }
+
+    /// Ends the opening of a spare, with its connection if there is one.
+    pub(super) fn end_opening(&self, worker: usize, version: Version, connected: Option<Connected>) {
+        let now = clock::uptime();
+        let mut state = self.state.lock();
+        match connected.filter(|_| !state.is_retired) {
+            Some(Connected::Http1(connection)) if !version.is_http2() => {
+                state.http1.end_opening(worker, Some(connection), now);
+                self.workers[worker].has_idle.notify_one();
+            }
+            Some(Connected::Http2(connection)) if version.is_http2() => {
+                state.http2.end_opening(worker, Some(Arc::new(connection)), now);
+            }
+            _ => on_pool!(state, version, |pool| pool.end_opening(worker, None, now)),
         }
+        state.wake_keeper(worker);
     }
 
-    pub(super) fn http2(&self, worker: usize) -> MutexGuard<'_, http2::Http2Pool> {
-        self.workers[worker].http2.lock()
+    pub(super) fn note_response(&self, version: Version, idle: Idleness) {
+        on_pool!(self.state.lock(), version, |pool| pool.note_response(idle));
     }
 
-    pub(super) fn adopt_http2(
-        self: &Arc<Self>,
-        worker: usize,
-        connection: http2::Http2Connection,
-    ) -> http2::StreamLease {
-        self.keep_swept(worker);
-        self.http2(worker).adopt(connection)
+    /// Notes a request that had no response. If that sets a new limit on idle time, it returns the limit.
+    pub(super) fn note_loss(&self, version: Version, idle: Idleness) -> Option<Duration> {
+        on_pool!(self.state.lock(), version, |pool| pool.note_loss(idle, clock::uptime()))
     }
 
-    fn keep_swept(self: &Arc<Self>, worker: usize) {
-        let swept = &self.workers[worker].swept;
-        if !swept.load(Relaxed) {
-            swept.store(true, Relaxed);
-            tokio::spawn(sweep_until_empty(Arc::downgrade(self), worker));
-        }
+    /// Reviews one worker's HTTP/1.1 and HTTP/2 connections. The task of `context` is woken when the gateway closes one,
+    /// or another review is needed early. Returns `None` once the pool is retired.
+    pub(super) fn review(&self, worker: usize, has_room: [bool; 2], context: &mut Context<'_>) -> Option<[Review; 2]> {
+        let now = clock::uptime();
+        let mut state = self.state.lock();
+        state.keepers[worker] = Some(context.waker().clone());
+        let (calls, streams) = (self.http1_calls(worker), state.streams(worker, now));
+        let reviews = [
+            state.http1.review(worker, calls, has_room[0], now, |connection| connection.poll_closed(context)),
+            state.http2.review(worker, streams, has_room[1], now, |connection| connection.poll_closed(context)),
+        ];
+        (!state.is_retired).then_some(reviews)
     }
 
-    /// Drops the connections that have been silent since `moment`. Whatever silently broke one has likely broken them all.
-    pub fn drop_idle_since(&self, moment: Moment) {
-        for own in &self.workers {
-            own.idle.lock().retain(|idle| idle.since > moment);
-            own.http2.lock().retire_silent_since(moment);
-        }
+    /// Closes the connections that have been silent since `moment`. Whatever silently broke one has likely broken them all.
+    pub fn close_silent_since(&self, moment: Moment) {
+        let now = clock::read();
+        let uptime = now.uptime.saturating_sub(now.now.saturating_sub(moment));
+        let mut state = self.state.lock();
+        state.http1.retain(|connection| connection.age.idle_since > Some(uptime));
+        state.http2.retain(|connection| connection.was_heard_after(moment));
+        state.http1.note_failure(now.uptime);
+        state.http2.note_failure(now.uptime);
+        state.wake_keepers();
     }
 
+    /// Closes all the connections, and opens no spare until a call gets a response. A spare that was opened during an
+    /// outage could lead to a server that stays dead, and so fail the probe that should find the recovery.
     pub fn clear(&self) {
-        self.drop_idle_since(Moment::MAX);
+        let mut state = self.state.lock();
+        state.http1.retain(|_| false);
+        state.http2.retain(|_| false);
+        state.http1.suspend_spares();
+        state.http2.suspend_spares();
+    }
+
+    /// Closes all the connections for good, because a reload has replaced or removed the upstream.
+    pub fn retire(&self) {
+        self.state.lock().is_retired = true;
+        self.clear();
+        self.state.lock().wake_keepers();
     }
 
     /// Closes one idle connection to free its descriptor and memory. Returns whether there was one.
     pub fn drop_one(&self) -> bool {
-        self.workers.iter().any(|own| own.idle.lock().pop().is_some() || own.http2.lock().drop_one())
+        let mut state = self.state.lock();
+        state.http1.close_one() || state.http2.close_one()
     }
 }
 
-async fn sweep_until_empty(pool: Weak<Pool>, worker: usize) {
-    loop {
-        tokio::time::sleep(SWEEP_EVERY).await;
-        let Some(pool) = pool.upgrade() else { return };
-        let own = &pool.workers[worker];
-        let uptime = clock::uptime();
-        let mut idle = own.idle.lock();
-        idle.retain_mut(|idle| idle.connection.is_usable() && idle.is_good(uptime));
-        let mut http2 = own.http2.lock();
-        http2.sweep(uptime);
-        if idle.is_empty() && http2.is_empty() {
-            return own.swept.store(false, Relaxed);
+impl PoolState {
+    fn streams(&self, worker: usize, now: Moment) -> usize {
+        self.http2.usable(worker, now).map(|connection| connection.streams()).sum()
+    }
+
+    fn note_stream(&mut self, worker: usize, now: Moment) {
+        if self.http2.note_call(worker, self.streams(worker, now), now) {
+            self.wake_keeper(worker);
+        }
+    }
+
+    fn wake_keeper(&mut self, worker: usize) {
+        if let Some(keeper) = self.keepers[worker].take() {
+            keeper.wake();
+        }
+    }
+
+    fn wake_keepers(&mut self) {
+        for worker in 0..self.keepers.len() {
+            self.wake_keeper(worker);
         }
     }
 }

@@ -43,6 +43,7 @@ pub fn resolve(
             connect_timeout: typed.connect_timeout.or_set(Duration::from_secs(3)),
             idle_timeout: typed.idle_timeout.or_set(Duration::from_secs(30)),
             max_connection_age: typed.max_connection_age.or_set(Duration::from_secs(300)),
+            keep_warm: typed.keep_warm.or_set(true),
             preserve_header_case: file.preserve_header_case.or_set(false),
             rate_limit: typed.rate_limit.get(),
             key_lifetime: typed.key_lifetime.get(),

@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 use crate::clock;
 use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
 use crate::policy::Moment;
+use crate::policy::pool::{ConnectionAge, Idleness, Pooled};
 use crate::upstream::count::OpenConnection;
 use crate::upstream::socket::UpstreamSocket;
 
@@ -32,18 +33,15 @@ const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(1);
 
 pub struct Http2Connection {
     state: Mutex<ConnectionState>,
-    idle_timeout: Duration,
-    _in_use: oneshot::Sender<Infallible>,
 }
 
 struct ConnectionState {
     sender: SendRequest<Bytes>,
     /// We count streams ourselves. Past the gateway's limit h2 queues a request, and sends it even if it was abandoned.
     streams: usize,
-    /// The connection takes no new stream after this uptime.
-    retires_at: Duration,
-    /// The last stream ended at this uptime.
-    idle_since: Duration,
+    age: ConnectionAge,
+    /// Dropping this tells the connection's task to end, and the task's end closes it.
+    task: oneshot::Sender<Infallible>,
     heard: Moment,
     has_just_refused: bool,
     has_failed: bool,
@@ -52,6 +50,8 @@ struct ConnectionState {
 /// The right to open one stream.
 pub struct StreamLease {
     connection: Arc<Http2Connection>,
+    /// This is `None` if the connection was opened for this stream.
+    pub(in crate::upstream) idle: Option<Idleness>,
 }
 
 impl Http2Connection {
@@ -84,7 +84,7 @@ impl Http2Connection {
             Poll::Pending => Poll::Pending,
         });
         has_settings.await?;
-        let (_in_use, unused) = oneshot::channel();
+        let (task, unused) = oneshot::channel();
         tokio::spawn(async move {
             tokio::select! {
                 biased;
@@ -93,47 +93,46 @@ impl Http2Connection {
             }
             drop(counted);
         });
-        let clock::Reading { now: heard, uptime: idle_since } = clock::read();
+        let clock::Reading { now: heard, uptime } = clock::read();
         let state = ConnectionState {
             sender,
             streams: 0,
-            retires_at,
-            idle_since,
+            age: ConnectionAge::new(retires_at, idle_timeout, uptime),
+            task,
             heard,
             has_just_refused: false,
             has_failed: false,
         };
-        Ok(Self { state: Mutex::new(state), idle_timeout, _in_use })
+        Ok(Self { state: Mutex::new(state) })
     }
 
     /// Leases the first stream with no checks, because a connection that is too old from the start would serve nobody.
     pub fn first_lease(self: &Arc<Self>) -> StreamLease {
-        self.state.lock().streams += 1;
-        StreamLease { connection: self.clone() }
+        self.state.lock().add_stream();
+        StreamLease { connection: self.clone(), idle: None }
     }
 
-    pub fn lease(self: &Arc<Self>) -> Option<StreamLease> {
+    pub fn lease(self: &Arc<Self>, uptime: Duration) -> Option<StreamLease> {
         let mut state = self.state.lock();
-        (state.streams < state.limit()).then(|| {
-            state.streams += 1;
-            StreamLease { connection: self.clone() }
+        (state.streams < state.limit() && !state.takes_no_more()).then(|| {
+            let idle = Some(state.age.idleness(uptime));
+            state.add_stream();
+            StreamLease { connection: self.clone(), idle }
         })
     }
 
-    /// Returns whether the connection may take new streams. The streams that it has run to their ends either way.
-    pub fn is_good(&self, uptime: Duration) -> bool {
+    /// Returns whether the connection takes no more streams. If it does, the task of `context` is woken when it ends.
+    pub fn poll_closed(&self, context: &mut Context<'_>) -> bool {
         let mut state = self.state.lock();
-        let has_expired =
-            uptime >= state.retires_at || state.streams == 0 && uptime >= state.idle_since + self.idle_timeout;
-        !has_expired && !matches!(state.sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
+        state.takes_no_more() || state.task.poll_closed(context).is_ready()
     }
 
     pub fn limit(&self) -> usize {
         self.state.lock().limit()
     }
 
-    pub fn is_idle(&self) -> bool {
-        self.state.lock().streams == 0
+    pub fn streams(&self) -> usize {
+        self.state.lock().streams
     }
 
     pub fn was_heard_after(&self, moment: Moment) -> bool {
@@ -141,7 +140,30 @@ impl Http2Connection {
     }
 }
 
+impl Pooled for Arc<Http2Connection> {
+    const IS_SHARED: bool = true;
+
+    fn age(&self) -> ConnectionAge {
+        self.state.lock().age
+    }
+
+    fn capacity(&self) -> usize {
+        self.limit()
+    }
+}
+
 impl ConnectionState {
+    fn add_stream(&mut self) {
+        self.streams += 1;
+        self.age.idle_since = None;
+        self.age.was_used = true;
+    }
+
+    /// Returns whether the connection has failed, or the gateway has sent GOAWAY. Its streams may still be running.
+    fn takes_no_more(&mut self) -> bool {
+        matches!(self.sender.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Err(_)))
+    }
+
     fn limit(&self) -> usize {
         self.sender.current_max_send_streams().min(MOST_STREAMS)
     }
@@ -184,7 +206,7 @@ impl StreamLease {
     }
 
     pub(super) fn retire(&self) {
-        self.connection.state.lock().retires_at = Duration::ZERO;
+        self.connection.state.lock().age.retires_at = Duration::ZERO;
     }
 }
 
@@ -193,7 +215,7 @@ impl Drop for StreamLease {
         let mut state = self.connection.state.lock();
         state.streams -= 1;
         if state.streams == 0 {
-            state.idle_since = clock::uptime();
+            state.age.idle_since = Some(clock::uptime());
         }
     }
 }
