@@ -3,19 +3,22 @@
 //! It stands still while the process is frozen or starved, so that breakerd's own pause is never mistaken for a slow
 //! gateway or caller. A heartbeat thread keeps moving a horizon a little ahead of the present, and the clock can't pass
 //! that horizon. If the heartbeat is late, the time beyond the horizon counts as a pause.
+//!
+//! A pause matters only while something is being timed. So the heartbeat sleeps unless someone holds a [`PauseWatch`].
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
-use std::sync::LazyLock;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
 use std::task::{Context, Poll, ready};
+use std::thread::Thread;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use jiff::Timestamp;
 use tokio::time::Sleep;
 
-use crate::policy::Moment;
+use crate::policy::{self, Moment};
 
 const HEARTBEAT: Duration = Duration::from_millis(100);
 
@@ -24,6 +27,10 @@ static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
 static PAUSED: AtomicU64 = AtomicU64::new(0);
 /// The time that the clock can't pass until the next heartbeat, in nanoseconds.
 static HORIZON: AtomicU64 = AtomicU64::new(u64::MAX);
+/// The number of [`PauseWatch`] values that exist.
+static WATCHES: AtomicUsize = AtomicUsize::new(0);
+static HEARTBEAT_THREAD: OnceLock<Thread> = OnceLock::new();
+static IS_ASLEEP: AtomicBool = AtomicBool::new(false);
 
 /// Returns how long the process has been running, not counting its pauses.
 pub fn now() -> Moment {
@@ -68,11 +75,43 @@ pub fn start_heartbeat() -> std::io::Result<()> {
         loop {
             let Reading { now, uptime } = read();
             PAUSED.store((uptime - now).as_nanos() as u64, Release);
-            HORIZON.store((now + 2 * HEARTBEAT).as_nanos() as u64, Release);
-            std::thread::sleep(HEARTBEAT);
+            // The flag is set before the count is read, so a watch that begins meanwhile either is seen or wakes us.
+            IS_ASLEEP.store(true, SeqCst);
+            if WATCHES.load(SeqCst) == 0 {
+                HORIZON.store(u64::MAX, Release);
+                std::thread::park();
+            } else {
+                IS_ASLEEP.store(false, SeqCst);
+                HORIZON.store((now + 2 * HEARTBEAT).as_nanos() as u64, Release);
+                std::thread::sleep(HEARTBEAT);
+            }
         }
     };
-    crate::threads::spawn_vital("heartbeat", beat).map(drop)
+    let heartbeat = crate::threads::spawn_vital("heartbeat", beat)?;
+    HEARTBEAT_THREAD.get_or_init(|| heartbeat.thread().clone());
+    Ok(())
+}
+
+/// Makes the clock notice pauses until this is dropped. Hold one while timing a gateway, a caller or a disk.
+pub struct PauseWatch(());
+
+impl PauseWatch {
+    pub fn begin() -> Self {
+        WATCHES.fetch_add(1, SeqCst);
+        if IS_ASLEEP.load(SeqCst)
+            && IS_ASLEEP.swap(false, SeqCst)
+            && let Some(heartbeat) = HEARTBEAT_THREAD.get()
+        {
+            heartbeat.unpark();
+        }
+        Self(())
+    }
+}
+
+impl Drop for PauseWatch {
+    fn drop(&mut self) {
+        WATCHES.fetch_sub(1, SeqCst);
+    }
 }
 
 /// Returns the real instant at which this clock will reach `moment`, if there is no further pause.
@@ -90,6 +129,11 @@ fn instant_or_earlier(moment: Moment) -> tokio::time::Instant {
 /// Returns the real instant at which [`uptime`] will have this value.
 pub fn instant_of_uptime(uptime: Duration) -> tokio::time::Instant {
     (*ORIGIN + uptime).into()
+}
+
+/// Returns the next instant at which the uptime is a multiple of `period`. Timers that use this share their wake-ups.
+pub fn next_multiple(period: Duration) -> tokio::time::Instant {
+    instant_of_uptime(policy::next_multiple(period, uptime()))
 }
 
 /// Returns the time of day at a past `moment`. It counts back from now, so it follows corrections to the system clock.

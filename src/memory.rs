@@ -51,6 +51,10 @@ impl Reservation {
         reservation
     }
 
+    pub fn bytes(&self) -> usize {
+        self.0
+    }
+
     /// Adds memory that is already in use, even if that passes the limit.
     pub fn grow(&mut self, bytes: usize) {
         SHARED.take(bytes);

@@ -127,7 +127,7 @@ impl Sidecar {
             tokio::select! {
                 signal = self.stop.next() => break signal,
                 _ = self.hang_up.recv() => self.reloader.hang_up(&self.admin).await,
-                () = sleep(LOOK_EVERY) => self.reloader.look(&self.admin).await,
+                () = sleep_until(crate::clock::next_multiple(LOOK_EVERY)) => self.reloader.look(&self.admin).await,
             }
         };
         // The service beside the sidecar got the same SIGTERM. Its handler is going away, but it may still have calls to make.

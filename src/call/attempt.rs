@@ -87,6 +87,8 @@ fn reserve_to_keep(result: &Result<HeldResponse, Error>) -> Option<Reservation> 
 
 async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<HeldResponse, Error> {
     let started = request.now;
+    let latest = rate_limit::halfway(request.deadline, started);
+    let mut booked = None;
     // This loop replaces a connection that provably did not process the request, which costs no attempt.
     loop {
         let lease = match route.upstream.pooled(call.caller.worker, call.upstream_version(route)) {
@@ -94,12 +96,21 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
             // This is boxed so that the calls that find a connection don't carry a TLS handshake's state.
             None => Box::pin(connect(call, route, request)).await?,
         };
-        let message = match check_before_sending(call, route, request, &lease) {
+        let checked = match rate_limit::book_sending(route, booked.take(), latest) {
+            Ok(None) => check_before_sending(call, route, request, &lease),
+            Ok(Some(due)) => {
+                // The connection would grow old during the wait, and another call can use it meanwhile.
+                lease.release_unused();
+                Box::pin(rate_limit::until_booked(call, route, request, due)).await;
+                booked = Some(due);
+                continue;
+            }
+            Err(error) => Err(error),
+        };
+        let message = match checked {
             Ok(message) => message,
             Err(error) => {
-                if let Lease::Http1(unused) = lease {
-                    unused.release();
-                }
+                lease.release_unused();
                 return Err(error);
             }
         };

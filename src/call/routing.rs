@@ -11,6 +11,7 @@ use super::error::{Error, ErrorKind};
 use super::grpc::GrpcCall;
 use super::request::{self, HeaderScan, OutgoingRequest};
 use super::state::{Call, Caller};
+use crate::clock::PauseWatch;
 use crate::config::RouteConfig;
 use crate::http::payload::Payload;
 use crate::policy::delivery::{Delivery, RequestKind};
@@ -41,6 +42,7 @@ pub fn route(caller: Caller, mut head: Parts) -> (Box<Call>, OutgoingRequest, Re
     });
     let call = Box::new(Call {
         delivery: Delivery::new(kind(&head, config)),
+        _pauses: PauseWatch::begin(),
         caller,
         route,
         is_http2_caller,

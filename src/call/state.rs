@@ -10,7 +10,7 @@ use super::error::{DELIVERY, Error};
 use super::grpc::GrpcCall;
 use super::proxy::Proxy;
 use super::signals::{Signal, Signals};
-use crate::clock;
+use crate::clock::{self, PauseWatch};
 use crate::journal::{Confirmation, Entry, Write};
 use crate::memory::Reservation;
 use crate::policy::admission::Permit;
@@ -62,6 +62,7 @@ pub struct Call {
     pub record: CallRecord,
     pub trace: Trace,
     pub progress: FinishProgress,
+    pub _pauses: PauseWatch,
 }
 
 /// The memory that a call needs beyond its connections' own. It stays reserved until the caller has the response.

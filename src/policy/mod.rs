@@ -7,6 +7,7 @@ pub mod admission;
 pub mod breaker;
 pub mod code;
 pub mod delivery;
+pub mod flow_control;
 mod generations;
 pub mod gossip;
 pub mod grpc;
@@ -30,6 +31,11 @@ mod window;
 
 /// A point in time, as the time since an origin of the caller's choosing.
 pub type Moment = std::time::Duration;
+
+/// Returns the first multiple of `period` after `now`.
+pub fn next_multiple(period: std::time::Duration, now: Moment) -> Moment {
+    now + period - Moment::from_nanos((now.as_nanos() % period.as_nanos()) as u64)
+}
 
 /// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
 #[cfg(test)]

@@ -93,6 +93,7 @@ impl Handler {
 
     async fn in_time<T>(&self, work: impl Future<Output = Result<T, HandlerError>>) -> Result<T, HandlerError> {
         let timeout = self.config.timeout;
+        let _pauses = clock::PauseWatch::begin();
         clock::before(clock::now() + timeout, work).await.unwrap_or(Err(HandlerError::TimedOut(timeout)))
     }
 }

@@ -65,6 +65,13 @@ impl Lease {
             Self::Http2(lease) => LeaseOrigin { version: Version::Http2, idle: lease.idle },
         }
     }
+
+    /// Gives back a lease on which nothing was sent, so that its connection stays open.
+    pub fn release_unused(self) {
+        if let Self::Http1(lease) = self {
+            lease.release();
+        }
+    }
 }
 
 impl LeaseOrigin {

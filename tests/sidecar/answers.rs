@@ -56,7 +56,7 @@ fn a_redirect_is_relayed_and_not_followed() {
 #[test]
 fn answers_with_no_body_leave_both_connections_in_step() {
     let gateway = Gateway::http();
-    let sidecar = Sidecar::start(&gateway.url(), "");
+    let sidecar = Sidecar::start(&gateway.url(), NO_SPARES);
     let mut client = sidecar.connect();
     let cases = [
         ("HEAD /", Reply::head(200, &["Content-Length: 1234"]), 200, Some("1234")),
@@ -162,7 +162,7 @@ fn an_answer_that_comes_before_the_upload_ends_is_relayed() {
 #[test]
 fn an_odd_header_line_does_not_cost_the_answer() {
     let gateway = Gateway::http();
-    let sidecar = Sidecar::start(&gateway.url(), "");
+    let sidecar = Sidecar::start(&gateway.url(), NO_SPARES);
     let lines = [
         ("X-Frame-Options : DENY", Some(("x-frame-options", "DENY"))),
         ("X-Policy: one;\r\n  two", Some(("x-policy", "one; two"))),

@@ -109,7 +109,7 @@ fn a_route_sets_its_own_attempts_and_statuses() {
 fn a_write_that_provably_was_not_sent_is_tried_again() {
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));
-    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[PATIENT, NEVER_OPENS, QUICK].concat());
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, PATIENT, NEVER_OPENS, QUICK].concat());
     let mut handshakes_to_break = 5;
     gateway.on_accept(move || {
         handshakes_to_break -= 1;
@@ -255,7 +255,7 @@ fn a_resend_that_cannot_connect_does_not_hide_the_attempt_that_was_sent() {
         [(lost(), 504, Some("connection_lost")), (Reply::new(502, &["Connection: close"], ""), 502, None)]
     {
         let gateway = Gateway::https(authority.server("localhost"));
-        let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[PATIENT, QUICK, OPTED_IN].concat());
+        let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, PATIENT, QUICK, OPTED_IN].concat());
         let mut first = Some(Reply::default());
         gateway.on_accept(move || first.take().unwrap_or_else(lost));
         gateway.once(ending);

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::support::*;
 
 fn start(gateway: &Gateway, breaker: &str) -> Sidecar {
-    Sidecar::start(&gateway.url(), &format!("[defaults.breaker]\n{breaker}"))
+    Sidecar::start(&gateway.url(), &format!("{NO_SPARES}[defaults.breaker]\n{breaker}"))
 }
 
 /// Makes one call for each status, and checks that the gateway's answer is relayed.
@@ -183,7 +183,7 @@ fn a_call_still_uploading_or_connecting_when_the_circuit_opens_is_not_sent() {
     let (authority, answer, handshake) = (Authority::generate(), Gate::default(), Gate::default());
     let gateway = Gateway::https(authority.server("localhost"));
     let settings = "connect_timeout = '1m'\n[defaults.breaker]\nconsecutive_failures = 1\ncooldown = '1h'";
-    let sidecar = Sidecar::trusting(&authority, &gateway.url(), settings);
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, settings].concat());
     gateway.once(Reply::status(500).after(&answer));
     let mut failing = sidecar.begin(request("POST /failing", &[], "a=1"));
     gateway.wait_for_requests(1);

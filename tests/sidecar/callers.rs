@@ -62,7 +62,7 @@ fn an_http_1_0_caller_is_served_over_http_1_1() {
 #[test]
 fn a_callers_close_ends_its_own_connection_and_not_the_gateways() {
     let gateway = Gateway::http();
-    let sidecar = Sidecar::start(&gateway.url(), "");
+    let sidecar = Sidecar::start(&gateway.url(), NO_SPARES);
     for _ in 0..2 {
         let mut client = sidecar.connect();
         assert_eq!(client.call(request("POST /", &["Connection: close"], "a=1")).status(), 200);

@@ -46,6 +46,7 @@ mod routing;
 mod sent_before;
 mod shadow;
 mod simulate;
+mod spares;
 mod status;
 mod stopping;
 mod streaming;

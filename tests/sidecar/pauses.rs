@@ -34,7 +34,7 @@ fn a_pause_does_not_use_up_the_time_for_an_upload_or_a_handshake() {
     let stall = Reply::default().wait(&handshake);
     gateway.on_accept(move || stall.clone());
     let rest = "connect_timeout = '2s'\n[defaults]\ntimeout = '2s'\nretry.max_attempts = 1";
-    let sidecar = Sidecar::trusting(&authority, &gateway.url(), rest);
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, rest].concat());
     let mut upload = sidecar.begin(request("POST /", &["Content-Length: 3", "Expect: 100-continue"], ""));
     assert_eq!(upload.answer().status(), 100);
     let mut connecting = sidecar.begin(charge("/", &[]));
@@ -68,7 +68,7 @@ fn a_hold_ends_by_the_time_of_day() {
 #[test]
 fn connections_are_still_reused_after_a_pause_longer_than_their_greatest_age() {
     let gateway = Gateway::http();
-    let sidecar = Sidecar::start(&gateway.url(), "max_connection_age = '10s'");
+    let sidecar = Sidecar::start(&gateway.url(), &[NO_SPARES, "max_connection_age = '10s'"].concat());
     pause(&sidecar, 10_500, || ());
     (0..3).for_each(|_| assert_eq!(sidecar.post("/").status(), 200));
     assert_eq!(gateway.connections(), 1);

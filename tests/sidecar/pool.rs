@@ -5,10 +5,10 @@ use crate::support::*;
 /// Runs a test against a plain gateway, and then against one with TLS.
 fn over_http_and_https(test: impl Fn(&Gateway, &Sidecar)) {
     let gateway = Gateway::http();
-    test(&gateway, &Sidecar::start(&gateway.url(), ""));
+    test(&gateway, &Sidecar::start(&gateway.url(), NO_SPARES));
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));
-    test(&gateway, &Sidecar::trusting(&authority, &gateway.url(), PATIENT));
+    test(&gateway, &Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, PATIENT].concat()));
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_pooled_connection_found_dead_is_replaced_at_no_cost() {
 #[test]
 fn a_connection_that_the_gateway_means_to_close_is_not_reused() {
     let (gateway, never) = (Gateway::http(), Gate::default());
-    let sidecar = Sidecar::start(&gateway.url(), "");
+    let sidecar = Sidecar::start(&gateway.url(), NO_SPARES);
     gateway.once(Reply::new(200, &["Connection: close"], "").wait(&never));
     gateway.once(Reply::raw("HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n").wait(&never));
     for _ in 0..3 {
@@ -66,7 +66,7 @@ fn a_connection_that_the_gateway_means_to_close_is_not_reused() {
 #[test]
 fn a_late_answer_is_never_given_to_the_next_call() {
     let (gateway, late) = (Gateway::http(), Gate::default());
-    let sidecar = Sidecar::start(&gateway.url(), "[routes.hasty]\npath = '/hasty'\ntimeout = '700ms'");
+    let sidecar = Sidecar::start(&gateway.url(), &[NO_SPARES, "[routes.hasty]\npath = '/hasty'\ntimeout = '700ms'"].concat());
     gateway.once(Reply::new(200, &[], "someone else's charge").after(&late));
     assert_error(&sidecar.post("/hasty"), "timeout", Some("hasty"));
     gateway.wait_for_requests(1);

@@ -18,7 +18,7 @@ fn an_idle_connection_is_closed_after_idle_timeout_or_the_gateways_own_hint() {
     let hinted = Reply::new(200, &["Keep-Alive: max=100, timeout=1"], "");
     for (idle_timeout, reply) in [("50ms", Reply::status(200)), ("10m", hinted)] {
         let gateway = Gateway::http();
-        let sidecar = Sidecar::start(&gateway.url(), &format!("idle_timeout = '{idle_timeout}'"));
+        let sidecar = Sidecar::start(&gateway.url(), &format!("{NO_SPARES}idle_timeout = '{idle_timeout}'"));
         gateway.once(reply);
         assert_eq!(sidecar.post("/").header("keep-alive"), None);
         wait_until("the idle connection to close", || gateway.open_connections() == 0);
@@ -46,7 +46,7 @@ fn a_timeout_a_loss_or_an_opening_drops_the_idle_connections() {
         [("/hasty", Reply::default().wait(&never)), ("/", Reply::default().reset()), ("/touchy", Reply::status(500))]
     {
         let gateway = Gateway::http();
-        let sidecar = Sidecar::start(&gateway.url(), routes);
+        let sidecar = Sidecar::start(&gateway.url(), &[NO_SPARES, routes].concat());
         fill_pool(&gateway, &sidecar, 4);
         gateway.once(failure);
         assert!(sidecar.post(target).status() >= 500);
@@ -59,7 +59,7 @@ fn a_timeout_a_loss_or_an_opening_drops_the_idle_connections() {
 #[test]
 fn a_loss_spares_a_connection_that_has_answered_since() {
     let (gateway, loss) = (Gateway::http(), Gate::default());
-    let sidecar = Sidecar::start(&gateway.url(), "");
+    let sidecar = Sidecar::start(&gateway.url(), NO_SPARES);
     gateway.once(Reply::default().wait(&loss).reset());
     let mut doomed = sidecar.begin(charge("/", &[]));
     gateway.wait_for_requests(1);

@@ -97,3 +97,29 @@ fn check_shows_a_limit_and_refuses_a_wrong_one_with_its_line() {
         }
     }
 }
+
+#[test]
+fn no_period_has_more_than_the_limit_even_when_calls_have_waited_for_a_handshake_together() {
+    let (authority, handshakes) = (Authority::generate(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    let stall = Reply::default().wait(&handshakes);
+    gateway.on_accept(move || stall.clone());
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[PATIENT, "rate_limit = '10/s'"].concat());
+    let mut calls = Vec::new();
+    for _ in 0..15 {
+        calls.push(sidecar.begin(charge("/", &[])));
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    // Every attempt is sent after this, so the eleventh can't arrive within a second of it, however slow the machine.
+    let opened = Instant::now();
+    handshakes.open();
+    gateway.wait_for_requests(10);
+    calls.push(sidecar.begin(charge("/", &[])));
+    wait_until("an eleventh attempt", || gateway.requests().len() > 10 || sidecar.post("/").status() == 200);
+    assert!(opened.elapsed() >= Duration::from_secs(1));
+    let responses: Vec<_> = calls.iter_mut().map(Client::answer).collect();
+    for refused in responses.iter().filter(|response| response.status() != 200) {
+        assert_error(refused, "rate_limited", Some("gateway"));
+    }
+    assert_eq!(sidecar.counts("gateway")[1], 0);
+}

@@ -108,7 +108,7 @@ fn an_answer_that_keeps_coming_may_outlast_the_timeout() {
 #[test]
 fn a_caller_that_leaves_a_stream_ends_it_without_blaming_the_gateway() {
     let gateway = Gateway::http();
-    let sidecar = Sidecar::start(&gateway.url(), "");
+    let sidecar = Sidecar::start(&gateway.url(), NO_SPARES);
     let event = |reply: Reply, _| reply.send(chunk("data: 1\n\n")).pause(Duration::from_millis(20));
     gateway.once((0..3000).fold(Reply::head(200, &[CHUNKED, EVENTS]), event));
     let mut client = sidecar.begin(request("GET /", &[], ""));

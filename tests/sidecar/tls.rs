@@ -24,7 +24,7 @@ fn calls_cross_tls_1_2_and_1_3_with_the_urls_host_as_sni_and_host() {
     for version in [&TLS12, &TLS13] {
         let gateway = Gateway::https(authority.server_with(for_localhost(), &[version]));
         gateway.on_request(|request| Reply::new(200, &[], &request.body));
-        let sidecar = Sidecar::trusting(&authority, &gateway.url(), PATIENT);
+        let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, PATIENT].concat());
         let mut client = sidecar.begin("POST / HTTP/1.1\r\nHost: sidecar\r\nContent-Length: 1000000\r\n\r\n");
         assert!(client.call(noise(1_000_000)).body == noise(1_000_000));
         assert_eq!(gateway.server_names(), [Some("localhost".to_owned())]);
@@ -37,7 +37,7 @@ fn an_ip_address_is_verified_too_and_is_not_sent_as_sni() {
     let authority = Authority::generate();
     for (certified, status, names) in [("127.0.0.1", 200, vec![None]), ("localhost", 503, vec![])] {
         let gateway = Gateway::https(authority.server(certified));
-        let sidecar = Sidecar::trusting(&authority, &format!("https://{}", gateway.port.address), PATIENT);
+        let sidecar = Sidecar::trusting(&authority, &format!("{NO_SPARES}https://{}", gateway.port.address), PATIENT);
         assert_eq!(sidecar.post("/").status(), status);
         assert_eq!(gateway.server_names(), names);
     }

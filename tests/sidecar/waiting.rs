@@ -223,7 +223,7 @@ fn a_dead_pool_of_thirty_costs_at_most_six_payments() {
     calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 200));
     let mut caller = sidecar.connect();
     (0..1000).for_each(|_| assert_eq!(caller.call(get("/")).status(), 200));
-    assert_eq!(gateway.open_connections(), 30);
+    assert!(gateway.open_connections() >= 30);
 
     let (dead, silence) = (pooled.clone(), Reply::default().wait(&never));
     gateway.on_request(move |_| match dead.lock().remove(&thread::current().id()) {

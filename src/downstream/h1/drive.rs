@@ -4,14 +4,13 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
-use std::time::Duration;
 
 use bytes::Bytes;
 use hyper::StatusCode;
 use hyper::server::conn::http1::Builder;
 use hyper_util::rt::TokioIo;
 use parking_lot::{Mutex, MutexGuard};
-use tokio::time::{Instant, sleep_until};
+use tokio::time::sleep_until;
 
 use super::connection::{Http1Caller, TICK};
 use super::discard::Leftover;
@@ -54,7 +53,7 @@ pub async fn session(connection: &mut Http1Caller) -> SessionEnd {
         .max_header_size(LARGEST_HEAD)
         .serve_connection(TokioIo::new(SessionSocket(&shared)), SessionService(&shared));
     // One timer serves all the calls of the session.
-    let mut tick = pin!(sleep_until(next_tick()));
+    let mut tick = pin!(sleep_until(clock::next_multiple(TICK)));
     let ended = poll_fn(|context| {
         let mut session = shared.lock();
         // This comes first, so that whatever wakes a call, it knows whether its caller is still there.
@@ -90,7 +89,7 @@ pub async fn session(connection: &mut Http1Caller) -> SessionEnd {
             }
             // hyper's setting can't change during a session, so after a reload the caller has to reconnect.
             session.is_retired |= session.connection.permit.proxy.preserve_header_case.load(Relaxed) != keeps_case;
-            tick.as_mut().reset(next_tick());
+            tick.as_mut().reset(clock::next_multiple(TICK));
         }
         Poll::Pending
     });
@@ -115,10 +114,4 @@ fn check(session: &mut Session<'_>) -> Option<SessionEnd> {
         _ => session.blocked_ticks += 1,
     }
     None
-}
-
-/// Returns the next tick. All connections tick at the same instants, so that they share one wake-up.
-fn next_tick() -> Instant {
-    let uptime = clock::uptime().as_micros();
-    Instant::now() + Duration::from_micros((TICK.as_micros() - uptime % TICK.as_micros()) as u64)
 }

@@ -14,14 +14,16 @@ use h2::Reason;
 use h2::server::Builder;
 use socket::{Http2Socket, SocketTraffic};
 use stream::UnflushedCalls;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{sleep, timeout};
 
 use super::limits::{HEAD_WITHIN, IDLE, LARGEST_HEAD, UNREAD_FOR};
 use super::permit::{ConnectionPermit, reserve_to_read};
 use super::socket::CallerSocket;
-use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
+use crate::clock;
+use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET};
 use crate::memory::{self, Reservation};
 use crate::policy::code::Code;
+use crate::policy::flow_control::FIRST_WINDOW;
 use crate::policy::memory::{BUSY_HTTP2_CONNECTION, CALLER_SIDE, HTTP2_CONNECTION, ORDINARY, Priority};
 
 /// A client queues its calls past this many streams. It is twice a route's default `max_in_flight`, so that one hung
@@ -58,7 +60,7 @@ pub async fn serve(socket: &mut CallerSocket, permit: &mut ConnectionPermit) {
     let (socket, for_h2) = Batched::pair(Http2Socket { socket, traffic: &traffic });
     let handshake = Builder::new()
         .max_concurrent_streams(MOST_STREAMS)
-        .initial_window_size(STREAM_WINDOW)
+        .initial_window_size(FIRST_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buffer_size(SEND_BUFFER)
         .data_frame_budget(SMALL_FRAME_BUDGET)
@@ -89,7 +91,7 @@ pub async fn serve(socket: &mut CallerSocket, permit: &mut ConnectionPermit) {
             if !connection.tick() {
                 return Poll::Ready(());
             }
-            tick.as_mut().reset(Instant::now() + TICK);
+            tick.as_mut().reset(clock::next_multiple(TICK));
         }
         connection.poll(context)
     });

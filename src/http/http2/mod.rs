@@ -9,8 +9,6 @@ use bytes::Bytes;
 use h2::{Reason, RecvStream, SendStream};
 use hyper::body::Frame;
 
-/// A peer may send this many bytes on one stream before we have passed any of them on.
-pub const STREAM_WINDOW: u32 = 32 << 10;
 /// The connection's window is too large to fill, so that a stream which nobody reads can't hold up the others.
 pub const CONNECTION_WINDOW: u32 = 1 << 30;
 /// One stream may have this many bytes waiting for the socket.

@@ -109,6 +109,7 @@ impl Disk {
     pub(super) fn note_stall(self: &Arc<Self>) {
         if !self.is_stalled.swap(true, Release) {
             tracing::error!("the journal's disk has stalled: payments go on, and a crash now would leave a gap");
+            self.written.wake_thread();
             let disk = self.clone();
             let _ = spawn_vital("journal-status", move || disk.update_status());
         }
@@ -134,7 +135,9 @@ impl Disk {
 
     /// Notes that this record will reach no log.
     pub fn lose(&self, record: u64) {
-        self.lost.fetch_max(record, Release);
+        if self.lost.fetch_max(record, Release) < record {
+            self.written.wake_thread();
+        }
     }
 
     pub(super) fn fail(&self, record: u64, cause: &io::Error) {
@@ -159,7 +162,10 @@ impl Disk {
         let result = self.folder.set_condition(condition, synced);
         *written = match result.and_then(|file| if must_sync { file.sync_all() } else { Ok(()) }) {
             Ok(()) => Some((condition, synced)),
-            Err(_) => self.folder.remove_status().ok().map(|()| (Condition::Unrecorded, synced)),
+            Err(_) => {
+                self.syncer.note_work();
+                self.folder.remove_status().ok().map(|()| (Condition::Unrecorded, synced))
+            }
         };
         self.admits_loss.store(matches!(*written, Some((Condition::Unrecorded, _))), Release);
     }

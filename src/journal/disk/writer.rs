@@ -13,9 +13,9 @@ use crate::journal::store::Store;
 use crate::policy::Moment;
 use crate::threads::spawn_vital;
 
-/// No call waits for the record of a write's end. It is written with the next write's start, or after this long.
+/// No call waits for the record of a write's end. When writes come closer together than this, that record doesn't wake
+/// the writer: it is written with the next write's start, or after this long.
 const GATHER: Duration = Duration::from_millis(20);
-const SYNC_EVERY: Duration = Duration::from_millis(500);
 /// Calls wait for a stalled disk again once each write has taken less than `QUICK` for `QUICK_FOR`.
 const QUICK: Duration = Duration::from_millis(50);
 const QUICK_FOR: Duration = Duration::from_secs(1);
@@ -47,7 +47,7 @@ pub fn start_writer(store: &Arc<Store>) -> io::Result<()> {
     let syncing = disk.clone();
     let sync = move || {
         loop {
-            std::thread::park_timeout(SYNC_EVERY);
+            syncing.syncer.wait_for_work();
             syncing.sync();
             // The last change of the status may have failed.
             syncing.update_status();
@@ -61,13 +61,13 @@ pub fn start_writer(store: &Arc<Store>) -> io::Result<()> {
 impl Writer {
     fn run(mut self) {
         let mut batch = Vec::new();
-        let mut was_empty = false;
+        let mut latest_batch = None;
         loop {
             let began = clock::now();
             let compacts = self.is_compaction_due(began) && !self.disk.is_compacting.swap(true, Relaxed);
             let mut store = self.store.lock();
             std::mem::swap(&mut batch, &mut store.inner.unwritten);
-            let is_idle = std::mem::replace(&mut was_empty, batch.is_empty()) && batch.is_empty();
+            let is_idle = latest_batch.is_none_or(|latest_batch| began >= latest_batch + GATHER);
             store.inner.is_writer_idle = is_idle;
             let latest = store.inner.recorded;
             let snapshot = compacts.then(|| Snapshot::begin(&store));
@@ -78,6 +78,7 @@ impl Writer {
                 self.begin_log(latest);
             }
             if !batch.is_empty() {
+                latest_batch = Some(began);
                 self.write(&batch, latest);
                 batch.clear();
                 batch.shrink_to(64 << 10);
@@ -89,8 +90,17 @@ impl Writer {
             if let Some(snapshot) = snapshot {
                 self.compact(snapshot, latest);
             }
-            std::thread::park_timeout(if is_idle { QUICK_FOR } else { GATHER });
+            std::thread::park_timeout(if is_idle { self.longest_sleep() } else { GATHER });
         }
+    }
+
+    /// Returns for how long the writer may sleep if no record comes. A failing disk is watched until it recovers.
+    fn longest_sleep(&self) -> Duration {
+        let now = clock::now();
+        if self.disk.is_failing() || self.is_compaction_due(now) {
+            return QUICK_FOR;
+        }
+        (self.compacted_at.unwrap_or_default() + COMPACT_EVERY).saturating_sub(now)
     }
 
     fn write(&mut self, batch: &[u8], latest: u64) {

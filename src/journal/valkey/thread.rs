@@ -29,6 +29,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 pub fn start_fleet(fleet: Arc<Fleet>, run: Id) -> std::io::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let work = move || {
+        let _pauses = clock::PauseWatch::begin();
         runtime.block_on(async {
             tokio::select! {
                 () = stay_connected(&fleet, Batches::new(run)) => {}

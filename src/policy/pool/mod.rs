@@ -18,7 +18,7 @@ use std::time::Duration;
 use idle_limit::{ASSUMED, CloseLimit, SilentLimit};
 use spares::{Backoff, Spares};
 
-use super::Moment;
+use super::{Moment, next_multiple};
 
 /// While calls are in flight, the pool is reviewed at each multiple of this, because their connections come back unannounced.
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
@@ -288,8 +288,8 @@ impl<C: Pooled> ConnectionPool<C> {
             deadlines.push(if has_room { may_open_at } else { may_open_at.max(now + 4 * REVIEW_EVERY) });
         }
         let soonest = deadlines.into_iter().min().map(|due| due.max(now + CLOSEST_REVIEWS));
-        let next_multiple = (in_flight > 0).then(|| REVIEW_EVERY * (now.div_duration_f64(REVIEW_EVERY) as u32 + 1));
-        own.next_review = soonest.into_iter().chain(next_multiple).min();
+        let regular = (in_flight > 0).then(|| next_multiple(REVIEW_EVERY, now));
+        own.next_review = soonest.into_iter().chain(regular).min();
         Review { spares, next: own.next_review }
     }
 }

@@ -1,24 +1,31 @@
 //! A limit on the rate of attempts, for a route or an upstream.
 //!
-//! It is a leaky bucket (GCRA): each attempt takes a token, which adds one to a debt that drains at the limit's rate.
-//! An attempt waits until the debt is small enough. The `governor` crate isn't used because it can't change its rate,
-//! as a replica's share of a fleet's limit must.
+//! A leaky bucket (GCRA) spreads the attempts out: each takes a token, which adds one to a debt that drains at the
+//! limit's rate. An attempt waits until the debt is small enough. The `governor` crate isn't used because it can't
+//! change its rate, as a replica's share of a fleet's limit must.
+//!
+//! The bucket alone would let a period have too many. It allows a burst, and attempts that then wait for the journal or
+//! for a handshake can leave together. So each attempt is also counted just before its first byte, in a sliding window.
 
 mod share;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::num::NonZeroU32;
 use std::time::Duration;
 
 pub use share::Demand;
 use share::FleetShare;
+use window::SendWindow;
 
 use super::Moment;
 use super::gossip::Heard;
 
 /// The longest that an attempt waits for its tokens, over all its rate limits together.
 pub const LONGEST_WAIT: Duration = Duration::from_secs(1);
+/// An attempt may be sent this long after the moment that it has booked. One that is later must book again.
+pub const ON_TIME: Duration = Duration::from_millis(5);
 /// The share of a period's attempts that may go at once, so that calls well within the limit seldom wait.
 const BURST: f64 = 0.1;
 
@@ -31,7 +38,12 @@ pub struct Rate {
 
 impl Rate {
     fn a_second(self) -> f64 {
-        f64::from(self.attempts.get()) / self.per.as_secs_f64().max(0.001)
+        f64::from(self.attempts.get()) / self.guarded_period().as_secs_f64()
+    }
+
+    /// Returns the period with a little added, because attempts don't all take the same time to reach the gateway.
+    fn guarded_period(self) -> Duration {
+        self.per + (self.per / 50).clamp(2 * ON_TIME, Duration::from_millis(50))
     }
 }
 
@@ -45,8 +57,9 @@ pub struct Limited {
 /// One rate limit's state on this replica.
 ///
 /// Call [`take`](Self::take) before each attempt, and wait until the time that it returns. If the attempt isn't made
-/// after all, call [`give_back`](Self::give_back). In a fleet, each gossip round calls [`report`](Self::report) and
-/// then [`hear`](Self::hear).
+/// after all, call [`give_back`](Self::give_back). Once it has a connection, [`book`](Self::book) the moment that
+/// [`next_free`](Self::next_free) returns, and send it then. In a fleet, each gossip round calls
+/// [`report`](Self::report) and then [`receive_gossip`](Self::receive_gossip).
 #[derive(Debug)]
 pub struct RateLimit {
     rate: Rate,
@@ -54,11 +67,12 @@ pub struct RateLimit {
     owed: f64,
     at: Moment,
     share: FleetShare,
+    sent: SendWindow,
 }
 
 impl RateLimit {
     pub fn new(rate: Rate) -> Self {
-        Self { rate, owed: 0.0, at: Moment::ZERO, share: FleetShare::whole() }
+        Self { rate, owed: 0.0, at: Moment::ZERO, share: FleetShare::whole(), sent: SendWindow::default() }
     }
 
     pub fn reconfigure(&mut self, rate: Rate, now: Moment) {
@@ -87,6 +101,18 @@ impl RateLimit {
     pub fn give_back(&mut self, now: Moment) {
         self.drain(now);
         self.owed = (self.owed - 1.0).max(0.0);
+    }
+
+    /// Returns the earliest moment at which an attempt may be sent without putting too many in one period.
+    pub fn next_free(&mut self, now: Moment) -> Moment {
+        // Shares are rounded down, so that they add up to no more than the limit. A third of 60 must still be 20.
+        let most = (f64::from(self.rate.attempts.get()) * self.share.fraction + 1e-6) as u32;
+        self.sent.next_free(most.max(1), self.rate.guarded_period(), now)
+    }
+
+    /// Counts an attempt that is sent at this moment.
+    pub fn book(&mut self, at: Moment) {
+        self.sent.book(at, self.rate.guarded_period());
     }
 
     /// Returns the attempts a second that this replica may make.

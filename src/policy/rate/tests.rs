@@ -13,9 +13,9 @@ fn a_call_waits_a_second_at_most_and_is_then_told_when_to_come_back() {
     let mut limit = RateLimit::new(per_second(10));
     let tokens: Vec<_> =
         (0..14).map(|_| limit.take(LONGEST_WAIT, Moment::ZERO).map(|token| token.as_millis())).collect();
-    assert_eq!(tokens[..4], [Ok(0), Ok(0), Ok(100), Ok(200)]);
-    let refusal = Err(Limited { retry_in: Duration::from_millis(1100) });
-    assert_eq!(tokens[11..], [Ok(1000), refusal, refusal]);
+    assert_eq!(tokens[..4], [Ok(0), Ok(0), Ok(102), Ok(204)]);
+    let refusal = Err(Limited { retry_in: Duration::from_millis(1020) });
+    assert_eq!(tokens[10..], [Ok(918), refusal, refusal, refusal]);
 }
 
 #[test]
@@ -65,6 +65,19 @@ fn a_fleet_keeps_to_one_limit_under_uneven_and_shifting_load() {
 }
 
 #[test]
+fn the_shares_of_a_fleet_add_up_to_no_more_than_the_limit_in_one_period() {
+    for (replicas, each) in [(3, 20), (7, 8), (100, 1)] {
+        let mut limit = RateLimit::new(per_second(60));
+        limit.receive_gossip(&[], replicas, Moment::ZERO);
+        for _ in 0..each {
+            assert_eq!(limit.next_free(Moment::ZERO), Moment::ZERO);
+            limit.book(Moment::ZERO);
+        }
+        assert!(limit.next_free(Moment::ZERO) > Duration::from_secs(1));
+    }
+}
+
+#[test]
 fn one_busy_replica_gets_what_the_others_leave() {
     let (counts, _) = share(100, 10, Network::default(), |index, _| if index == 0 { 70.0 } else { 1.0 });
     assert!(counts[1..].iter().all(|(asked, granted)| asked - granted < 0.5), "{counts:?}");
@@ -87,7 +100,30 @@ proptest! {
     #![proptest_config(crate::policy::seeded())]
 
     #[test]
-    fn no_second_holds_more_than_the_limit_and_its_burst(
+    fn however_attempts_bunch_up_no_period_holds_more_than_the_limit(
+        attempts in 1..100u32,
+        per in prop_oneof![Just(100u64), Just(1000), Just(3000), Just(60_000)],
+        gaps in prop::collection::vec(prop_oneof![5 => Just(0), 5 => 0..20u64, 1 => 0..3000u64], 1..400),
+    ) {
+        let per = Duration::from_millis(per);
+        let (mut limit, mut now, mut sent) = (RateLimit::new(Rate { per, ..per_second(attempts) }), Moment::ZERO, Vec::new());
+        for gap in gaps {
+            now += Duration::from_millis(gap);
+            let due = limit.next_free(now);
+            let recent = sent.iter().filter(|&&at| at + per * 9 / 8 > now).count();
+            prop_assert!(due == now || recent >= attempts as usize, "an attempt within the limit had to wait");
+            if due <= now + LONGEST_WAIT {
+                limit.book(due);
+                sent.push(due);
+            }
+        }
+        sent.sort();
+        let most = attempts as usize;
+        prop_assert!(sent.windows(most + 1).all(|sent| sent[most] - sent[0] > per + ON_TIME));
+    }
+
+    #[test]
+    fn no_second_holds_more_tokens_than_the_limit_and_its_burst(
         attempts in 1..50u32,
         gaps in prop::collection::vec(prop_oneof![9 => 0..20u64, 1 => 0..3000u64], 1..200),
     ) {

@@ -5,6 +5,7 @@ use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
@@ -16,8 +17,10 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use crate::clock;
-use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET, STREAM_WINDOW};
+use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BUDGET};
+use crate::memory::{self, Reservation};
 use crate::policy::Moment;
+use crate::policy::flow_control::{FIRST_WINDOW, Windows};
 use crate::policy::pool::{ConnectionAge, Idleness, Pooled};
 use crate::upstream::count::OpenConnection;
 use crate::upstream::socket::UpstreamSocket;
@@ -33,6 +36,8 @@ const SUSPICIOUS_SILENCE: Duration = Duration::from_secs(1);
 
 pub struct Http2Connection {
     state: Mutex<ConnectionState>,
+    /// The connection's task announces this window when it next runs. The data that made it grow will wake that task.
+    wanted_window: Arc<AtomicU32>,
 }
 
 struct ConnectionState {
@@ -40,6 +45,9 @@ struct ConnectionState {
     /// We count streams ourselves. Past the gateway's limit h2 queues a request, and sends it even if it was abandoned.
     streams: usize,
     age: ConnectionAge,
+    windows: Windows,
+    /// This is the memory for the windows, once they have grown.
+    grown_windows: Reservation,
     /// Dropping this tells the connection's task to end, and the task's end closes it.
     task: oneshot::Sender<Infallible>,
     heard: Moment,
@@ -65,7 +73,7 @@ impl Http2Connection {
         let (socket, for_h2) = Batched::pair(stream);
         let handshake = Builder::new()
             .initial_max_send_streams(0)
-            .initial_window_size(STREAM_WINDOW)
+            .initial_window_size(FIRST_WINDOW)
             .initial_connection_window_size(CONNECTION_WINDOW)
             .max_send_buffer_size(SEND_BUFFER)
             .data_frame_budget(SMALL_FRAME_BUDGET)
@@ -73,7 +81,15 @@ impl Http2Connection {
             .enable_push(false)
             .handshake(for_h2);
         let (sender, mut connection) = handshake.await.map_err(without_gateways_words)?;
+        let wanted_window = Arc::new(AtomicU32::new(FIRST_WINDOW));
+        let wanted = wanted_window.clone();
+        let mut announced = FIRST_WINDOW;
         let mut driver = poll_fn(move |context| {
+            // h2 refuses new settings until the gateway has acknowledged the last, and then we try again.
+            let window = wanted.load(Relaxed);
+            if window != announced && connection.set_initial_window_size(window).is_ok() {
+                announced = window;
+            }
             let polled = Pin::new(&mut connection).poll(context).map_err(without_gateways_words)?;
             let _ = socket.poll_send(context)?;
             polled.map(io::Result::Ok)
@@ -98,12 +114,14 @@ impl Http2Connection {
             sender,
             streams: 0,
             age: ConnectionAge::new(retires_at, idle_timeout, uptime),
+            windows: Windows { size: FIRST_WINDOW, most_streams: MOST_STREAMS },
+            grown_windows: Reservation::default(),
             task,
             heard,
             has_just_refused: false,
             has_failed: false,
         };
-        Ok(Self { state: Mutex::new(state) })
+        Ok(Self { state: Mutex::new(state), wanted_window })
     }
 
     /// Leases the first stream with no checks, because a connection that is too old from the start would serve nobody.
@@ -165,7 +183,7 @@ impl ConnectionState {
     }
 
     fn limit(&self) -> usize {
-        self.sender.current_max_send_streams().min(MOST_STREAMS)
+        self.sender.current_max_send_streams().min(self.windows.most_streams)
     }
 }
 
@@ -179,6 +197,21 @@ impl StreamLease {
         // Each stream needs its own handle, because a handle takes no request while its last is still queued.
         let mut sender = self.connection.state.lock().sender.clone();
         sender.send_request(head, is_whole)
+    }
+
+    /// Enlarges the connection's windows if `received` bytes fill one, and memory allows. Returns whether they filled one.
+    pub(super) fn grow_windows(&self, received: usize) -> bool {
+        let mut state = self.connection.state.lock();
+        if received < state.windows.size as usize {
+            return false;
+        }
+        let used_by_others = memory::used().saturating_sub(state.grown_windows.bytes());
+        if let Some(grown) = state.windows.grown(state.streams, used_by_others, memory::limit()) {
+            state.windows = grown;
+            state.grown_windows = Reservation::forced(grown.bytes());
+            self.connection.wanted_window.store(grown.size, Relaxed);
+        }
+        true
     }
 
     pub(super) fn note_heard(&self) {

@@ -1,10 +1,11 @@
 //! An HTTP/1.1 gateway that follows a test's script, and keeps every request that reached it.
 
 use std::collections::VecDeque;
-use std::io::{BufReader, Read, Write};
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustls::{ServerConfig, StreamOwned};
@@ -24,6 +25,7 @@ type Script = Box<dyn FnMut(&Message) -> Reply + Send>;
 
 struct State {
     on_accept: Box<dyn FnMut() -> Reply + Send>,
+    on_idle: Option<(Duration, Reply)>,
     on_head: Script,
     on_request: Script,
     queued: VecDeque<Reply>,
@@ -45,6 +47,7 @@ impl Gateway {
     pub fn listen(port: Port, tls: Option<ServerConfig>) -> Self {
         let state = Arc::new(Mutex::new(State {
             on_accept: Box::new(Reply::default),
+            on_idle: None,
             on_head: Box::new(|_| Reply::default()),
             on_request: Box::new(|_| Reply::status(200)),
             queued: VecDeque::new(),
@@ -67,6 +70,11 @@ impl Gateway {
     /// Scripts what happens on a new connection, before TLS and before anything is read.
     pub fn on_accept(&self, script: impl FnMut() -> Reply + Send + 'static) {
         self.state.lock().on_accept = Box::new(script);
+    }
+
+    /// Scripts what happens when a connection has waited this long for a request.
+    pub fn on_idle(&self, after: Duration, reply: Reply) {
+        self.state.lock().on_idle = Some((after, reply));
     }
 
     /// Scripts what happens between a request's head and its body.
@@ -151,6 +159,14 @@ fn serve(socket: &TcpStream, greeting: &Reply, tls: Option<Arc<ServerConfig>>, s
 fn converse(stream: impl Read + Write, socket: &TcpStream, state: &Mutex<State>) -> Option<()> {
     let mut stream = BufReader::new(stream);
     loop {
+        let on_idle = state.lock().on_idle.clone();
+        if let Some((after, reply)) = on_idle {
+            socket.set_read_timeout(Some(after)).ok()?;
+            if stream.fill_buf().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+                reply.play(stream.get_mut(), socket)?;
+            }
+            socket.set_read_timeout(None).ok()?;
+        }
         let mut request = Message::read_head(&mut stream)?;
         let (entry, early) = {
             let mut state = state.lock();

@@ -20,6 +20,9 @@ pub const OPENS_AT_ONCE: &str = "[defaults.breaker]\nconsecutive_failures = 1\nc
 /// This setting suits a test that counts connections, because a busy machine can take seconds over a first handshake.
 pub const PATIENT: &str = "connect_timeout = '20s'\n";
 
+/// This setting suits a test that counts the connections of its own calls, or scripts them one by one.
+pub const NO_SPARES: &str = "keep_warm = false\n";
+
 /// Returns a configuration with one upstream, `gateway`, which is also the name of its implied route.
 /// `rest` follows the `url` line, so it may have more keys for the upstream and then other tables.
 pub fn upstream(url: &str, rest: &str) -> String {

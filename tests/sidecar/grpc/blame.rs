@@ -81,7 +81,7 @@ fn a_stop_ends_subscriptions_at_once_and_opens_no_circuit() {
 
 #[test]
 fn one_dead_connection_is_one_failure_and_all_its_writes_are_in_doubt() {
-    let (gateway, sidecar, caller) = start("");
+    let (gateway, sidecar, caller) = start(NO_SPARES);
     let calls = [(); 20].map(|()| (begin(&caller, PAY, &[]), gateway.next_whole()));
     gateway.connections()[0].abort();
     calls.iter().for_each(|(call, _)| assert_grpc_error(call, "connection_lost"));
@@ -91,7 +91,7 @@ fn one_dead_connection_is_one_failure_and_all_its_writes_are_in_doubt() {
 
 #[test]
 fn a_large_head_has_a_connection_to_itself() {
-    let (gateway, _sidecar, caller) = start("");
+    let (gateway, _sidecar, caller) = start(NO_SPARES);
     let (sibling, served) = (begin(&caller, PAY, &[]), gateway.next_whole());
     let (large, _served) = (begin(&caller, PAY, &[&format!("cookie: {}", "x".repeat(14_000))]), gateway.next_whole());
     gateway.connections()[1].abort();

@@ -82,7 +82,7 @@ fn a_slow_reader_is_not_taken_for_a_silent_gateway() {
 
 #[test]
 fn a_cancellation_is_passed_on_at_any_point_and_leaves_the_siblings_alone() {
-    let (gateway, sidecar, caller) = start(OPENS_AT_ONCE);
+    let (gateway, sidecar, caller) = start(&[NO_SPARES, OPENS_AT_ONCE].concat());
     let sibling = flowing(&caller, &gateway, PAY);
     let cancelled = [
         (open(&caller, PAY, &[]), gateway.next()),

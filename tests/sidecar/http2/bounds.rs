@@ -13,6 +13,24 @@ fn windows_and_heads_are_announced_to_both_sides() {
 }
 
 #[test]
+fn a_large_response_gets_a_large_window_unless_memory_is_short() {
+    let body = noise(4 << 20);
+    for (other_calls, grows) in [(0, true), (200, false)] {
+        let gateway = Http2Gateway::http();
+        let sidecar = Sidecar::start_in(Folder::with_config(format!("max_memory = '48MiB'\n{}", config(&gateway, HTTP2))));
+        let caller = Connection::to(sidecar.address);
+        let others: Vec<_> = (0..other_calls).map(|_| in_flight(&caller, &gateway, "/")).collect();
+        let (call, served) = in_flight(&caller, &gateway, "/");
+        std::thread::scope(|scope| {
+            scope.spawn(|| served.answer(200, &[], &body));
+            assert!(call.whole().body == body);
+        });
+        assert_eq!(served.connection.setting(Setting::Window) > Some(256 << 10), grows);
+        others.into_iter().for_each(approve);
+    }
+}
+
+#[test]
 fn a_head_past_its_limit_is_not_relayed_and_one_within_it_is() {
     let (gateway, _sidecar, caller) = start("");
     let filler = |kibibytes: usize| format!("filler: {}", "x".repeat(kibibytes << 10));

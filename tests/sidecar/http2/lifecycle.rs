@@ -45,7 +45,7 @@ fn a_reload_disturbs_no_stream_and_the_next_one_on_the_connection_follows_it() {
 fn a_reload_keeps_the_connection_unless_the_protocol_changes() {
     let authority = Authority::generate();
     let gateway = Http2Gateway::https(authority.server("localhost"));
-    let with = |rest: &str| config(&gateway, &format!("ca_file = 'ca.pem'\n{rest}"));
+    let with = |rest: &str| config(&gateway, &format!("{NO_SPARES}ca_file = 'ca.pem'\n{rest}"));
     let sidecar = Sidecar::start_in(Folder::with_config(with("")).with("ca.pem", authority.pem()));
     let caller = Connection::to(sidecar.address);
     let connection = round_trip(&caller, &gateway);

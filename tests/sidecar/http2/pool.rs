@@ -6,7 +6,7 @@ use super::*;
 
 #[test]
 fn calls_that_start_together_share_one_connection_and_end_in_any_order() {
-    let (gateway, sidecar, caller) = start("");
+    let (gateway, sidecar, caller) = start(NO_SPARES);
     let calls: Vec<_> = (0..50).map(|number| caller.charge(&format!("/{number}"), &[])).collect();
     let served: Vec<_> = calls.iter().map(|_| gateway.next_whole()).collect();
     served.iter().rev().for_each(|stream| stream.answer(200, &[], stream.head().target()));
@@ -19,7 +19,7 @@ fn calls_that_start_together_share_one_connection_and_end_in_any_order() {
 #[test]
 fn at_the_gateways_limit_another_connection_is_opened_and_then_used_again() {
     for (limit, connections) in [(1, 6), (2, 3)] {
-        let (gateway, sidecar, caller) = start("");
+        let (gateway, sidecar, caller) = start(NO_SPARES);
         gateway.announce(Setting::MaxStreams, limit);
         for round in 1..4 {
             let calls = [(); 6].map(|()| caller.charge("/", &[]));
@@ -34,7 +34,7 @@ fn at_the_gateways_limit_another_connection_is_opened_and_then_used_again() {
 
 #[test]
 fn a_limit_that_is_lowered_later_is_kept_too() {
-    let (gateway, _sidecar, caller) = start("");
+    let (gateway, _sidecar, caller) = start(NO_SPARES);
     let first = in_flight(&caller, &gateway, "/");
     first.1.connection.change(Setting::MaxStreams, 1);
     first.1.connection.ping();
@@ -45,7 +45,7 @@ fn a_limit_that_is_lowered_later_is_kept_too() {
 
 #[test]
 fn an_idle_connection_that_goes_away_or_closes_costs_no_call() {
-    let (gateway, sidecar, caller) = start("[defaults.retry]\nmax_attempts = 1");
+    let (gateway, sidecar, caller) = start(&[NO_SPARES, "[defaults.retry]\nmax_attempts = 1"].concat());
     let endings: [fn(&Connection); 3] = [
         |connection| connection.go_away(ANY_STREAM, Reason::NO_ERROR),
         |connection| connection.go_away(1, Reason::ENHANCE_YOUR_CALM),
@@ -63,7 +63,7 @@ fn an_idle_connection_that_goes_away_or_closes_costs_no_call() {
 
 #[test]
 fn a_connection_that_has_gone_silent_takes_no_more_calls() {
-    let (gateway, _sidecar, caller) = start(HASTY);
+    let (gateway, _sidecar, caller) = start(&[NO_SPARES, HASTY].concat());
     let patient = in_flight(&caller, &gateway, "/");
     let connection = patient.1.connection.clone();
     let frozen = connection.freeze();

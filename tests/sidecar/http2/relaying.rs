@@ -142,7 +142,7 @@ fn a_caller_that_expects_100_is_told_to_go_on() {
 
 #[test]
 fn an_answer_that_comes_before_the_request_is_read_is_relayed() {
-    let (gateway, sidecar, caller) = start("");
+    let (gateway, sidecar, caller) = start(NO_SPARES);
     for reset in [Some(Reason::NO_ERROR), Some(Reason::CANCEL), None] {
         let (call, served) = (caller.begin("POST /", &[], noise(1 << 20)), gateway.next());
         served.answer(413, &[], "too large");

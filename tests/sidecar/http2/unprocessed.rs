@@ -64,7 +64,7 @@ fn past_the_free_tries_the_retry_settings_apply() {
 
 #[test]
 fn a_goaway_parts_the_streams_that_go_on_from_those_that_start_again() {
-    let (gateway, sidecar, caller) = start(ONE_ATTEMPT);
+    let (gateway, sidecar, caller) = start(&[NO_SPARES, ONE_ATTEMPT].concat());
     let [first, second, (third, _), (fourth, _)] = ["/1", "/2", "/3", "/4"].map(|to| in_flight(&caller, &gateway, to));
     let old = first.1.connection.clone();
     old.go_away(ANY_STREAM, Reason::NO_ERROR);
@@ -147,7 +147,7 @@ fn it_is_not_tried_again_once_the_circuit_is_open_or_its_caller_has_left() {
 
 #[test]
 fn a_call_that_found_no_free_stream_never_goes_out_later() {
-    let (gateway, _sidecar, caller) = start(&format!("{NEVER_OPENS}{ONE_ATTEMPT}{HASTY}"));
+    let (gateway, _sidecar, caller) = start(&format!("{NO_SPARES}{NEVER_OPENS}{ONE_ATTEMPT}{HASTY}"));
     gateway.announce(Setting::MaxStreams, 0);
     assert_error(&caller.post("/hasty"), "connect_failed", Some("hasty"));
     gateway.announce(Setting::MaxStreams, 100);

@@ -39,7 +39,7 @@ fn a_preface_that_comes_in_pieces_is_still_http_2() {
 
 #[test]
 fn with_prior_knowledge_callers_of_both_versions_share_one_connection() {
-    let (gateway, sidecar, caller) = start("");
+    let (gateway, sidecar, caller) = start(NO_SPARES);
     gateway.echo();
     assert_eq!(caller.post("/two").text(), "amount=100");
     assert_eq!(sidecar.call(charge("/one", &["Connection: keep-alive", "TE: gzip"])).text(), "amount=100");
@@ -82,7 +82,7 @@ fn a_gateway_that_offers_only_http_1_1_or_nothing_gets_it_on_one_connection() {
     let authority = Authority::generate();
     for offer in [&["http/1.1"][..], &[]] {
         let gateway = Gateway::https(offering(offer, authority.server("localhost")));
-        let sidecar = Sidecar::trusting(&authority, &gateway.url(), PATIENT);
+        let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, PATIENT].concat());
         let caller = Connection::to(sidecar.address);
         (0..3).for_each(|_| assert_eq!(caller.post("/").status(), 200));
         assert_eq!((sidecar.post("/").status(), gateway.connections()), (200, 1));
@@ -149,7 +149,7 @@ fn streams_share_one_tunnel_through_the_egress_proxy() {
         let (tunnel, closed) = (Tunnel::to_address(gateway.port.address, scheme == "http"), Port::reserve());
         let origin = format!("localhost:{}", closed.address.port());
         let (url, proxy) =
-            (format!("{scheme}://{origin}"), format!("{PATIENT}egress_proxy = 'http://{}'\n", tunnel.address));
+            (format!("{scheme}://{origin}"), format!("{NO_SPARES}{PATIENT}egress_proxy = 'http://{}'\n", tunnel.address));
         let sidecar = match scheme {
             "https" => Sidecar::trusting(&authority, &url, &proxy),
             _ => Sidecar::start(&url, &(proxy + HTTP2)),

@@ -186,6 +186,10 @@ impl Connection {
         self.0.transport.socket.shutdown(Shutdown::Both).ok();
     }
 
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub fn is_closed(&self) -> bool {
         self.0.state.lock().is_closed
     }
