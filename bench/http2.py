@@ -13,14 +13,13 @@ from rig.load import Figures, flood_http2
 from rig.options import Options, add_peers, add_rows, add_timing
 from rig.report import preamble
 from rig.rounds import interleave
-from rig.targets import Settings, proxy
+from rig.targets import KEY_IN_QUERY, proxy
 from rig.upstream import FastGateway, fast_gateway
 
 LOADS = {"http2": "HTTP/2", "grpc": "gRPC"}
 WARM_UP_CALLS = 2000
 # h2load is given a number of calls, so this many stand for a second.
 CALLS_A_SECOND = 20_000
-KEYED = Settings(tables='[routes.gateway]\nmethods = ["GET", "POST"]\nidempotency_key = { query = "key" }')
 CPU = [Row(f"CPU per call, {title}", load, "cpu_us", "µs") for load, title in LOADS.items()]
 ROWS = [
     *CPU,
@@ -31,7 +30,7 @@ BOUNDS = [*(Bound(row, ("Envoy",), 0.5) for row in CPU), *(Bound(row, ("HAProxy"
 
 
 def trial(load: str, target: str, upstream: FastGateway, calls: int) -> Figures:
-    with proxy(target, upstream.http2, KEYED, cpu=PROXY_CPU) as server:
+    with proxy(target, upstream.http2, KEY_IN_QUERY, cpu=PROXY_CPU) as server:
         flood_http2(server, WARM_UP_CALLS, load == "grpc")
         return flood_http2(server, calls, load == "grpc")
 

@@ -11,6 +11,8 @@ import statistics
 import time
 import uuid
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
 
 from harness.process import Server, pinned, program, run
 
@@ -94,25 +96,50 @@ def warm_flood(server: Server, seconds: int, connections: int = 64, call: Call =
     return flood(server, seconds, connections, call)
 
 
-def flood_http2(server: Server, calls: int, is_grpc: bool) -> Figures:
-    """Measures 64 streams on one connection. h2load can vary only a call's URL, so the key is in the query."""
-    path, start = GRPC_PATH if is_grpc else CHARGE.path, str(uuid.uuid4())[:-12]
-    addresses = "".join(f"{server.url}{path}?key={start}{n:012x}\n" for n in range(calls))
+@dataclass(frozen=True)
+class Shape:
+    """A shape describes the calls that h2load sends, and the size of the response that each must get."""
+
+    protocol: Literal["HTTP/1.1", "HTTP/2", "gRPC"]
+    path: str
+    request_bytes: int = CHARGE.body_bytes
+    response_bytes: int = ANSWER_BYTES
+    extra_headers: tuple[str, ...] = ()
+
+
+def h2load(server: Server, shape: Shape, calls: int, at_once: int = 1) -> Figures:
+    """Measures calls at full speed. The key is in the query, because h2load can vary only a call's URL."""
+    start = str(uuid.uuid4())[:-12]
+    addresses = "".join(f"{server.url}{shape.path}?key={start}{n:012x}\n" for n in range(calls))
     (server.process.folder / "addresses").write_text(addresses)
-    (server.process.folder / "body").write_bytes(grpc_message(CHARGE.body_bytes))
+    (server.process.folder / "body").write_bytes(grpc_message(shape.request_bytes))
+    is_grpc = shape.protocol == "gRPC"
     headers = ["content-type: application/grpc", "te: trailers"] if is_grpc else ["content-type: application/json"]
-    options = ["-c1", "-m64", f"-n{calls}", "-N30", "-d", "body", "-i", "addresses"]
-    command = [program("h2load"), *options, *(f"-H{header}" for header in [*headers, AUTHORIZATION])]
+    headers += [AUTHORIZATION, *shape.extra_headers]
+    options = ["-c1", f"-m{at_once}", f"-n{calls}", "-N30", "-d", "body", "-i", "addresses"]
+    options += ["--h1"] * (shape.protocol == "HTTP/1.1")
+    command = [program("h2load"), *options, *(f"-H{header}" for header in headers)]
     before = server.process.cpu_seconds()
     output = run(*pinned(LOAD_CPU, command), cwd=server.process.folder)
     cpu = server.process.cpu_seconds() - before
     # A gRPC error is a 200 too, but has no body.
-    if f" {calls} 2xx" not in output or f"({calls * ANSWER_BYTES}) data" not in output:
+    if f" {calls} 2xx" not in output or f"({calls * shape.response_bytes}) data" not in output:
         raise SystemExit(
             f"{server.process.child.args!r} did not answer every call:\n{output}{server.process.stderr()[-1000:]}"
         )
-    [per_second] = re.findall(r"finished in .*, ([\d.]+) req/s", output)
-    return {"cpu_us": cpu / calls * 1e6, "per_second": float(per_second), "peak_mib": server.process.peak_mib()}
+    [(took, unit)] = re.findall(r"finished in ([\d.]+)(s|ms|us),", output)
+    seconds = float(took) * {"s": 1, "ms": 1e-3, "us": 1e-6}[unit]
+    return {
+        "cpu_us": cpu / calls * 1e6,
+        "seconds": seconds,
+        "per_second": calls / seconds,
+        "peak_mib": server.process.peak_mib(),
+    }
+
+
+def flood_http2(server: Server, calls: int, is_grpc: bool) -> Figures:
+    """Measures 64 streams on one connection."""
+    return h2load(server, Shape("gRPC", GRPC_PATH) if is_grpc else Shape("HTTP/2", CHARGE.path), calls, at_once=64)
 
 
 def paced(server: Server, seconds: int, rate: int) -> Figures:

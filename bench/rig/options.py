@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.process import installed, program
 
-from .peers import PEERS
+from .peers import PEERS, program_name
 
 DEFAULT_BINARY = os.path.relpath(Path(__file__).parents[2] / "target/release/breakerd")
 PEER_TITLES = {"nginx": "nginx", "haproxy": "HAProxy"}
@@ -21,7 +21,7 @@ class Options(argparse.Namespace):
     def titles(self) -> dict[str, str]:
         """Returns each target's title, with the builds first and then the peers."""
         for peer in self.peers:
-            program(peer)
+            program(program_name(peer))
         return self.binaries | {peer: PEER_TITLES.get(peer, peer.title()) for peer in self.peers}
 
     def rounds_and_seconds(self) -> tuple[int, int]:
@@ -63,7 +63,7 @@ def add_peers(parser: argparse.ArgumentParser, *usual: str, choices: Iterable[st
     Its default expects nginx and HAProxy, which Debian has, and includes the other usual peers only if they are
     installed.
     """
-    default = [peer for peer in usual if peer in PEER_TITLES or installed(peer)]
+    default = [peer for peer in usual if peer in PEER_TITLES or installed(program_name(peer))]
     description = f"on PATH, or named by a variable such as ENVOY (default: {' '.join(default)})"
     parser.add_argument("--peers", nargs="*", choices=list(choices), default=default, help=description)
 

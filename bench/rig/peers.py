@@ -1,7 +1,9 @@
 """This module starts each peer with one worker, pooled connections, verified TLS, and no access log."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from harness.process import Process, Sandbox, program
@@ -21,8 +23,10 @@ class Job:
     # This gives a peer the nearest thing it has to "open after 5 failures, try again after 2 s". breakerd's breaker is
     # always on.
     breaker: bool = False
-    # This makes HAProxy and Envoy speak HTTP/2 to the upstream. breakerd follows its caller's version.
+    # This makes nginx, HAProxy and Envoy speak HTTP/2 to the upstream. breakerd follows its caller's version.
     http2: bool = False
+    # This makes nginx expect HTTP/2 from its callers. The other proxies accept both versions on one port.
+    http2_callers: bool = False
 
     @property
     def scheme(self) -> str:
@@ -31,14 +35,16 @@ class Job:
 
 def nginx(sandbox: Sandbox, port: int, job: Job) -> Process:
     """Starts nginx, which has no breaker for a lone server: it ignores max_fails."""
-    tls = f"""proxy_ssl_verify on; proxy_ssl_trusted_certificate {job.ca_file}; proxy_ssl_name localhost;
-        proxy_ssl_server_name on; proxy_ssl_protocols TLSv1.2 TLSv1.3;"""
+    # Only nginx's gRPC module speaks HTTP/2 to an upstream, and it relays plain HTTP too.
+    module, scheme = ("grpc", job.scheme.replace("http", "grpc")) if job.http2 else ("proxy", job.scheme)
+    tls = f"""{module}_ssl_verify on; {module}_ssl_trusted_certificate {job.ca_file}; {module}_ssl_name localhost;
+        {module}_ssl_server_name on; {module}_ssl_protocols TLSv1.2 TLSv1.3;"""
     http = f"""
         upstream gateway {{ server 127.0.0.1:{job.upstream_port}; keepalive {job.room}; keepalive_requests 100000000; }}
         server {{
-            listen 127.0.0.1:{port} backlog=4096;
+            listen 127.0.0.1:{port} {"http2" * job.http2_callers} backlog=4096; client_max_body_size 0;
             location / {{
-                proxy_pass {job.scheme}://gateway; proxy_set_header Connection ""; proxy_read_timeout {job.timeout}s;
+                {module}_pass {scheme}://gateway; proxy_set_header Connection ""; {module}_read_timeout {job.timeout}s;
                 {tls if job.ca_file else ""}
             }}
         }}"""
@@ -65,7 +71,7 @@ def haproxy(sandbox: Sandbox, port: int, job: Job) -> Process:
     return sandbox.spawn(program("haproxy"), "-db", "-f", sandbox.write("haproxy.cfg", conf))
 
 
-def envoy(sandbox: Sandbox, port: int, job: Job) -> Process:
+def envoy(sandbox: Sandbox, port: int, job: Job, preconnect: bool = False) -> Process:
     def address(number: int) -> Json:
         return {"socket_address": {"address": "127.0.0.1", "port_value": number}}
 
@@ -80,6 +86,9 @@ def envoy(sandbox: Sandbox, port: int, job: Job) -> Process:
         "load_assignment": {"cluster_name": "gateway", "endpoints": endpoints},
         "circuit_breakers": {"thresholds": [limits]},
     }
+    if preconnect:
+        # Envoy accepts no ratio above 3.
+        cluster["preconnect_policy"] = {"per_upstream_preconnect_ratio": 3, "predictive_preconnect_ratio": 3}
     if job.breaker:
         # Envoy keeps using a lone failing host unless both the ejection cap and panic mode are lifted.
         cluster["common_lb_config"] = {"healthy_panic_threshold": {"value": 0}}
@@ -92,6 +101,8 @@ def envoy(sandbox: Sandbox, port: int, job: Job) -> Process:
         }
     if job.ca_file:
         trust: Json = {"validation_context": {"trusted_ca": {"filename": str(job.ca_file)}}}
+        # By default Envoy offers an upstream only TLS 1.2, whose full handshake takes one more round trip.
+        trust["tls_params"] = {"tls_maximum_protocol_version": "TLSv1_3"}
         if job.http2:
             trust["alpn_protocols"] = ["h2"]
             cluster["http2_protocol_options"] = {}
@@ -164,4 +175,16 @@ def caddy(sandbox: Sandbox, port: int, job: Job) -> Process:
     return sandbox.spawn(program("caddy"), "run", "--config", sandbox.write("Caddyfile", conf))
 
 
-PEERS = {peer.__name__: peer for peer in (nginx, haproxy, envoy, traefik, caddy)}
+PEERS: dict[str, Callable[[Sandbox, int, Job], Process]] = {
+    "nginx": nginx,
+    "haproxy": haproxy,
+    "envoy": envoy,
+    "envoy-preconnect": partial(envoy, preconnect=True),
+    "traefik": traefik,
+    "caddy": caddy,
+}
+
+
+def program_name(peer: str) -> str:
+    """Returns the name of the program that a peer runs. What follows a hyphen names a variant of its settings."""
+    return peer.partition("-")[0]

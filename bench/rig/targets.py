@@ -3,8 +3,9 @@
 import contextlib
 import os
 import signal
+import socket
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from http.client import HTTPException
 from pathlib import Path
@@ -26,10 +27,13 @@ class Settings:
     defaults: str = ""
     tables: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
+    upstream: str = ""
 
 
 DEFAULTS = Settings()
 NO_FOLDER = Settings(top='state_dir = "off"')
+# h2load can vary only a call's URL, so its loads put the key in the query.
+KEY_IN_QUERY = Settings(tables='[routes.gateway]\nmethods = ["GET", "POST"]\nidempotency_key = { query = "key" }')
 
 
 @contextlib.contextmanager
@@ -54,41 +58,61 @@ def wait_until_serving(server: Server, status: int = 200) -> None:
     server.process.wait_for(responds, "its first response")
 
 
-@contextlib.contextmanager
-def sidecar(
-    binary: str, job: Job, settings: Settings = DEFAULTS, *, cpu: int | None = None, under: Sequence[str] = ()
-) -> Iterator[Sidecar]:
-    """Runs a build of breakerd. `under` is a command that wraps it, such as valgrind."""
-    config = f"""
+def wait_until_listening(server: Server) -> None:
+    def accepts() -> bool:
+        with socket.socket() as connection:
+            return connection.connect_ex(("127.0.0.1", server.port)) == 0
+
+    server.process.wait_for(accepts, "its port")
+
+
+def configuration(job: Job, settings: Settings = DEFAULTS) -> str:
+    """Returns the text of breakerd's configuration file."""
+    return f"""
         {settings.top}
         [upstreams.gateway]
         url = "{job.scheme}://127.0.0.1:{job.upstream_port}"
         {f'ca_file = "{job.ca_file}"' if job.ca_file else ""}
+        {settings.upstream}
         [defaults]
         timeout = "{job.timeout}s"
         {settings.defaults}
         {settings.tables}\n"""
+
+
+@contextlib.contextmanager
+def sidecar(
+    binary: str,
+    job: Job,
+    settings: Settings = DEFAULTS,
+    *,
+    cpu: int | None = None,
+    under: Sequence[str] = (),
+    ready: Callable[[Server], None] = wait_until_serving,
+) -> Iterator[Sidecar]:
+    """Runs a build of breakerd. `under` is a command that wraps it, such as valgrind."""
     with scratch(cpu) as sandbox:
-        server = Sidecar.start(sandbox, binary, config, env=settings.env, under=under)
+        server = Sidecar.start(sandbox, binary, configuration(job, settings), env=settings.env, under=under)
         server.admin_timeout = RESPONSE_TIMEOUT
-        wait_until_serving(server)
+        ready(server)
         yield server
 
 
 @contextlib.contextmanager
-def peer(name: str, job: Job, cpu: int | None) -> Iterator[Server]:
+def peer(name: str, job: Job, cpu: int | None, ready: Callable[[Server], None]) -> Iterator[Server]:
     with scratch(cpu) as sandbox:
         port = sandbox.reserve_port().port
         server = Server(PEERS[name](sandbox, port, job), port)
-        wait_until_serving(server)
+        ready(server)
         yield server
 
 
 def proxy(
-    target: str, job: Job, settings: Settings = DEFAULTS, *, cpu: int | None = None
+    target: str, job: Job, settings: Settings = DEFAULTS, *, cpu: int | None = None, uncalled: bool = False
 ) -> contextlib.AbstractContextManager[Server]:
-    """Runs a target, whether it is a peer or a build of breakerd."""
-    return peer(target, job, cpu) if target in PEERS else sidecar(target, job, settings, cpu=cpu)
+    """Runs a target, whether it is a peer or a build of breakerd. Unless `uncalled`, it has served one call."""
+    ready = wait_until_listening if uncalled else wait_until_serving
+    return peer(target, job, cpu, ready) if target in PEERS else sidecar(target, job, settings, cpu=cpu, ready=ready)
 
 
 @contextlib.contextmanager

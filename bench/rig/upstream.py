@@ -24,8 +24,16 @@ class FastGateway:
     https: Job
     # This HTTPS port closes the connection after each response.
     closing: Job
-    # This HTTPS port speaks HTTP/2, and also serves gRPC at GRPC_PATH.
+    # This HTTPS port speaks HTTP/2, and also serves gRPC at GRPC_PATH. It accepts HTTP/1.1 too.
     http2: Job
+
+    def path_for(self, response_bytes: int, is_grpc: bool) -> str:
+        """Returns a path on the `http2` port that reads a request of any size, and sends a response of this size."""
+        path = f"/sized/{'grpc' if is_grpc else 'plain'}/{response_bytes}"
+        if not (file := self.folder / path[1:]).exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(grpc_message(response_bytes))
+        return path
 
     def take_exports(self) -> int:
         """Returns how many batches of spans the `http` port has received since the last call."""
@@ -54,7 +62,8 @@ def make_chain(folder: Path) -> tuple[Path, Certificate]:
 
 
 @contextlib.contextmanager
-def fast_gateway(cpu: int | None = LOAD_CPU) -> Iterator[FastGateway]:
+def fast_gateway(cpu: int | None = LOAD_CPU, idle_seconds: float = 75) -> Iterator[FastGateway]:
+    """Runs the gateway. It closes a connection, used or not, after `idle_seconds`, and never announces that limit."""
     with scratch(cpu) as sandbox:
         folder = sandbox.folder
         ca_file, leaf = make_chain(folder)
@@ -66,6 +75,7 @@ def fast_gateway(cpu: int | None = LOAD_CPU) -> Iterator[FastGateway]:
         after_body = "mirror /nothing; error_page 403 404 405 =200"
         http = f"""
             default_type application/json; log_format resumed $ssl_session_reused;
+            keepalive_timeout {idle_seconds * 1000:.0f}ms; client_header_timeout {idle_seconds * 1000:.0f}ms;
             ssl_protocols TLSv1.2 TLSv1.3; ssl_certificate {leaf.file}; ssl_certificate_key {leaf.key};
             server {{
                 listen 127.0.0.1:{plain} backlog=4096; listen 127.0.0.1:{tls} ssl backlog=4096;
@@ -83,9 +93,16 @@ def fast_gateway(cpu: int | None = LOAD_CPU) -> Iterator[FastGateway]:
                 etag off; log_not_found off;
                 location / {{ {after_body} /answer; }}
                 location {GRPC_PATH} {{ {after_body} /grpc; }}
-                location = /nothing {{ return 204; }}
+                location = /nothing {{ client_max_body_size 0; return 204; }}
                 location = /answer {{ }}
                 location = /grpc {{ alias {folder}/answer; default_type application/grpc; add_trailer grpc-status 0; }}
+                location /sized/ {{
+                    client_max_body_size 0; client_body_buffer_size 16m;
+                    location /sized/plain/ {{ {after_body} $uri; }}
+                    location /sized/grpc/ {{
+                        {after_body} $uri; default_type application/grpc; add_trailer grpc-status 0;
+                    }}
+                }}
             }}"""
         Nginx(sandbox, plain, http, connections=8192)
         yield FastGateway(folder, Job(plain), Job(tls, ca_file), Job(closing, ca_file), Job(http2, ca_file, http2=True))
