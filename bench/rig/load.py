@@ -22,6 +22,7 @@ from .targets import Settings, proxy
 from .upstream import ANSWER_BYTES, GRPC_PATH, FastGateway, grpc_message
 
 Figures = dict[str, float]
+Protocol = Literal["HTTP/1.1", "HTTP/2", "gRPC"]
 MOST_IN_FLIGHT = 256
 
 SEND = """
@@ -100,7 +101,7 @@ def warm_flood(server: Server, seconds: int, connections: int = 64, call: Call =
 class Shape:
     """A shape describes the calls that h2load sends, and the size of the response that each must get."""
 
-    protocol: Literal["HTTP/1.1", "HTTP/2", "gRPC"]
+    protocol: Protocol
     path: str
     request_bytes: int = CHARGE.body_bytes
     response_bytes: int = ANSWER_BYTES

@@ -26,13 +26,13 @@ Value = TypeVar("Value")
 Resource = TypeVar("Resource", bound=Closable)
 
 
-def wait_for(condition: Callable[[], Value | None], what: object) -> Value:
+def wait_for(condition: Callable[[], Value | None], what: object, pause: float = 0.02) -> Value:
     """Returns the condition's first true value. `what` names the awaited event in the error message."""
     deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"gave up waiting for {what}")
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 
