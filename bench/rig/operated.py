@@ -23,7 +23,7 @@ BRIEF_PAUSE = 0.001
 
 
 class CommandError(Exception):
-    """A command did not do what was asked of it."""
+    """breakerd did not do what was asked of it."""
 
 
 def command(binary: str, *arguments: str, expected: str = "", status: int = 0) -> None:
@@ -114,6 +114,8 @@ class OperatedSidecar:
         """Makes an order whose key is then taken, and returns the id of its claim."""
         self.call(request := ORDER.fresh())
         refusal = json.loads(self.call(request, 409).partition(b"\r\n\r\n")[2])
+        if "claim" not in refusal["first"]:
+            raise CommandError("the refusal of a repeat names no claim")
         return str(refusal["first"]["claim"])
 
     def make_past(self, routes: int) -> None:
