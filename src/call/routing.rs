@@ -13,11 +13,15 @@ use super::request::{self, HeaderScan, OutgoingRequest};
 use super::state::{Call, Caller};
 use crate::clock::PauseWatch;
 use crate::config::RouteConfig;
+use crate::http::headers;
 use crate::http::payload::Payload;
 use crate::policy::delivery::{Delivery, RequestKind};
 use crate::route::Route;
 use crate::telemetry::CallRecord;
 use crate::telemetry::trace::Trace;
+
+/// nginx ends a whole HTTP/2 connection for a header that is larger than this, so a larger head doesn't share one.
+const LARGEST_SHARED_HEAD: usize = 8 << 10;
 
 /// Returns the new call, its request as the gateway will get it, and its route or the reason why it can't be relayed.
 pub fn route(caller: Caller, mut head: Parts) -> (Box<Call>, OutgoingRequest, Result<Arc<Route>, Error>) {
@@ -29,6 +33,7 @@ pub fn route(caller: Caller, mut head: Parts) -> (Box<Call>, OutgoingRequest, Re
 
     // These read the head as the caller sent it, so they come before the rewrite.
     let head_size = scan.size + head.uri.path_and_query().map_or(0, |target| target.as_str().len());
+    let is_head_oversized = headers::http2_size(head_size, head.headers.len()) > LARGEST_SHARED_HEAD;
     let is_http2_caller = head.version == Version::HTTP_2;
     let grpc = GrpcCall::of(&head, record.started.now);
     let name = config.map(|config| &*config.name);
@@ -48,6 +53,7 @@ pub fn route(caller: Caller, mut head: Parts) -> (Box<Call>, OutgoingRequest, Re
         is_http2_caller,
         grpc,
         head_size,
+        is_head_oversized,
         write: None,
         is_key_unread: false,
         permit: None,

@@ -18,7 +18,6 @@ use crate::policy::code::Code;
 use crate::policy::delivery::Delivery;
 use crate::policy::grpc::Status;
 use crate::policy::health::CallOutcome;
-use crate::policy::memory::ORDINARY;
 use crate::policy::outcome::{Receipt, WriteOutcome};
 use crate::route::Route;
 use crate::telemetry::CallRecord;
@@ -51,6 +50,8 @@ pub struct Call {
     pub grpc: Option<GrpcCall>,
     /// The request's head takes this many bytes of memory.
     pub head_size: usize,
+    /// The request's head is so large that a gateway might end a whole HTTP/2 connection over it.
+    pub is_head_oversized: bool,
     /// This describes the request to the journal. A read has one only if it has an idempotency key.
     pub write: Option<Arc<Write>>,
     /// The idempotency key is in a body that could not be read, so nothing is known about earlier calls with it.
@@ -104,7 +105,7 @@ impl Call {
     }
 
     pub fn upstream_version(&self, route: &Route) -> Version {
-        route.upstream.version_for(self.is_http2_caller, self.grpc.is_some(), self.head_size > ORDINARY)
+        route.upstream.version_for(self.is_http2_caller, self.grpc.is_some(), self.is_head_oversized)
     }
 
     /// Notes that the caller is given the gateway's response. `fields` get `Breakerd-Delivery` if it needs one.

@@ -3,9 +3,19 @@
 use hyper::HeaderMap;
 use hyper::header::{CONNECTION, CONTENT_LENGTH, Entry, HeaderName, HeaderValue, TRAILER, TRANSFER_ENCODING};
 
+/// A `HeaderMap` takes about this many bytes for each header, beyond its name and its value.
+const MEMORY_OVERHEAD: usize = 100;
+/// HTTP/2's limits count this many bytes for each header, beyond its name and its value (RFC 9113, 6.5.2).
+const HTTP2_OVERHEAD: usize = 32;
+
 /// Returns about how many bytes of memory a header takes in a `HeaderMap`.
 pub fn size(name: &str, value: &HeaderValue) -> usize {
-    name.len() + value.len() + 100
+    name.len() + value.len() + MEMORY_OVERHEAD
+}
+
+/// Converts the memory that a head with this many headers takes to its size as HTTP/2 counts it.
+pub fn http2_size(memory: usize, headers: usize) -> usize {
+    memory.saturating_sub(headers * (MEMORY_OVERHEAD - HTTP2_OVERHEAD))
 }
 
 pub fn content_length(headers: &HeaderMap) -> Option<u64> {

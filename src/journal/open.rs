@@ -102,6 +102,7 @@ impl Journal {
         self.store.lock().inner.state.fit_keep_times();
         if let Some(disk) = &self.store.disk {
             disk.set_syncs_claims(config.fleet.is_none());
+            disk.written.wake_thread();
         }
         // A removed route's hold ends, or a route that took its name months later would find itself held.
         let holds = self.overrides().into_iter().map(|hold| hold.given).filter(|given| given.open.is_some());

@@ -22,7 +22,7 @@ pub const HTTP2_CONNECTION: usize = 48 * KIB;
 pub const BUSY_HTTP2_CONNECTION: usize = 128 * KIB;
 /// `CALLER_SIDE` and `GATEWAY_SIDE` have room for a head and a body of this size. Larger ones need a reservation.
 pub const ORDINARY: usize = 8 * KIB;
-/// A caller's HTTP/1.1 connection takes this much more once a large head has enlarged its buffers.
+/// An HTTP/1.1 connection takes this much more once a large head has enlarged its buffers.
 pub const LARGE_HEAD: usize = 64 * KIB;
 /// A large response takes this much while it is held back or buffered for its caller.
 pub const LARGE_RESPONSE: usize = 128 * KIB;

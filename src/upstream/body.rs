@@ -50,10 +50,10 @@ impl UpstreamBody {
         }
     }
 
-    /// Keeps an HTTP/1.1 connection from being used again, because a large head has left its buffers large.
+    /// Notes that a large head has left an HTTP/1.1 connection's buffers large.
     pub fn note_large_head(&mut self) {
         if let Self::Http1(_, lease) = self {
-            lease.connection.age.retires_at = Duration::ZERO;
+            lease.connection.keep_large_buffers();
         }
     }
 

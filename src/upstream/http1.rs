@@ -17,7 +17,9 @@ use super::tls_buffers::TlsBuffers;
 use crate::clock::{self, Timer};
 use crate::config::UpstreamConfig;
 use crate::http::payload::Payload;
+use crate::memory::{self, Reservation};
 use crate::policy::Moment;
+use crate::policy::memory::LARGE_HEAD;
 use crate::policy::pool::{ConnectionAge, Pooled};
 
 const LARGEST_HEAD: usize = 64 << 10;
@@ -36,6 +38,7 @@ pub struct Http1Connection {
     pub(super) may_be_in_handshake: bool,
     /// This is `None` without TLS.
     pub(super) tls_buffers: Option<TlsBuffers>,
+    large_buffers: Option<Reservation>,
     _counted: OpenConnection,
 }
 
@@ -75,6 +78,7 @@ impl Http1Connection {
             timer: Timer::at(Moment::ZERO),
             may_be_in_handshake: false,
             tls_buffers: None,
+            large_buffers: None,
             _counted: counted,
         }))
     }
@@ -109,6 +113,15 @@ impl Http1Connection {
         let now = clock::uptime();
         self.age.idle_since.get_or_insert(now);
         now
+    }
+
+    /// Reserves the memory for buffers that have grown. If memory is short, the connection is not used again instead.
+    pub(super) fn keep_large_buffers(&mut self) {
+        if memory::is_tight() {
+            self.age.retires_at = Moment::ZERO;
+        } else {
+            self.large_buffers.get_or_insert_with(|| Reservation::forced(LARGE_HEAD));
+        }
     }
 
     /// Returns whether a large response is being left unread because `max_memory` has no room for it.

@@ -78,7 +78,8 @@ fn certificates_replaced_on_disk_are_used_with_no_signal_even_while_the_file_is_
 fn a_rotation_retires_the_connections_made_with_the_old_certificate() {
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.mutual_server(&TLS13));
-    let sidecar = Sidecar::start_in(folder(&authority, &gateway.url(), &[NO_SPARES, IDENTITY].concat(), authority.client()));
+    let sidecar =
+        Sidecar::start_in(folder(&authority, &gateway.url(), &[NO_SPARES, IDENTITY].concat(), authority.client()));
     assert_eq!(sidecar.post("/").status(), 200);
     let (certificate, key) = authority.client();
     sidecar.folder.write("client.pem", certificate);

@@ -9,7 +9,10 @@ const MIB: f64 = (1 << 20) as f64;
 fn config(gateway: &Gateway, max_memory: &str, routes: &str) -> String {
     let defaults =
         "[defaults]\nmax_in_flight = 2000\n[defaults.breaker]\nconsecutive_failures = 1\nslow_call = 'off'\n";
-    format!("max_memory = '{max_memory}'\n{}", upstream(&gateway.url(), &[NO_SPARES, PATIENT, defaults, routes].concat()))
+    format!(
+        "max_memory = '{max_memory}'\n{}",
+        upstream(&gateway.url(), &[NO_SPARES, PATIENT, defaults, routes].concat())
+    )
 }
 
 fn start(routes: &str) -> (Gateway, Sidecar) {

@@ -66,7 +66,8 @@ fn a_connection_that_the_gateway_means_to_close_is_not_reused() {
 #[test]
 fn a_late_answer_is_never_given_to_the_next_call() {
     let (gateway, late) = (Gateway::http(), Gate::default());
-    let sidecar = Sidecar::start(&gateway.url(), &[NO_SPARES, "[routes.hasty]\npath = '/hasty'\ntimeout = '700ms'"].concat());
+    let sidecar =
+        Sidecar::start(&gateway.url(), &[NO_SPARES, "[routes.hasty]\npath = '/hasty'\ntimeout = '700ms'"].concat());
     gateway.once(Reply::new(200, &[], "someone else's charge").after(&late));
     assert_error(&sidecar.post("/hasty"), "timeout", Some("hasty"));
     gateway.wait_for_requests(1);
@@ -82,5 +83,17 @@ fn bytes_after_an_answer_are_never_given_to_the_next_call() {
         gateway.once(Reply::raw("HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nstray".repeat(2)));
         assert_eq!(sidecar.post("/").status(), 200);
         assert_eq!(sidecar.post("/").text(), "from the gateway");
+    });
+}
+
+#[test]
+fn large_heads_in_either_direction_share_one_connection() {
+    over_http_and_https(|gateway, sidecar| {
+        let large = format!("X-Token: {}", "x".repeat(10_000));
+        gateway.always(Reply::new(200, &[&large], "ok"));
+        for _ in 0..3 {
+            assert_eq!(sidecar.call(charge("/", &[&large])).text(), "ok");
+        }
+        assert_eq!(gateway.connections(), 1);
     });
 }

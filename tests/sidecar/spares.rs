@@ -32,7 +32,8 @@ fn after_the_gateway_has_closed_a_connection_the_next_payment_finds_another_read
     for has_egress_proxy in [false, true] {
         let gateway = Gateway::https(authority.server("localhost"));
         let tunnel = Tunnel::to(&gateway);
-        let egress = if has_egress_proxy { format!("egress_proxy = 'http://{}'\n", tunnel.address) } else { String::new() };
+        let egress =
+            if has_egress_proxy { format!("egress_proxy = 'http://{}'\n", tunnel.address) } else { String::new() };
         let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[&egress, ONE_ATTEMPT].concat());
         assert_eq!(gateway.connections(), 0);
         gateway.once(Reply::status(200).cut());

@@ -223,7 +223,8 @@ fn a_dead_pool_of_thirty_costs_at_most_six_payments() {
     calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 200));
     let mut caller = sidecar.connect();
     (0..1000).for_each(|_| assert_eq!(caller.call(get("/")).status(), 200));
-    assert!(gateway.open_connections() >= 30);
+    let pool_size = pooled.lock().len();
+    assert!(pool_size >= 30 && gateway.open_connections() >= pool_size);
 
     let (dead, silence) = (pooled.clone(), Reply::default().wait(&never));
     gateway.on_request(move |_| match dead.lock().remove(&thread::current().id()) {
@@ -240,7 +241,7 @@ fn a_dead_pool_of_thirty_costs_at_most_six_payments() {
     };
     let _calls: Vec<_> = (1..=40).map(pay).collect();
     gateway.wait_for_requests(1070);
-    let lost = 30 - pooled.lock().len();
+    let lost = pool_size - pooled.lock().len();
     assert!((1..=6).contains(&lost), "{lost}");
     assert_eq!(sidecar.route("gateway")["state"], "closed");
 }

@@ -10,7 +10,8 @@ fn start(rest: &str) -> (Gateway, Sidecar) {
 
 #[test]
 fn failures_on_all_workers_add_up_and_one_probe_serves_them_all() {
-    let (gateway, sidecar) = start(&[NO_SPARES, "[defaults.breaker]\nconsecutive_failures = 5\ncooldown = '2s'"].concat());
+    let (gateway, sidecar) =
+        start(&[NO_SPARES, "[defaults.breaker]\nconsecutive_failures = 5\ncooldown = '2s'"].concat());
     gateway.always(Reply::status(500));
     assert_eq!([(); 9].map(|()| sidecar.post("/").status()), [500, 500, 500, 500, 500, 503, 503, 503, 503]);
     assert_eq!((gateway.connections(), sidecar.counts("gateway")), (2, [0, 5, 0, 4]));

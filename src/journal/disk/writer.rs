@@ -60,6 +60,8 @@ pub fn start_writer(store: &Arc<Store>) -> io::Result<()> {
 
 impl Writer {
     fn run(mut self) {
+        // The first configuration wakes the writer, so that the first snapshot has its routes.
+        std::thread::park();
         let mut batch = Vec::new();
         let mut latest_batch = None;
         loop {

@@ -138,7 +138,8 @@ impl<C: Pooled> ConnectionPool<C> {
     pub fn note_call(&mut self, worker: usize, in_flight: usize, now: Moment) -> bool {
         let own = &mut self.workers[worker];
         let is_new_peak = own.spares.note_call(in_flight, now);
-        let is_due = is_new_peak && self.limits.keeps_warm || own.next_review.is_none_or(|due| due > now + REVIEW_EVERY);
+        let is_due =
+            is_new_peak && self.limits.keeps_warm || own.next_review.is_none_or(|due| due > now + REVIEW_EVERY);
         if is_due {
             own.next_review = Some(now);
         }

@@ -31,7 +31,9 @@ pub use process::{Finished, Folder, Process, Unread};
 pub use reply::{Gate, Reply};
 pub use rustix::process::Signal;
 pub use server::Port;
-pub use sidecar::{ANY_PORTS, NEVER_OPENS, NO_SPARES, OPENS_AT_ONCE, PATIENT, Sidecar, is_refusal, json_lines, upstream};
+pub use sidecar::{
+    ANY_PORTS, NEVER_OPENS, NO_SPARES, OPENS_AT_ONCE, PATIENT, Sidecar, is_refusal, json_lines, upstream,
+};
 pub use tls::Authority;
 pub use tunnel::Tunnel;
 pub use wire::{Message, chunk};

@@ -58,7 +58,12 @@ fn when_it_expires_under_a_running_sidecar_calls_stop_unsent_even_with_a_pooled_
     let gateway = Gateway::https(authority.mutual_server(&TLS13));
     let (mut params, end) = (CertificateParams::default(), Timestamp::now().as_second() + 8);
     params.not_after = date_time_ymd(1970, 1, 1) + Duration::from_secs(end as u64);
-    let sidecar = Sidecar::start_in(folder(&authority, &gateway.url(), &[NO_SPARES, IDENTITY].concat(), client(&authority, &params)));
+    let sidecar = Sidecar::start_in(folder(
+        &authority,
+        &gateway.url(),
+        &[NO_SPARES, IDENTITY].concat(),
+        client(&authority, &params),
+    ));
     assert_eq!(sidecar.post("/").status(), 200);
     wait_until("the certificate to expire", || Timestamp::now().as_second() > end);
     assert_error(&sidecar.post("/"), "connect_failed", Some("gateway"));

@@ -17,7 +17,8 @@ fn a_large_response_gets_a_large_window_unless_memory_is_short() {
     let body = noise(4 << 20);
     for (other_calls, grows) in [(0, true), (200, false)] {
         let gateway = Http2Gateway::http();
-        let sidecar = Sidecar::start_in(Folder::with_config(format!("max_memory = '48MiB'\n{}", config(&gateway, HTTP2))));
+        let sidecar =
+            Sidecar::start_in(Folder::with_config(format!("max_memory = '48MiB'\n{}", config(&gateway, HTTP2))));
         let caller = Connection::to(sidecar.address);
         let others: Vec<_> = (0..other_calls).map(|_| in_flight(&caller, &gateway, "/")).collect();
         let (call, served) = in_flight(&caller, &gateway, "/");

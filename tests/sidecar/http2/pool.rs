@@ -112,3 +112,14 @@ fn only_a_connection_with_no_stream_is_idle_and_none_is_pinged() {
     sidecar.wait_for_metric("breakerd_upstream_connections", 0);
     assert_eq!((busy.pings_received(), idle.pings_received()), (0, 0));
 }
+
+#[test]
+fn calls_with_many_short_headers_share_one_connection() {
+    let (gateway, _sidecar, caller) = start(NO_SPARES);
+    let headers: Vec<_> = (0..80).map(|number| format!("x-field-{number}: {}", "v".repeat(30))).collect();
+    let headers: Vec<_> = headers.iter().map(String::as_str).collect();
+    for _ in 0..3 {
+        approve((caller.charge("/", &headers), gateway.next_whole()));
+    }
+    assert_eq!(gateway.connections().len(), 1);
+}

@@ -148,8 +148,10 @@ fn streams_share_one_tunnel_through_the_egress_proxy() {
         // Nothing listens at the upstream's own address, so only the tunnel can reach the gateway.
         let (tunnel, closed) = (Tunnel::to_address(gateway.port.address, scheme == "http"), Port::reserve());
         let origin = format!("localhost:{}", closed.address.port());
-        let (url, proxy) =
-            (format!("{scheme}://{origin}"), format!("{NO_SPARES}{PATIENT}egress_proxy = 'http://{}'\n", tunnel.address));
+        let (url, proxy) = (
+            format!("{scheme}://{origin}"),
+            format!("{NO_SPARES}{PATIENT}egress_proxy = 'http://{}'\n", tunnel.address),
+        );
         let sidecar = match scheme {
             "https" => Sidecar::trusting(&authority, &url, &proxy),
             _ => Sidecar::start(&url, &(proxy + HTTP2)),

@@ -50,7 +50,9 @@ impl Pooled for Connection {
 enum Event {
     Call,
     /// A connection has opened, for a call or as a spare.
-    Opened { is_spare: bool },
+    Opened {
+        is_spare: bool,
+    },
     Responded(Connection, Idleness),
     Lost(Idleness),
     /// The gateway may have closed a connection, which wakes the pool's keeper.
@@ -176,7 +178,8 @@ impl Run {
     }
 
     fn review(&mut self, now: Moment) {
-        let is_closed = |connection: &mut Connection| self.network.close_seen_at(connection.0).is_some_and(|at| at <= now);
+        let is_closed =
+            |connection: &mut Connection| self.network.close_seen_at(connection.0).is_some_and(|at| at <= now);
         let review = self.pool.review(0, self.in_flight, true, now, is_closed);
         self.counts.reviews += 1;
         self.next_review = review.next;
