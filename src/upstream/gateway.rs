@@ -10,7 +10,7 @@ use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::connect::{Connected, Connector, Version};
-use super::count::OpenConnection;
+use super::count::{OpenConnection, has_room_for_spare};
 use super::diagnosis::{self, Stage};
 use super::error::{ConnectError, ConnectFailure};
 use super::http2::{self, Openings, Vacancy};
@@ -174,6 +174,10 @@ impl Upstream {
                     biased;
                     connected = &mut connecting => break connected,
                     () = call.until_idle_connection() => {}
+                }
+                // The connection that is being opened will become a spare, so there must be room for one.
+                if !has_room_for_spare() {
+                    continue;
                 }
                 call = match call.lease() {
                     Err(call) => call,

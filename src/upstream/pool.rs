@@ -30,7 +30,7 @@ struct PoolState {
     http2: ConnectionPool<Arc<Http2Connection>>,
     /// These wake each worker's keeper, for a review that can't wait for its deadline.
     keepers: Box<[Option<Waker>]>,
-    /// A reload has replaced the upstream, so the pool keeps nothing any more.
+    /// A reload has replaced the upstream, so its keepers end. The last call that still uses it drops the pool.
     is_retired: bool,
 }
 
@@ -63,11 +63,8 @@ impl Http1Lease {
         let Self { mut connection, call: Http1Call { pool, worker, .. }, .. } = self;
         let now = connection.become_idle();
         if now < connection.age.retires_at && (connection.is_idle() || connection.is_usable()) {
-            let mut state = pool.state.lock();
-            if !state.is_retired {
-                state.http1.add(worker, connection);
-                pool.workers[worker].has_idle.notify_one();
-            }
+            pool.state.lock().http1.add(worker, connection);
+            pool.workers[worker].has_idle.notify_one();
         }
     }
 }
@@ -123,8 +120,8 @@ impl Pool {
     pub fn new(config: &UpstreamConfig, workers: usize) -> Self {
         let keeps_warm = config.keep_warm && config.idle_timeout.min(config.max_connection_age) >= SHORTEST_SPARE;
         let state = PoolState {
-            http1: ConnectionPool::new(workers, keeps_warm),
-            http2: ConnectionPool::new(workers, keeps_warm),
+            http1: ConnectionPool::new(workers, keeps_warm, config.tls.is_some()),
+            http2: ConnectionPool::new(workers, keeps_warm, config.tls.is_some()),
             keepers: vec![None; workers].into(),
             is_retired: false,
         };
@@ -160,11 +157,9 @@ impl Pool {
         let connection = Arc::new(connection);
         let lease = connection.first_lease();
         let mut state = self.state.lock();
-        if !state.is_retired {
-            state.http2.add(worker, connection);
-            state.note_stream(worker, clock::uptime());
-            state.wake_keeper(worker);
-        }
+        state.http2.add(worker, connection);
+        state.note_stream(worker, clock::uptime());
+        state.wake_keeper(worker);
         lease
     }
 
@@ -185,7 +180,7 @@ impl Pool {
     pub(super) fn end_opening(&self, worker: usize, version: Version, connected: Option<Connected>) {
         let now = clock::uptime();
         let mut state = self.state.lock();
-        match connected.filter(|_| !state.is_retired) {
+        match connected {
             Some(Connected::Http1(connection)) if !version.is_http2() => {
                 state.http1.end_opening(worker, Some(connection), now);
                 self.workers[worker].has_idle.notify_one();
@@ -212,13 +207,15 @@ impl Pool {
     pub(super) fn review(&self, worker: usize, has_room: [bool; 2], context: &mut Context<'_>) -> Option<[Review; 2]> {
         let now = clock::uptime();
         let mut state = self.state.lock();
+        if state.is_retired {
+            return None;
+        }
         state.keepers[worker] = Some(context.waker().clone());
         let (calls, streams) = (self.http1_calls(worker), state.streams(worker, now));
-        let reviews = [
+        Some([
             state.http1.review(worker, calls, has_room[0], now, |connection| connection.poll_closed(context)),
             state.http2.review(worker, streams, has_room[1], now, |connection| connection.poll_closed(context)),
-        ];
-        (!state.is_retired).then_some(reviews)
+        ])
     }
 
     /// Closes the connections that have been silent since `moment`. Whatever silently broke one has likely broken them all.
@@ -243,7 +240,7 @@ impl Pool {
         state.http2.suspend_spares();
     }
 
-    /// Closes all the connections for good, because a reload has replaced or removed the upstream.
+    /// Closes all the connections and ends the keepers, because a reload has replaced or removed the upstream.
     pub fn retire(&self) {
         self.state.lock().is_retired = true;
         self.clear();

@@ -195,3 +195,18 @@ fn no_spare_is_opened_while_the_circuit_is_open() {
     assert_eq!(sidecar.post("/").status(), 200);
     wait_until("a spare", || gateway.connections() > before + 1);
 }
+
+#[test]
+fn a_server_with_one_thread_is_not_kept_from_payments_by_idle_connections() {
+    for (headers, has_spares) in [(&["Connection: close"][..], false), (&[], true)] {
+        let gateway = Gateway::http();
+        gateway.serve_one_connection_at_a_time();
+        gateway.always(Reply::new(200, headers, "ok"));
+        let sidecar = Sidecar::start(&gateway.url(), &["idle_timeout = '10m'\n", ONE_ATTEMPT].concat());
+        for _ in 0..2 {
+            assert_eq!(sidecar.post("/").status(), 200);
+            sleep(Duration::from_secs(2));
+        }
+        assert_eq!(sidecar.metric("breakerd_upstream_connections") > 0.0, has_spares);
+    }
+}

@@ -11,12 +11,14 @@ mod idle_limit;
 mod spares;
 #[cfg(test)]
 mod tests;
+mod tolerance;
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use idle_limit::{ASSUMED, CloseLimit, SilentLimit};
 use spares::{Backoff, Spares};
+use tolerance::Tolerance;
 
 use super::{Moment, next_multiple};
 
@@ -98,6 +100,7 @@ pub struct ConnectionPool<C> {
     workers: Box<[WorkerPool<C>]>,
     limits: Limits<C>,
     backoff: Backoff,
+    tolerance: Tolerance,
 }
 
 struct WorkerPool<C> {
@@ -118,17 +121,19 @@ struct Limits<C> {
 }
 
 impl<C: Pooled> ConnectionPool<C> {
-    pub fn new(workers: usize, keeps_warm: bool) -> Self {
+    pub fn new(workers: usize, keeps_warm: bool, has_tls: bool) -> Self {
         let worker = |_| WorkerPool { connections: VecDeque::new(), spares: Spares::default(), next_review: None };
         let (scouts, closes, silent, handshake) = Default::default();
         let limits = Limits { keeps_warm, scouts, closes, silent, handshake };
-        Self { workers: (0..workers).map(worker).collect(), limits, backoff: Backoff::default() }
+        let tolerance = Tolerance::new(has_tls, C::IS_SHARED);
+        Self { workers: (0..workers).map(worker).collect(), limits, backoff: Backoff::default(), tolerance }
     }
 
     /// Takes over the traffic and the learned limits of the pool that a reload replaces, but none of its connections.
     pub fn inherit(&mut self, earlier: &Self) {
         let Limits { closes, silent, handshake, .. } = earlier.limits;
         (self.limits.closes, self.limits.silent, self.limits.handshake) = (closes, silent, handshake);
+        self.tolerance = earlier.tolerance;
         for (own, earlier) in self.workers.iter_mut().zip(&earlier.workers) {
             own.spares = earlier.spares.successor();
         }
@@ -166,6 +171,9 @@ impl<C: Pooled> ConnectionPool<C> {
     }
 
     pub fn add(&mut self, worker: usize, connection: C) {
+        if connection.age().was_used {
+            self.tolerance.note_kept_connection();
+        }
         self.workers[worker].connections.push_back(connection);
     }
 
@@ -173,6 +181,7 @@ impl<C: Pooled> ConnectionPool<C> {
     pub fn note_handshake(&mut self, took: Duration) {
         // Erring towards a slow handshake only replaces connections a little early.
         self.limits.handshake = took.max((self.limits.handshake * 3 + took) / 4);
+        self.tolerance.note_handshake(self.limits.has_scout());
     }
 
     /// Counts a connection as a spare that is being opened, because its call has found another meanwhile.
@@ -197,6 +206,7 @@ impl<C: Pooled> ConnectionPool<C> {
     /// Notes that a request had a response.
     pub fn note_response(&mut self, idle: Idleness) {
         self.limits.silent.note_response(idle.duration);
+        self.tolerance.note_response(self.limits.has_scout());
         self.backoff.is_suspended = false;
         // A gateway at its limit of connections still serves the old ones, so only a first response ends the backoff.
         if !idle.was_used {
@@ -243,8 +253,14 @@ impl<C: Pooled> ConnectionPool<C> {
         now: Moment,
         mut is_closed: impl FnMut(&mut C) -> bool,
     ) -> Review {
-        let Self { workers, limits, backoff } = self;
+        let Self { workers, limits, backoff, tolerance } = self;
         let own = &mut workers[worker];
+        let may_be_blocked =
+            limits.keeps_warm && tolerance.may_be_blocked() && in_flight > 0 && own.spares.has_long_call(now);
+        if may_be_blocked {
+            limits.scouts = [None, None];
+            own.connections.clear();
+        }
         let mut deadlines = Vec::new();
         for kind in 0..2 {
             let Some(mut scout) = limits.scouts[kind].take() else { continue };
@@ -277,7 +293,7 @@ impl<C: Pooled> ConnectionPool<C> {
         deadlines.extend(limits.scouts.iter().flatten().map(|scout| scout.age().closes_at(now)));
 
         let missing = match &own.spares {
-            _ if !limits.keeps_warm || backoff.is_suspended => 0,
+            _ if !limits.keeps_warm || backoff.is_suspended || may_be_blocked || !tolerance.allows_spares() => 0,
             spares if C::IS_SHARED => usize::from(ready < spares.wanted(now) && spares.opening == 0),
             spares => spares.missing(ready, in_flight, now),
         };
@@ -296,6 +312,10 @@ impl<C: Pooled> ConnectionPool<C> {
 }
 
 impl<C: Pooled> Limits<C> {
+    fn has_scout(&self) -> bool {
+        self.scouts.iter().any(Option::is_some)
+    }
+
     /// Returns until when a connection may take a request. One that is in use counts as idle from now.
     fn usable_until(&self, age: ConnectionAge, now: Moment) -> Moment {
         let kind = usize::from(age.was_used);

@@ -31,6 +31,7 @@ struct State {
     queued: VecDeque<Reply>,
     requests: Vec<Message>,
     server_names: Vec<Option<String>>,
+    has_one_thread: bool,
     accepted: usize,
     ended: usize,
 }
@@ -53,6 +54,7 @@ impl Gateway {
             queued: VecDeque::new(),
             requests: Vec::new(),
             server_names: Vec::new(),
+            has_one_thread: false,
             accepted: 0,
             ended: 0,
         }));
@@ -70,6 +72,11 @@ impl Gateway {
     /// Scripts what happens on a new connection, before TLS and before anything is read.
     pub fn on_accept(&self, script: impl FnMut() -> Reply + Send + 'static) {
         self.state.lock().on_accept = Box::new(script);
+    }
+
+    /// Makes each connection wait until the one before it has closed, as a server with one thread does.
+    pub fn serve_one_connection_at_a_time(&self) {
+        self.state.lock().has_one_thread = true;
     }
 
     /// Scripts what happens when a connection has waited this long for a request.
@@ -141,11 +148,15 @@ impl Gateway {
 fn accept(socket: TcpStream, tls: Option<Arc<ServerConfig>>, state: Arc<Mutex<State>>) {
     let greeting = (state.lock().on_accept)();
     state.lock().accepted += 1;
-    thread::spawn(move || {
+    let has_one_thread = state.lock().has_one_thread;
+    let serving = thread::spawn(move || {
         serve(&socket, &greeting, tls, &state);
         drop(socket);
         state.lock().ended += 1;
     });
+    if has_one_thread {
+        serving.join().unwrap();
+    }
 }
 
 fn serve(socket: &TcpStream, greeting: &Reply, tls: Option<Arc<ServerConfig>>, state: &Mutex<State>) -> Option<()> {

@@ -73,7 +73,7 @@ impl Network {
     /// Makes calls at these moments, and goes on until `end`.
     pub fn play(self, calls: impl IntoIterator<Item = Moment>, end: Moment) -> Counts {
         let (events, scheduled, next_review, in_flight, counts) = Default::default();
-        let pool = ConnectionPool::new(1, self.keeps_warm);
+        let pool = ConnectionPool::new(1, self.keeps_warm, true);
         let mut run = Run { network: self, pool, events, scheduled, next_review, in_flight, counts };
         for at in calls {
             run.schedule(at, Event::Call);
