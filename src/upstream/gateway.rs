@@ -13,18 +13,19 @@ use super::connect::{Connected, Connector, Version};
 use super::count::{OpenConnection, has_room_for_spare};
 use super::diagnosis::{self, Stage};
 use super::error::{ConnectError, ConnectFailure};
-use super::http2::{self, Openings, Vacancy};
+use super::http2::{Openings, Vacancy};
 use super::keeper;
-use super::pool::{Http1Lease, Pool};
+use super::lease::{Lease, LeaseOrigin};
+use super::pool::Pool;
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::http::causes;
 use crate::policy::Moment;
-use crate::policy::pool::Idleness;
 
 /// A cause of failure is logged once in this time, however many calls meet it.
 const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
 const MOST_CAUSES: usize = 8;
+const CALL_FAILED: &str = "cannot connect to the upstream";
 
 /// A gateway's settings and connections. A reload keeps it for as long as the settings stay the same.
 pub struct Upstream {
@@ -42,42 +43,6 @@ struct UpstreamWorker {
     /// This is the worker's runtime. It is set at the worker's first connection, when its keeper starts.
     runtime: OnceLock<Handle>,
     http2_openings: Mutex<Openings>,
-}
-
-/// The right to send one request: a whole HTTP/1.1 connection, or one stream on an HTTP/2 connection.
-pub enum Lease {
-    Http1(Http1Lease),
-    Http2(http2::StreamLease),
-}
-
-/// Where a lease came from. The pool learns from this and from what became of the lease's request.
-#[derive(Clone, Copy)]
-pub struct LeaseOrigin {
-    version: Version,
-    /// This is `None` if the connection was opened for this lease.
-    idle: Option<Idleness>,
-}
-
-impl Lease {
-    pub fn origin(&self) -> LeaseOrigin {
-        match self {
-            Self::Http1(lease) => LeaseOrigin { version: Version::Http1, idle: lease.idle },
-            Self::Http2(lease) => LeaseOrigin { version: Version::Http2, idle: lease.idle },
-        }
-    }
-
-    /// Gives back a lease on which nothing was sent, so that its connection stays open.
-    pub fn release_unused(self) {
-        if let Self::Http1(lease) = self {
-            lease.release();
-        }
-    }
-}
-
-impl LeaseOrigin {
-    pub fn is_new_connection(self) -> bool {
-        self.idle.is_none()
-    }
 }
 
 /// Marks an HTTP/2 connection as being opened. However the opening ends, dropping this wakes the calls that wait.
@@ -119,9 +84,9 @@ impl Upstream {
     }
 
     /// Chooses the HTTP version for a call, from the upstream's `protocol` and what the caller sent.
-    pub fn version_for(&self, is_http2_caller: bool, is_grpc: bool, has_large_head: bool) -> Version {
-        let http2 = if has_large_head { Version::Http2Unshared } else { Version::Http2 };
-        let may_negotiate = is_http2_caller && !has_large_head && self.config.tls.is_some();
+    pub fn version_for(&self, is_http2_caller: bool, is_grpc: bool, is_head_oversized: bool) -> Version {
+        let http2 = if is_head_oversized { Version::Http2Unshared } else { Version::Http2 };
+        let may_negotiate = is_http2_caller && !is_head_oversized && self.config.tls.is_some();
         match self.config.protocol {
             Protocol::Http2 => http2,
             Protocol::Auto if is_grpc => http2,
@@ -165,52 +130,63 @@ impl Upstream {
                 }
             }
         }
+        if version == Version::Http1 {
+            return self.connect_http1(worker, deadline).await;
+        }
         let has_full_time = deadline >= clock::now() + self.config.connect_timeout;
-        let mut connecting = Box::pin(self.clone().open(version, deadline, "cannot connect to the upstream"));
-        let connected = if version == Version::Http1 {
-            let mut call = self.pool.begin_http1_call(worker);
-            loop {
-                tokio::select! {
-                    biased;
-                    connected = &mut connecting => break connected,
-                    () = call.until_idle_connection() => {}
-                }
-                // The connection that is being opened will become a spare, so there must be room for one.
-                if !has_room_for_spare() {
-                    continue;
-                }
-                call = match call.lease() {
-                    Err(call) => call,
-                    Ok(lease) => {
-                        self.pool.adopt_opening(worker);
-                        tokio::spawn(keeper::finish_spare(self.clone(), worker, version, connecting));
-                        return Ok(Lease::Http1(lease));
-                    }
-                };
-            }
-        } else {
-            connecting.await
-        };
-        match connected {
-            Ok(Connected::Http2(connection)) if version == Version::Http2Unshared => {
-                Ok(Lease::Http2(Arc::new(connection).first_lease()))
-            }
-            Ok(Connected::Http2(connection)) => {
-                openings.lock().stream_limit = Some(connection.limit());
-                Ok(Lease::Http2(self.pool.adopt_http2(worker, connection)))
-            }
-            Ok(Connected::Http1(connection)) => {
-                if version == Version::Negotiated {
-                    *self.declined_http2.lock() = Some(clock::uptime());
-                }
-                Ok(Lease::Http1(self.pool.begin_http1_call(worker).adopt(connection)))
-            }
+        match self.clone().open(version, deadline, CALL_FAILED).await {
+            Ok(connected) => Ok(self.adopt(worker, version, connected)),
             Err(failure) => {
                 // If this call only ran out of its own time, the calls that wait should still try for themselves.
                 if let Some(opening) = opening.filter(|_| has_full_time || failure != ConnectFailure::Timeout) {
                     opening.waiters.send_replace(Some(failure));
                 }
                 Err(failure)
+            }
+        }
+    }
+
+    /// Opens an HTTP/1.1 connection. If another becomes idle first, the call takes that, and its own becomes a spare.
+    async fn connect_http1(self: &Arc<Self>, worker: usize, deadline: Moment) -> Result<Lease, ConnectFailure> {
+        let mut call = self.pool.begin_http1_call(worker);
+        let mut connecting = Box::pin(self.clone().open(Version::Http1, deadline, CALL_FAILED));
+        let connected = loop {
+            tokio::select! {
+                biased;
+                connected = &mut connecting => break connected?,
+                () = call.until_idle_connection() => {}
+            }
+            if has_room_for_spare() {
+                call = match call.lease() {
+                    Err(call) => call,
+                    Ok(lease) => {
+                        self.pool.adopt_opening(worker);
+                        tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, connecting));
+                        return Ok(Lease::Http1(lease));
+                    }
+                };
+            }
+        };
+        // The lease counts the call from here on, and counting it twice would make a quiet upstream look busy.
+        drop(call);
+        Ok(self.adopt(worker, Version::Http1, connected))
+    }
+
+    /// Leases a connection that a call has opened, asking for `version`.
+    fn adopt(&self, worker: usize, version: Version, connected: Connected) -> Lease {
+        match connected {
+            Connected::Http2(connection) if version == Version::Http2Unshared => {
+                Lease::Http2(Arc::new(connection).first_lease())
+            }
+            Connected::Http2(connection) => {
+                self.workers[worker].http2_openings.lock().stream_limit = Some(connection.limit());
+                Lease::Http2(self.pool.adopt_http2(worker, connection))
+            }
+            Connected::Http1(connection) => {
+                if version == Version::Negotiated {
+                    *self.declined_http2.lock() = Some(clock::uptime());
+                }
+                Lease::Http1(self.pool.begin_http1_call(worker).adopt(connection))
             }
         }
     }

@@ -3,8 +3,6 @@
 //! Each worker has a task that runs after the round's calls. It wakes the writer thread once, is woken once in return,
 //! and then wakes the calls. So a call needs no system call, timer or allocation of its own.
 
-use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -15,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::health::Disk;
-use crate::clock::{self, Timer};
+use crate::clock;
 use crate::threads::ExitOnPanic;
 
 /// A call waits this long for the log, and then for the status. Together they stay under the 100 ms that is promised.
@@ -49,7 +47,6 @@ impl Committer {
     pub async fn run(self: Arc<Self>, disk: Arc<Disk>) {
         let _guard = ExitOnPanic("journal-commit".to_owned());
         let mut round = Vec::new();
-        let mut timer = Timer::at(clock::now());
         let mut waiting_since = None;
         let mut was_stalled = false;
         loop {
@@ -65,13 +62,9 @@ impl Committer {
             } else {
                 was_stalled = false;
                 // Calls that arrived during the previous commit have been waiting since then.
-                timer.reset(waiting_since.unwrap_or(now) + STALL);
-                let mut written = pin!(disk.written.until(latest));
-                let has_stalled = poll_fn(|context| match written.as_mut().poll(context) {
-                    Poll::Ready(()) => Poll::Ready(false),
-                    Poll::Pending => timer.poll(context).map(|()| true),
-                });
-                if has_stalled.await {
+                let due = waiting_since.unwrap_or(now) + STALL;
+                // Each commit has a new timer, because one that was kept would wake a quiet worker for nothing.
+                if clock::before(due, disk.written.until(latest)).await.is_none() {
                     disk.note_stall();
                 }
             }

@@ -13,8 +13,9 @@ use crate::journal::store::Store;
 use crate::policy::Moment;
 use crate::threads::spawn_vital;
 
-/// No call waits for the record of a write's end. When writes come closer together than this, that record doesn't wake
-/// the writer: it is written with the next write's start, or after this long.
+/// No call waits for the record of a write's end. So while batches come closer together than `BUSY`, that record doesn't
+/// wake the writer. It is written with the next write's start, or after `GATHER`.
+const BUSY: Duration = Duration::from_millis(5);
 const GATHER: Duration = Duration::from_millis(20);
 /// Calls wait for a stalled disk again once each write has taken less than `QUICK` for `QUICK_FOR`.
 const QUICK: Duration = Duration::from_millis(50);
@@ -69,7 +70,7 @@ impl Writer {
             let compacts = self.is_compaction_due(began) && !self.disk.is_compacting.swap(true, Relaxed);
             let mut store = self.store.lock();
             std::mem::swap(&mut batch, &mut store.inner.unwritten);
-            let is_idle = latest_batch.is_none_or(|latest_batch| began >= latest_batch + GATHER);
+            let is_idle = latest_batch.is_none_or(|latest_batch| began >= latest_batch + BUSY);
             store.inner.is_writer_idle = is_idle;
             let latest = store.inner.recorded;
             let snapshot = compacts.then(|| Snapshot::begin(&store));

@@ -305,8 +305,8 @@ impl<C: Pooled> ConnectionPool<C> {
             deadlines.push(if has_room { may_open_at } else { may_open_at.max(now + 4 * REVIEW_EVERY) });
         }
         let soonest = deadlines.into_iter().min().map(|due| due.max(now + CLOSEST_REVIEWS));
-        let regular = (in_flight > 0).then(|| next_multiple(REVIEW_EVERY, now));
-        own.next_review = soonest.into_iter().chain(regular).min();
+        // A busy pool's deadlines can wait that long, since its connections are mostly taken before them.
+        own.next_review = if in_flight > 0 { Some(next_multiple(REVIEW_EVERY, now)) } else { soonest };
         Review { spares, next: own.next_review }
     }
 }
