@@ -1,13 +1,14 @@
 //! Decides which connections to a gateway are used, kept, replaced and closed, so that a payment neither waits for a
 //! handshake nor is written to a connection that the gateway is closing.
 //!
-//! A *spare* is a connection that is opened before any call needs it. A *scout* is a connection that has been idle for
-//! too long to be trusted. It takes no call, and stays open only to show when the gateway closes it. While a scout is
-//! open, every younger connection of its kind is safe too, so the gateway's idle limit is learned at no payment's risk.
+//! A *spare* is a connection that is opened before any call needs it. A *scout* is one that takes no more calls, and
+//! stays open only to show when the gateway closes it.
 //!
 //! All moments here are uptimes, because a connection goes on ageing at the gateway while breakerd is paused.
 
+mod connection;
 mod idle_limit;
+mod lifetimes;
 mod spares;
 #[cfg(test)]
 mod tests;
@@ -16,7 +17,9 @@ mod tolerance;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use idle_limit::{ASSUMED, CloseLimit, SilentLimit};
+pub use connection::{ConnectionAge, Idleness, Pooled};
+use idle_limit::ASSUMED;
+use lifetimes::Lifetimes;
 use spares::{Backoff, Spares};
 use tolerance::Tolerance;
 
@@ -26,62 +29,8 @@ use super::{Moment, next_multiple};
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
 /// Deadlines that are closer together than this share one review.
 const CLOSEST_REVIEWS: Duration = Duration::from_millis(20);
-/// This is added to a handshake's time, to allow for late timers at both ends.
-const SLACK: Duration = Duration::from_millis(50);
-/// A connection is replaced this long before its greatest age, since a call may have it for seconds just then.
-const BEFORE_RETIREMENT: Duration = Duration::from_secs(5);
-
-/// The times that decide what becomes of one connection.
-#[derive(Clone, Copy, Debug)]
-pub struct ConnectionAge {
-    pub opened: Moment,
-    /// The connection takes no request after this moment.
-    pub retires_at: Moment,
-    /// This is `None` while the connection is carrying a request.
-    pub idle_since: Option<Moment>,
-    /// This is the upstream's `idle_timeout`, or less if the gateway has asked for less.
-    pub idle_timeout: Duration,
-    /// The connection has carried a request. Gateways often have another idle limit for one that has not.
-    pub was_used: bool,
-}
-
-/// How a connection had been waiting when a request was written to it. The default describes a new connection.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Idleness {
-    pub duration: Duration,
-    pub was_used: bool,
-}
-
-impl ConnectionAge {
-    /// Returns the age of a connection that has just been opened.
-    pub fn new(retires_at: Moment, idle_timeout: Duration, now: Moment) -> Self {
-        Self { opened: now, retires_at, idle_since: Some(now), idle_timeout, was_used: false }
-    }
-
-    pub fn idleness(&self, now: Moment) -> Idleness {
-        Idleness { duration: self.idle_for(now), was_used: self.was_used }
-    }
-
-    fn idle_for(&self, now: Moment) -> Duration {
-        self.idle_since.map_or(Duration::ZERO, |since| now.saturating_sub(since))
-    }
-
-    /// Returns when the settings say that the connection must be closed, if it stays idle.
-    fn closes_at(&self, now: Moment) -> Moment {
-        self.retires_at.min(self.idle_since.unwrap_or(now) + self.idle_timeout)
-    }
-}
-
-/// What the pool needs to know about a connection.
-pub trait Pooled {
-    /// Calls share such a connection, as in HTTP/2, and it stays in the pool while they use it.
-    const IS_SHARED: bool;
-
-    fn age(&self) -> ConnectionAge;
-
-    /// Returns how many calls the connection can carry at once.
-    fn capacity(&self) -> usize;
-}
+/// A pool that has no room for a spare looks again after this long.
+const LOOK_FOR_ROOM_AFTER: Duration = Duration::from_secs(1);
 
 /// What a [review](ConnectionPool::review) asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,7 +47,8 @@ pub struct Review {
 /// the pool whether the request had a response, and [`add`](Self::add) an HTTP/1.1 connection again afterwards.
 pub struct ConnectionPool<C> {
     workers: Box<[WorkerPool<C>]>,
-    limits: Limits<C>,
+    keeps_warm: bool,
+    lifetimes: Lifetimes<C>,
     backoff: Backoff,
     tolerance: Tolerance,
 }
@@ -110,29 +60,21 @@ struct WorkerPool<C> {
     next_review: Option<Moment>,
 }
 
-/// What is known about the gateway's idle limits. Both arrays are indexed by [`ConnectionAge::was_used`].
-struct Limits<C> {
-    keeps_warm: bool,
-    scouts: [Option<C>; 2],
-    closes: [CloseLimit; 2],
-    silent: SilentLimit,
-    /// Opening a connection takes about this long, which is at least one round trip.
-    handshake: Duration,
-}
-
 impl<C: Pooled> ConnectionPool<C> {
     pub fn new(workers: usize, keeps_warm: bool, has_tls: bool) -> Self {
         let worker = |_| WorkerPool { connections: VecDeque::new(), spares: Spares::default(), next_review: None };
-        let (scouts, closes, silent, handshake) = Default::default();
-        let limits = Limits { keeps_warm, scouts, closes, silent, handshake };
-        let tolerance = Tolerance::new(has_tls, C::IS_SHARED);
-        Self { workers: (0..workers).map(worker).collect(), limits, backoff: Backoff::default(), tolerance }
+        Self {
+            workers: (0..workers).map(worker).collect(),
+            keeps_warm,
+            lifetimes: Lifetimes::new(keeps_warm),
+            backoff: Backoff::default(),
+            tolerance: Tolerance::new(has_tls, C::IS_SHARED),
+        }
     }
 
     /// Takes over the traffic and the learned limits of the pool that a reload replaces, but none of its connections.
     pub fn inherit(&mut self, earlier: &Self) {
-        let Limits { closes, silent, handshake, .. } = earlier.limits;
-        (self.limits.closes, self.limits.silent, self.limits.handshake) = (closes, silent, handshake);
+        self.lifetimes.inherit(&earlier.lifetimes);
         self.tolerance = earlier.tolerance;
         for (own, earlier) in self.workers.iter_mut().zip(&earlier.workers) {
             own.spares = earlier.spares.successor();
@@ -143,8 +85,7 @@ impl<C: Pooled> ConnectionPool<C> {
     pub fn note_call(&mut self, worker: usize, in_flight: usize, now: Moment) -> bool {
         let own = &mut self.workers[worker];
         let is_new_peak = own.spares.note_call(in_flight, now);
-        let is_due =
-            is_new_peak && self.limits.keeps_warm || own.next_review.is_none_or(|due| due > now + REVIEW_EVERY);
+        let is_due = is_new_peak && self.keeps_warm || own.next_review.is_none_or(|due| due > now + REVIEW_EVERY);
         if is_due {
             own.next_review = Some(now);
         }
@@ -157,16 +98,16 @@ impl<C: Pooled> ConnectionPool<C> {
     /// beyond those are left to fall idle.
     pub fn take(&mut self, worker: usize, in_flight: usize, now: Moment) -> Option<C> {
         let WorkerPool { connections, spares, .. } = &mut self.workers[worker];
-        let in_turn = if self.limits.keeps_warm { spares.wanted_idle(in_flight, now) + 1 } else { 1 };
+        let in_turn = if self.keeps_warm { spares.wanted_idle(in_flight, now) + 1 } else { 1 };
         let first = connections.len().saturating_sub(in_turn);
         let mut by_preference = (first..connections.len()).chain((0..first).rev());
-        let index = by_preference.find(|&index| now < self.limits.usable_until(connections[index].age(), now))?;
+        let index = by_preference.find(|&index| now < self.lifetimes.usable_until(connections[index].age(), now))?;
         connections.remove(index)
     }
 
     /// Returns the HTTP/2 connections that may take a new stream, oldest first, so that those from a peak fall idle.
     pub fn usable(&self, worker: usize, now: Moment) -> impl Iterator<Item = &C> {
-        let is_usable = move |connection: &&C| now < self.limits.usable_until(connection.age(), now);
+        let is_usable = move |connection: &&C| now < self.lifetimes.usable_until(connection.age(), now);
         self.workers[worker].connections.iter().filter(is_usable)
     }
 
@@ -179,9 +120,8 @@ impl<C: Pooled> ConnectionPool<C> {
 
     /// Notes how long it took to open a connection, for a call or as a spare.
     pub fn note_handshake(&mut self, took: Duration) {
-        // Erring towards a slow handshake only replaces connections a little early.
-        self.limits.handshake = took.max((self.limits.handshake * 3 + took) / 4);
-        self.tolerance.note_handshake(self.limits.has_scout());
+        self.lifetimes.note_handshake(took);
+        self.tolerance.note_handshake(self.lifetimes.scouts().next().is_some());
     }
 
     /// Counts a connection as a spare that is being opened, because its call has found another meanwhile.
@@ -205,8 +145,8 @@ impl<C: Pooled> ConnectionPool<C> {
 
     /// Notes that a request had a response.
     pub fn note_response(&mut self, idle: Idleness) {
-        self.limits.silent.note_response(idle.duration);
-        self.tolerance.note_response(self.limits.has_scout());
+        self.lifetimes.silent.note_response(idle.duration);
+        self.tolerance.note_response(self.lifetimes.scouts().next().is_some());
         self.backoff.is_suspended = false;
         // A gateway at its limit of connections still serves the old ones, so only a first response ends the backoff.
         if !idle.was_used {
@@ -216,7 +156,7 @@ impl<C: Pooled> ConnectionPool<C> {
 
     /// Notes that a request had no response. If that sets a new limit on idle time, it returns the limit.
     pub fn note_loss(&mut self, idle: Idleness, now: Moment) -> Option<Duration> {
-        self.limits.silent.note_loss(idle.duration, now)
+        self.lifetimes.silent.note_loss(idle.duration, now)
     }
 
     /// Opens no spare until a call gets a response.
@@ -226,9 +166,7 @@ impl<C: Pooled> ConnectionPool<C> {
 
     /// Closes the connections that `keeps` rejects.
     pub fn retain(&mut self, mut keeps: impl FnMut(&C) -> bool) {
-        for scout in &mut self.limits.scouts {
-            scout.take_if(|scout| !keeps(scout));
-        }
+        self.lifetimes.retain_scouts(&mut keeps);
         for own in &mut self.workers {
             own.connections.retain(&mut keeps);
         }
@@ -240,7 +178,7 @@ impl<C: Pooled> ConnectionPool<C> {
             let oldest = own.connections.iter().position(|connection| connection.age().idle_since.is_some());
             oldest.and_then(|index| own.connections.remove(index)).is_some()
         };
-        self.limits.scouts.iter_mut().any(|scout| scout.take().is_some()) || self.workers.iter_mut().any(close_oldest)
+        self.lifetimes.close_scout() || self.workers.iter_mut().any(close_oldest)
     }
 
     /// Learns from the connections that the gateway has closed, closes those that have expired, and decides on spares.
@@ -253,99 +191,71 @@ impl<C: Pooled> ConnectionPool<C> {
         now: Moment,
         mut is_closed: impl FnMut(&mut C) -> bool,
     ) -> Review {
-        let Self { workers, limits, backoff, tolerance } = self;
-        let own = &mut workers[worker];
-        let may_be_blocked =
-            limits.keeps_warm && tolerance.may_be_blocked() && in_flight > 0 && own.spares.has_long_call(now);
+        let has_long_call = in_flight > 0 && self.workers[worker].spares.has_long_call(now);
+        let may_be_blocked = has_long_call && self.keeps_warm && self.tolerance.may_be_blocked();
         if may_be_blocked {
-            limits.scouts = [None, None];
-            own.connections.clear();
+            self.lifetimes.retain_scouts(|_| false);
+            self.workers[worker].connections.clear();
         }
-        let mut deadlines = Vec::new();
-        for kind in 0..2 {
-            let Some(mut scout) = limits.scouts[kind].take() else { continue };
-            let age = scout.age();
-            if is_closed(&mut scout) {
-                limits.note_close(age, backoff, now);
-            } else if now >= age.closes_at(now) {
-                limits.closes[kind].note_survival(age.idle_for(now), limits.handshake + SLACK);
-            } else {
-                limits.scouts[kind] = Some(scout);
-            }
+        for closed in self.lifetimes.review_scouts(now, &mut is_closed) {
+            self.note_close(closed, now);
         }
+        let (ready, mut deadlines) = self.review_connections(worker, now, is_closed);
+        deadlines.extend(self.lifetimes.scouts().map(|scout| scout.closes_at(now)));
 
-        let mut ready = 0;
-        for _ in 0..own.connections.len() {
-            let Some(mut connection) = own.connections.pop_front() else { break };
-            let age = connection.age();
-            let usable_until = limits.usable_until(age, now);
-            if is_closed(&mut connection) {
-                limits.note_close(age, backoff, now);
-            } else if now < usable_until {
-                let replaced_at = limits.replaced_at(age, usable_until, now);
-                ready += if now < replaced_at { connection.capacity() } else { 0 };
-                deadlines.push(if now < replaced_at { replaced_at } else { usable_until });
-                own.connections.push_back(connection);
-            } else if age.idle_since.is_some() && now < age.closes_at(now) {
-                limits.scouts[usize::from(age.was_used)].get_or_insert(connection);
-            }
-        }
-        deadlines.extend(limits.scouts.iter().flatten().map(|scout| scout.age().closes_at(now)));
-
+        let own = &mut self.workers[worker];
+        let wants_spares =
+            self.keeps_warm && self.tolerance.allows_spares() && !self.backoff.is_suspended && !may_be_blocked;
         let missing = match &own.spares {
-            _ if !limits.keeps_warm || backoff.is_suspended || may_be_blocked || !tolerance.allows_spares() => 0,
+            _ if !wants_spares => 0,
             spares if C::IS_SHARED => usize::from(ready < spares.wanted(now) && spares.opening == 0),
             spares => spares.missing(ready, in_flight, now),
         };
-        let may_open_at = own.spares.next_opening(now).max(backoff.until);
-        let spares = if has_room && now >= may_open_at { missing } else { 0 };
+        let room_at = if has_room { now } else { now + LOOK_FOR_ROOM_AFTER };
+        let may_open_at = own.spares.next_opening(now).max(self.backoff.until).max(room_at);
+        let spares = if now >= may_open_at { missing } else { 0 };
         if spares > 0 {
             own.spares.begin_opening(spares, now);
         } else if missing > 0 {
-            deadlines.push(if has_room { may_open_at } else { may_open_at.max(now + 4 * REVIEW_EVERY) });
+            deadlines.push(may_open_at);
         }
         let soonest = deadlines.into_iter().min().map(|due| due.max(now + CLOSEST_REVIEWS));
-        // A busy pool's deadlines can wait that long, since its connections are mostly taken before them.
+        // A busy pool's deadlines can wait for its regular review, since its connections are mostly taken before them.
         own.next_review = if in_flight > 0 { Some(next_multiple(REVIEW_EVERY, now)) } else { soonest };
         Review { spares, next: own.next_review }
     }
-}
 
-impl<C: Pooled> Limits<C> {
-    fn has_scout(&self) -> bool {
-        self.scouts.iter().any(Option::is_some)
-    }
-
-    /// Returns until when a connection may take a request. One that is in use counts as idle from now.
-    fn usable_until(&self, age: ConnectionAge, now: Moment) -> Moment {
-        let kind = usize::from(age.was_used);
-        let since = age.idle_since.unwrap_or(now);
-        let margin = self.handshake + SLACK;
-        // Without spares, distrusting a connection would only make calls wait for a new one.
-        let mut safe = self.closes[kind].safe().unwrap_or(if self.keeps_warm { ASSUMED } else { Duration::MAX });
-        let scout_since = self.scouts[kind].as_ref().and_then(|scout| scout.age().idle_since);
-        if scout_since.is_some_and(|scout_since| scout_since + margin <= since) {
-            safe = safe.max(age.idle_timeout.saturating_sub(margin));
+    /// Removes a worker's connections that are closed or no longer usable. Returns how many calls the others can carry
+    /// until a spare could be open, and the moments at which that changes.
+    fn review_connections(
+        &mut self,
+        worker: usize,
+        now: Moment,
+        mut is_closed: impl FnMut(&mut C) -> bool,
+    ) -> (usize, Vec<Moment>) {
+        let (mut ready, mut deadlines) = (0, Vec::new());
+        for mut connection in std::mem::take(&mut self.workers[worker].connections) {
+            let age = connection.age();
+            let usable_until = self.lifetimes.usable_until(age, now);
+            if is_closed(&mut connection) {
+                self.note_close(age, now);
+            } else if now < usable_until {
+                let replaced_at = self.lifetimes.replaced_at(age, usable_until);
+                ready += if now < replaced_at { connection.capacity() } else { 0 };
+                deadlines.push(if now < replaced_at { replaced_at } else { usable_until });
+                self.workers[worker].connections.push_back(connection);
+            } else {
+                self.lifetimes.offer_scout(connection, now);
+            }
         }
-        let safe = self.silent.cap(self.closes[kind].cap(safe, now), now);
-        age.retires_at.min(since + safe.min(age.idle_timeout))
+        (ready, deadlines)
     }
 
-    /// Returns when the opening of a connection's replacement must begin, so that it is ready in time.
-    fn replaced_at(&self, age: ConnectionAge, usable_until: Moment, now: Moment) -> Moment {
-        let lead = self.handshake + self.handshake / 4 + SLACK;
-        // A new connection always counts as ready for a while, or each spare would at once ask for the next.
-        let for_idleness = lead.min(usable_until.saturating_sub(age.idle_since.unwrap_or(now)) / 2);
-        let for_age = lead.max(BEFORE_RETIREMENT).min(age.retires_at.saturating_sub(age.opened) / 4);
-        (usable_until - for_idleness).min(age.retires_at - for_age)
-    }
-
-    fn note_close(&mut self, age: ConnectionAge, backoff: &mut Backoff, now: Moment) {
-        let idle = age.idle_for(now);
-        self.closes[usize::from(age.was_used)].note_close(idle, self.handshake + SLACK, now);
+    fn note_close(&mut self, age: ConnectionAge, now: Moment) {
+        self.lifetimes.note_close(age, now);
         // A gateway that closes a spare this soon is refusing it.
-        if !age.was_used && idle < ASSUMED {
-            backoff.note_failure(now);
+        if !age.was_used && age.idle_for(now) < ASSUMED {
+            self.note_failure(now);
         }
     }
 }
