@@ -11,9 +11,10 @@ from harness.channel import BROKEN, Channel
 
 from .caller import Caller, Request
 
-# These are breakerd's defaults. MAX_IN_FLIGHT is per route, so it takes four routes to reach MAX_CONNECTIONS.
-MAX_CONNECTIONS, MAX_IN_FLIGHT = 2048, 512
-PATHS = [f"/route{n}" for n in range(MAX_CONNECTIONS // MAX_IN_FLIGHT)]
+# This is about breakerd's default within 96 MiB.
+MAX_CONNECTIONS = 2048
+# One route may take only its share of the calls, so it takes several to fill the memory.
+PATHS = [f"/route{n}" for n in range(4)]
 BODY_SIZES = [20 * KIB, 60 * KIB, 300 * KIB, 20 * KIB, 60 * KIB, MIB, 5 * MIB]
 # Past this many connections, the newest make way for the next, so that this process keeps within its descriptors.
 MOST_OPEN = 2 * MAX_CONNECTIONS

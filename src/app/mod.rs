@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use process::raise_descriptor_limit;
+pub use reload::limits;
 use reload::{LOOK_EVERY, Reloader};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;

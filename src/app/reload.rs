@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::admin::Admin;
 use crate::call::Proxy;
 use crate::config::{self, Config, Files, Source};
-use crate::policy::limits::ConnectionLimits;
+use crate::policy::limits::{Limits, Resources};
 use crate::telemetry::AccessLog;
 
 pub const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -20,12 +20,27 @@ pub struct Reloader {
     source: Source,
     proxy: Arc<Proxy>,
     descriptors: usize,
+    /// The file's `max_connections` has been lowered to this, and a warning has said so.
+    lowered_to: Option<usize>,
     /// This is the port that was really bound for calls. It is part of the replica's default name.
     port: u16,
     /// The files had these contents when they were last loaded, whether or not that succeeded.
     loaded: Files,
     /// The files had these contents when they were last checked for changes.
     seen: Files,
+}
+
+/// Returns the limits that a configuration has in a process that may open this many `descriptors`.
+pub fn limits(config: &Config, descriptors: usize) -> Limits {
+    let listeners = config.addresses.iter().flat_map(|listen| listen.addresses()).count();
+    let reconciles = config.routes.iter().any(|route| route.reconcile.is_some());
+    Limits::within(Resources {
+        memory: config.memory_plan(),
+        descriptors,
+        descriptors_set_aside: listeners + if reconciles { crate::reconcile::MOST_POSTS } else { 0 },
+        max_connections: config.max_connections,
+        max_buffered: config.max_buffered,
+    })
 }
 
 impl Reloader {
@@ -35,17 +50,14 @@ impl Reloader {
         let descriptors = super::process::raise_descriptor_limit();
         let longest_timeout = config.longest_timeout();
         let (loaded, seen) = (files.clone(), files);
-        let mut reloader = Self { config, longest_timeout, source, proxy, descriptors, port, loaded, seen };
+        let mut reloader =
+            Self { config, longest_timeout, source, proxy, descriptors, lowered_to: None, port, loaded, seen };
         reloader.apply().await?;
         Ok(reloader)
     }
 
-    pub fn limits(&self) -> ConnectionLimits {
-        let callers = self.config.max_connections.min(self.config.memory_plan().most_connections());
-        let listeners = self.config.addresses.iter().flat_map(|listen| listen.addresses()).count();
-        let reconciles = self.config.routes.iter().any(|route| route.reconcile.is_some());
-        let descriptors = self.descriptors.saturating_sub(if reconciles { crate::reconcile::MOST_POSTS } else { 0 });
-        ConnectionLimits::within(descriptors, callers, self.config.workers, listeners)
+    pub fn limits(&self) -> Limits {
+        limits(&self.config, self.descriptors)
     }
 
     /// Reloads if the files have changed and have read the same twice, so that a half-written file isn't loaded.
@@ -113,20 +125,17 @@ impl Reloader {
 
     async fn apply(&mut self) -> io::Result<()> {
         let (proxy, config, limits) = (&self.proxy, &self.config, self.limits());
-        if limits.callers < config.max_connections && limits.callers != proxy.connections.limit() {
-            let (descriptors, max_connections) = (self.descriptors, limits.callers);
+        let max_connections = limits.callers.most;
+        let lowered_to = config.max_connections.filter(|&set| max_connections < set).map(|_| max_connections);
+        if std::mem::replace(&mut self.lowered_to, lowered_to) != lowered_to && lowered_to.is_some() {
             tracing::warn!(
-                descriptors,
+                descriptors = self.descriptors,
                 max_connections,
                 "max_connections is lowered to fit the descriptor limit and max_memory"
             );
         }
-        proxy.connections.set_limit(limits.callers);
-        proxy.set_memory_plan(config.memory_plan());
-        proxy.shared.spare_calls.store(limits.spare, Relaxed);
+        proxy.set_limits(limits);
         proxy.shared.history.set_limit(config.max_memory, config.routes.len());
-        proxy.overflow.set_limit(limits.overflow);
-        proxy.buffered.set_limit(config.max_buffered.min(config.memory_plan().most_buffered()));
         proxy.preserve_header_case.store(config.preserve_header_case, Relaxed);
         self.longest_timeout = self.longest_timeout.max(config.longest_timeout());
 

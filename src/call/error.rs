@@ -7,7 +7,6 @@ use hyper::header::{CONTENT_TYPE, HeaderName, HeaderValue, RETRY_AFTER};
 use hyper::{HeaderMap, Response, StatusCode};
 
 use super::grpc;
-use crate::clock;
 use crate::http::payload::Payload;
 use crate::journal::{self, Lookup, OriginalRequest};
 use crate::policy::admission::Refusal;
@@ -15,9 +14,12 @@ use crate::policy::breaker::Blocked;
 use crate::policy::code::{Code, Verdict};
 use crate::policy::grpc::Status;
 use crate::policy::health::CallOutcome;
+use crate::policy::limiter::Full;
+use crate::policy::limits::Limit;
 use crate::policy::rate::Limited;
 use crate::telemetry::{REPEAT_WARNING_AFTER, Throttle};
 use crate::upstream::ConnectFailure;
+use crate::{clock, units};
 
 pub const DELIVERY: HeaderName = HeaderName::from_static("breakerd-delivery");
 const ERROR: HeaderName = HeaderName::from_static("breakerd-error");
@@ -35,6 +37,8 @@ pub struct Error {
     pub(super) retry_after: Option<Duration>,
     /// This is the write that a `duplicate` repeats.
     pub(super) original: Option<OriginalRequest>,
+    /// This is the limit that refused the call. It is filled in just before the response is made.
+    pub(super) limit: Option<Limit>,
 }
 
 /// The fixed facts about one kind of error. No text from a request or a response can reach an error.
@@ -90,22 +94,26 @@ errors! {
         "This route refuses repeats, and its idempotency_key is in a body that breakerd can't read, because it is larger than 1 MiB or has an unsupported Content-Encoding. The request was not sent.";
     RateLimited: RateLimited, Ignored, "http_request_denied",
         "The rate_limit has no turn for this request within a second, so it was not sent.";
+    RouteFull: Overloaded, Ignored, "connection_limit_reached",
+        "This route has as many calls in flight as it may, so the request was not sent.";
+    RouteHasItsShare: Overloaded, Ignored, "connection_limit_reached",
+        "This route has its share of the calls in flight, and the rest are kept for other routes, so the request was not sent.";
     TooManyCalls: Overloaded, Ignored, "connection_limit_reached",
-        "This route has as many calls in flight as max_in_flight, max_connections or max_memory allows, so the request was not sent.";
+        "breakerd has as many calls in flight as it has room for, so the request was not sent.";
     TooManyConnections: Overloaded, Ignored, "connection_limit_reached",
-        "breakerd has as many connections open as max_connections or max_memory allows, so the request was not sent.";
+        "breakerd has as many connections from callers as it has room for, so the request was not sent.";
     TooMuchBuffered: Overloaded, Ignored, "proxy_internal_error",
-        "There is no room for this body within max_buffered, so the request was not sent.";
+        "There is no room for this body beside those of other requests, so the request was not sent.";
     OutOfMemory: Overloaded, Ignored, "proxy_internal_error",
-        "There is no room for this call within max_memory, so the request was not sent.";
+        "There is no memory for this call, so the request was not sent.";
     TooManyClaims: Overloaded, Ignored, "proxy_internal_error",
-        "This route refuses repeats, and max_memory has no room for another key until older ones expire, so the request was not sent.";
+        "This route refuses repeats, and the journal has no room for another key until older ones expire, so the request was not sent.";
     ClaimNotSynced: Overloaded, Ignored, "proxy_internal_error",
-        "This route refuses repeats, and the journal's disk did not take the request's key in time, so the request was not sent.";
+        "This route refuses repeats, and the journal's disk did not take the request's key in time (2s at most), so the request was not sent.";
     Stopping: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is stopping and could not wait for an answer, so the request was not sent.";
     OutOfResources: Overloaded, Ignored, "proxy_internal_error",
-        "breakerd is out of sockets or memory, so the request was not sent.";
+        "The system refused breakerd a connection to the upstream (breakerd's log says what it lacks), so the request was not sent.";
     DnsFailed: ConnectFailed, Failure, "dns_error",
         "The upstream's name could not be resolved, so the request was not sent.";
     TcpFailed: ConnectFailed, Failure, "connection_refused",
@@ -139,7 +147,7 @@ errors! {
     BodyTooLarge: BodyTooLarge, Ignored, "http_request_error",
         "The request's body is larger than max_request_body, so the request was not sent.";
     BodyNeverFits: BodyTooLarge, Ignored, "http_request_error",
-        "The request's body is larger than max_buffered or max_memory has room for, so the request was not sent.";
+        "The request's body is larger than breakerd ever has room for, so the request was not sent.";
     NoRoute: NoRoute, Ignored, "destination_not_found",
         "No route matches this method and path, so the request was not sent.";
     TimedOut: Timeout, Failure, "http_response_timeout",
@@ -163,7 +171,7 @@ errors! {
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
         let Description { code, counts_as, .. } = *kind.description();
-        Self { kind, counts_as, verdict: code.verdict(), retry_after: None, original: None }
+        Self { kind, counts_as, verdict: code.verdict(), retry_after: None, original: None, limit: None }
     }
 }
 
@@ -183,7 +191,9 @@ impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
         match refusal {
             Refusal::Blocked(blocked) => blocked.into(),
-            Refusal::Full => ErrorKind::TooManyCalls.into(),
+            Refusal::Full(Full::Route) => ErrorKind::RouteFull.into(),
+            Refusal::Full(Full::Share) => ErrorKind::RouteHasItsShare.into(),
+            Refusal::Full(Full::Process) => ErrorKind::TooManyCalls.into(),
         }
     }
 }
@@ -254,7 +264,7 @@ impl Error {
     pub(super) fn warn_if_overloaded(&self, route: Option<&str>) {
         static WARNING: Throttle = Throttle::new();
         if self.code() == Code::Overloaded && WARNING.allows(REPEAT_WARNING_AFTER) {
-            tracing::warn!(route, cause = self.kind.description().sentence, "calls are being refused as overloaded");
+            tracing::warn!(route, cause = &*self.sentence(), "calls are being refused as overloaded");
         }
     }
 
@@ -314,10 +324,19 @@ impl Error {
 
     fn sentence(self) -> Cow<'static, str> {
         let Description { code, sentence, .. } = *self.kind.description();
-        if self.verdict == code.verdict() {
-            return sentence.into();
+        let mut sentence = Cow::from(sentence);
+        if let Some(limit) = self.limit {
+            let value = match limit {
+                Limit::MaxInFlight(calls) => calls.to_string(),
+                Limit::MaxConnections(count) | Limit::Descriptors(count) => count.to_string(),
+                Limit::MaxBuffered(bytes) | Limit::MaxMemory(bytes) => units::size(bytes as u64),
+            };
+            sentence = format!("{sentence} It was refused by {}, which is {value}.", limit.name()).into();
         }
-        format!("{sentence} An earlier request with the same idempotency key may have been sent.").into()
+        if self.verdict != code.verdict() {
+            sentence += " An earlier request with the same idempotency key may have been sent.";
+        }
+        sentence
     }
 
     /// Returns the JSON that tells of the write which a `duplicate` repeats.

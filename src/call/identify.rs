@@ -45,14 +45,14 @@ pub async fn identify<'a>(
 ) -> Result<(&'a Route, CallIdentity), Error> {
     call.trace.wait(Wait::Upload);
     let scopes = checks::other_scopes(call);
-    let route = match route {
-        Ok(_) if call.caller.is_over_limit => Err(ErrorKind::TooManyConnections.into()),
+    let route = match (route, call.caller.refusal) {
+        (Ok(_), Some(refusal)) => Err(refusal.into()),
         // Otherwise the body is read after admission, so that a refusal costs no upload.
-        Ok(route) if needs_body(call, route, &scopes) => {
+        (Ok(route), None) if needs_body(call, route, &scopes) => {
             Box::pin(body.read(call, route, request)).await.map(|()| &**route)
         }
-        Ok(route) => Ok(&**route),
-        Err(error) => Err(*error),
+        (Ok(route), None) => Ok(&**route),
+        (Err(error), _) => Err(*error),
     };
     let values = read_fields(call, request, route.is_ok());
     let identity = describe(call, request, &values, &scopes);

@@ -9,6 +9,7 @@ mod error;
 mod grpc;
 mod hold;
 mod identify;
+mod idle;
 mod key_created;
 mod phases;
 mod proxy;
@@ -25,6 +26,7 @@ mod write_ahead;
 
 pub use error::ErrorKind;
 pub use grpc::fuzz_grpc;
+pub use idle::{IdleEntry, IdleKind};
 pub use phases::serve;
 pub use proxy::Proxy;
 pub use request_body::RequestBody;

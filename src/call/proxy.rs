@@ -10,10 +10,12 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::error::{Error, ErrorKind};
+use super::idle::IdleConnections;
 use crate::journal::Journal;
 use crate::memory::{self, Reservation};
 use crate::policy::Moment;
-use crate::policy::memory::{Plan, Priority};
+use crate::policy::limits::{Limit, Limits, Resources};
+use crate::policy::memory::Priority;
 use crate::quota::Quota;
 use crate::route::{Routing, SharedByRoutes};
 use crate::telemetry::trace::Tracer;
@@ -31,17 +33,18 @@ pub struct Proxy {
     pub preserve_header_case: AtomicBool,
     /// This counts callers' connections against `max_connections`.
     pub connections: Quota,
-    /// This counts the few connections that are accepted past that limit, to be served once or refused.
+    /// This counts the few connections that are accepted past that limit, and have a request to be served or refused.
     pub overflow: Quota,
-    /// A notification asks the connection that has been idle for longest to close, and so make room.
-    pub close_idle: Notify,
+    /// This counts the connections past that limit that have sent nothing yet. They share the limit of `overflow`.
+    pub silent_overflow: Quota,
+    pub idle: IdleConnections,
     /// This counts the bytes of request bodies against `max_buffered`.
     pub buffered: Arc<Quota>,
     /// These count the calls that matched no route.
     pub unrouted: Counters,
     pub unparsable: Count,
     pub accept_errors: AcceptErrors,
-    memory_plan: Mutex<Plan>,
+    limits: Mutex<Limits>,
     releasing_bodies: Throttle,
     drain_ends: OnceLock<Moment>,
     drain_began: Notify,
@@ -60,12 +63,13 @@ impl Proxy {
             preserve_header_case: AtomicBool::new(false),
             connections: Quota::default(),
             overflow: Quota::default(),
-            close_idle: Notify::new(),
+            silent_overflow: Quota::default(),
+            idle: IdleConnections::default(),
             buffered: Arc::default(),
             unrouted: Counters::default(),
             unparsable: Count::new(),
             accept_errors: AcceptErrors::default(),
-            memory_plan: Mutex::default(),
+            limits: Mutex::new(Limits::within(Resources::default())),
             releasing_bodies: Throttle::new(),
             drain_ends: OnceLock::new(),
             drain_began: Notify::new(),
@@ -103,22 +107,37 @@ impl Proxy {
         self.routing.load().upstreams.iter().any(|upstream| upstream.pool.drop_one())
     }
 
-    pub fn set_memory_plan(&self, plan: Plan) {
-        *self.memory_plan.lock() = plan;
+    pub fn set_limits(&self, limits: Limits) {
+        *self.limits.lock() = limits;
+        self.connections.set_limit(limits.callers.most);
+        self.overflow.set_limit(limits.overflow);
+        self.buffered.set_limit(limits.buffered.most);
+        self.shared.spare_calls.store(limits.spare, Relaxed);
         self.share_out_memory();
+    }
+
+    pub(super) fn limits(&self) -> Limits {
+        *self.limits.lock()
+    }
+
+    /// Returns the limit that decides how many calls may be in flight. It doesn't ask the journal for its size, which
+    /// would make every refusal wait for the journal's lock.
+    pub(super) fn limit_on_calls(&self) -> Limit {
+        let limits = self.limits();
+        if self.shared.calls.limit() < limits.callers.most { limits.max_memory() } else { limits.callers.limit }
     }
 
     /// Gives calls the memory that the journal isn't using. It limits their number to match, so that the limiter deals
     /// with hung calls before memory runs out.
     pub fn share_out_memory(&self) {
-        let plan = *self.memory_plan.lock();
+        let limits = self.limits();
         let journal_bytes = self.journal.memory_used();
-        memory::set_limit(plan.shared(journal_bytes));
-        self.shared.calls.set_limit(self.connections.limit().min(plan.ordinary_calls(journal_bytes)));
+        memory::set_limit(limits.memory.shared(journal_bytes));
+        self.shared.calls.set_limit(limits.calls(journal_bytes).most);
     }
 
     pub fn max_memory(&self) -> usize {
-        self.memory_plan.lock().max_memory
+        self.limits().memory.max_memory
     }
 
     /// Returns the bytes of `max_memory` that are in use, counting those set aside for the program and the journal.
@@ -171,7 +190,7 @@ impl Proxy {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.connections.used() + self.overflow.used() + self.shared.calls.used() == 0
+        self.connections.used() + self.overflow.used() + self.silent_overflow.used() + self.shared.calls.used() == 0
     }
 
     /// Returns a new call's deadline, or `None` if the drain would leave the call less than half of its `timeout`.

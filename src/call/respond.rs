@@ -12,6 +12,7 @@ use super::write_ahead;
 use crate::journal::{KeyRules, Lookup};
 use crate::policy::code::{Code, Verdict};
 use crate::policy::health::CallOutcome;
+use crate::policy::limits::Limit;
 use crate::policy::outcome::{Receipt, WriteOutcome};
 use crate::telemetry::trace::Wait;
 
@@ -33,6 +34,7 @@ pub async fn refuse(call: &mut Call, mut error: Error) -> HeldResponse {
     if error.kind == ErrorKind::Cancelled {
         // Nobody will read this response, and nothing went wrong that should be counted.
     } else if call.delivery.outcome(Receipt::Received) == WriteOutcome::NotSent {
+        error.limit = limit_reached(call, error.kind);
         error.warn_if_overloaded(call.route.as_ref().map(|route| &*route.config.name));
         end_entry_in_fleet(call).await;
         call.trace.wait(Wait::Journal);
@@ -61,6 +63,19 @@ pub async fn refuse(call: &mut Call, mut error: Error) -> HeldResponse {
     let route = call.route.as_ref().map_or("null", |route| &route.json_name);
     let (head, held) = if call.grpc.is_some() { error.grpc_response() } else { error.response(route) }.into_parts();
     HeldResponse { head, summary: Default::default(), held, rest: None }
+}
+
+/// Returns the limit that an operator would have to raise to avoid this kind of error, if there is one.
+fn limit_reached(call: &Call, kind: ErrorKind) -> Option<Limit> {
+    let proxy = &call.caller.proxy;
+    Some(match kind {
+        ErrorKind::RouteFull => Limit::MaxInFlight(call.route.as_ref()?.config.max_in_flight?),
+        ErrorKind::RouteHasItsShare | ErrorKind::TooManyCalls => proxy.limit_on_calls(),
+        ErrorKind::TooManyConnections => proxy.limits().callers.limit,
+        ErrorKind::TooMuchBuffered | ErrorKind::BodyNeverFits => proxy.limits().buffered.limit,
+        ErrorKind::OutOfMemory | ErrorKind::TooManyClaims => proxy.limits().max_memory(),
+        _ => return None,
+    })
 }
 
 /// Completes the error for a request whose head never arrived whole, or is not valid HTTP.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 
-use super::error::{DELIVERY, Error};
+use super::error::{DELIVERY, Error, ErrorKind};
 use super::grpc::GrpcCall;
 use super::proxy::Proxy;
 use super::signals::{Signal, Signals};
@@ -35,8 +35,8 @@ pub struct Caller {
     /// This is the index of the address that the caller connected to, among the configuration's addresses.
     pub address: usize,
     pub signals: Arc<Signals>,
-    /// The connection is past `max_connections`, and was accepted only so that its request can be refused.
-    pub is_over_limit: bool,
+    /// This is set if the connection is past a limit, and was accepted only so that its request can be refused.
+    pub refusal: Option<ErrorKind>,
 }
 
 /// One request on its way through breakerd. Each phase fills in some of the fields.

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use super::output::{Failure, say};
 use super::run::ConfigArgs;
+use crate::app;
 use crate::config::{Config, Origin, Source, settings};
 use crate::journal::Capacity;
+use crate::policy::limits::{Bound, Limit};
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -25,10 +27,12 @@ pub fn run(args: &CheckArgs) -> Result<(), Failure> {
     let settings = settings(file, &config);
     let subject = source.path().display();
     let memory = memory_report(&config);
+    let limits = limits_report(&config);
     let grace = grace_report(config.stop_grace());
     say(format_args!(
         "# {subject} is valid. These settings are in effect:\n\n{settings}\n\
          {memory}\n\
+         {limits}\n\
          # {grace}{}",
         crate::telemetry::trace::TraceSettings::summary()
     ))
@@ -53,6 +57,22 @@ fn without_secrets(source: &Source) -> Result<(), Failure> {
 
 fn grace_report(grace: Duration) -> String {
     format!("Stop grace needed: {}s, for shutdown_delay and the longest timeout.", grace.as_secs_f64().ceil())
+}
+
+/// Says what `max_connections` and `max_in_flight` come to on this machine. Their defaults are not printed as settings,
+/// because a copy of those would no longer follow `max_memory`.
+fn limits_report(config: &Config) -> String {
+    let limits = app::limits(config, app::raise_descriptor_limit());
+    let describe = |Bound { most, limit }| match limit {
+        // The setting is printed above, unless a variable gave it, and then it must not be printed at all.
+        Limit::MaxConnections(_) => "as many as max_connections".to_owned(),
+        _ => format!("{most}, limited by {}", limit.name()),
+    };
+    format!(
+        "# Connections from callers: {}.\n# Calls in flight on all routes together: {}.",
+        describe(limits.callers),
+        describe(limits.calls(0)),
+    )
 }
 
 fn memory_report(config: &Config) -> String {

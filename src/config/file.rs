@@ -40,7 +40,7 @@ pub struct File {
     pub access_log: Setting<AccessLog>,
     /// breakerd keeps serving for this long after SIGTERM.
     pub shutdown_delay: Setting<Delay>,
-    /// At most this many connections from callers are served at once.
+    /// At most this many connections from callers are served at once. The default is what max_memory and the descriptor limit hold.
     pub max_connections: Setting<Count<1_000_000>>,
     /// This is the memory for everything together. The default is the container's limit, or else 256 MiB.
     pub max_memory: Setting<Size<LEAST_MEMORY>>,
@@ -164,7 +164,7 @@ pub struct Route {
     pub timeout: Setting<Period>,
     /// A request's body may be this large.
     pub max_request_body: Setting<Size>,
-    /// At most this many calls may be in flight at once.
+    /// At most this many calls may be in flight at once. The default is what max_memory and max_connections hold.
     pub max_in_flight: Setting<Count<1_000_000>>,
     /// This limits the attempts on the route, as in "25/s". A fleet's replicas share the limit.
     pub rate_limit: Setting<OrOff<Rate>>,

@@ -4,8 +4,9 @@ use std::path::Path;
 
 use rustix::process::{Resource, getrlimit};
 
+use crate::policy::memory::USUAL_MAX_MEMORY;
+
 pub const LEAST_MEMORY: usize = 48 << 20;
-const WITH_NO_LIMIT: usize = 256 << 20;
 /// cgroup v1 writes "no limit" as a huge number.
 const NO_LIMIT: usize = 1 << 60;
 
@@ -13,7 +14,7 @@ pub fn default_max_memory() -> usize {
     let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let of_process = getrlimit(Resource::Data).current.and_then(|bytes| bytes.try_into().ok());
     let limit = cgroup_limit(&memberships, Path::new("/sys/fs/cgroup")).into_iter().chain(of_process).min();
-    limit.map_or(WITH_NO_LIMIT, |limit| limit.max(LEAST_MEMORY) >> 20 << 20)
+    limit.map_or(USUAL_MAX_MEMORY, |limit| limit.max(LEAST_MEMORY) >> 20 << 20)
 }
 
 /// Returns the lowest limit of the process's cgroup and its ancestors. All are tried, because a container sees

@@ -42,7 +42,8 @@ pub struct Config {
     pub workers: usize,
     pub access_log: AccessLog,
     pub shutdown_delay: Duration,
-    pub max_connections: usize,
+    /// With `None`, it follows from `max_memory` and the descriptor limit.
+    pub max_connections: Option<usize>,
     pub max_memory: usize,
     pub max_buffered: usize,
     pub preserve_header_case: bool,
@@ -138,7 +139,8 @@ pub struct RouteConfig {
     pub get_is_write: bool,
     pub timeout: Duration,
     pub max_request_body: usize,
-    pub max_in_flight: u32,
+    /// With `None`, only the limit that all routes share applies.
+    pub max_in_flight: Option<u32>,
     pub rate_limit: Option<Rate>,
     pub breaker: breaker::Settings,
     pub retry: retry::Settings,

@@ -1,17 +1,21 @@
 //! Counts a caller's connection against `max_connections` and `max_memory`.
 //!
 //! A few *overflow* connections are accepted past those limits, so that their callers get a response and don't just hang.
+//! One that sends a request takes over the permit of an idle connection, if it can. One that sends nothing takes nobody's.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::call::{Caller, Proxy};
+use crate::call::{Caller, ErrorKind, IdleEntry, IdleKind, Proxy};
+use crate::clock;
 use crate::memory::{self, Reservation};
 use crate::policy::memory::{CONNECTION, Priority};
+use crate::quota::Quota;
 
-/// A connection is closed to make room only after it has been idle for this long. One that was used a moment ago is
-/// the likeliest to be used again just as we close it.
-const SHORTEST_IDLE: Duration = Duration::from_secs(1);
+/// A request waits at most this long for an idle connection's permit. That is enough for a connection whose call has
+/// just ended to be parked, and then to have been idle for long enough.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+const TRY_EVERY: Duration = Duration::from_millis(50);
 
 pub struct ConnectionPermit {
     pub proxy: Arc<Proxy>,
@@ -19,6 +23,8 @@ pub struct ConnectionPermit {
     /// This is the index of the address that the caller connected to, among the configuration's addresses.
     pub address: usize,
     is_overflow: bool,
+    /// The caller has never sent a byte.
+    is_silent: bool,
     _memory: Reservation,
 }
 
@@ -26,17 +32,19 @@ impl ConnectionPermit {
     pub fn take(proxy: Arc<Proxy>, worker: usize, address: usize) -> Self {
         let is_overflow = memory::is_full() || !proxy.connections.try_take_one();
         if is_overflow {
-            proxy.overflow.take(1);
-            proxy.close_idle.notify_one();
+            proxy.silent_overflow.take(1);
         }
-        Self { proxy, worker, address, is_overflow, _memory: Reservation::forced(CONNECTION) }
+        Self { proxy, worker, address, is_overflow, is_silent: true, _memory: Reservation::forced(CONNECTION) }
     }
 
     /// Returns what a new call on this connection needs to know.
     pub fn caller(&mut self) -> Caller {
-        let is_over_limit = !self.promote() && self.is_crowded();
+        let refusal = (!self.promote() && self.is_crowded()).then(|| {
+            let lacks_only_memory = memory::is_full() && self.proxy.connections.free() > 0;
+            if lacks_only_memory { ErrorKind::OutOfMemory } else { ErrorKind::TooManyConnections }
+        });
         let Self { worker, address, .. } = *self;
-        Caller { proxy: self.proxy.clone(), worker, address, signals: Arc::default(), is_over_limit }
+        Caller { proxy: self.proxy.clone(), worker, address, signals: Arc::default(), refusal }
     }
 
     pub fn is_overflow(&self) -> bool {
@@ -46,36 +54,78 @@ impl ConnectionPermit {
     /// Turns an overflow connection into an ordinary one if there is room now. Returns whether it is an ordinary one.
     pub fn promote(&mut self) -> bool {
         if self.is_overflow && !memory::is_full() && self.proxy.connections.try_take_one() {
-            self.proxy.overflow.release(1);
+            self.quota().release(1);
             self.is_overflow = false;
         }
         !self.is_overflow
     }
 
-    /// Returns whether there are so many overflow connections that this one may only be refused. Half of them never serve
-    /// a call, so that there is always room to send a refusal.
-    pub fn is_crowded(&self) -> bool {
+    /// Notes that input has come. An overflow connection then takes over the permit of an idle one. It waits for that
+    /// only if its request would otherwise be refused, and enough connections have no call.
+    pub async fn make_room_for_request(&mut self) {
+        if std::mem::take(&mut self.is_silent) && self.is_overflow {
+            self.proxy.overflow.take(1);
+            self.proxy.silent_overflow.release(1);
+        }
+        let mut gives_up = None;
+        while !self.promote() {
+            let now = clock::now();
+            if self.proxy.idle.take_permit(now) {
+                // The two connections swap permits, so no count changes until the idle one has closed.
+                self.is_overflow = false;
+            } else if self.is_worth_waiting() && now < *gives_up.get_or_insert(now + LONGEST_WAIT) {
+                Box::pin(tokio::time::sleep(TRY_EVERY)).await;
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Offers this connection to be closed for the sake of a new one, until [`Self::end_idle`]. An overflow connection
+    /// that has sent something is not offered, since it closes soon anyway.
+    pub fn begin_idle(&self) -> Option<IdleEntry> {
+        let kind = match (self.is_overflow, self.is_silent) {
+            (true, true) => IdleKind::SilentOverflow,
+            (true, false) => return None,
+            (false, true) => IdleKind::Silent,
+            (false, false) => IdleKind::Established,
+        };
+        Some(self.proxy.idle.add(kind, clock::now()))
+    }
+
+    /// Ends the offer. If a new connection has taken this one's permit meanwhile, this one gets that connection's.
+    pub fn end_idle(&mut self, entry: IdleEntry) {
+        if self.proxy.idle.remove(entry) && !self.is_overflow {
+            self.is_overflow = true;
+            self.is_silent = false;
+        }
+    }
+
+    /// Returns whether so many overflow connections have requests that this one may only be refused. Half of them never
+    /// serve a call, so that there is always room to send a refusal.
+    fn is_crowded(&self) -> bool {
         self.is_overflow && self.proxy.overflow.used() > self.proxy.overflow.limit() / 2
     }
 
-    /// Returns when this idle connection should close to make room for a new one. The longest idle is chosen first.
-    pub async fn until_needed(&self) {
-        if self.is_overflow {
-            return std::future::pending().await;
-        }
-        tokio::time::sleep(SHORTEST_IDLE).await;
-        loop {
-            self.proxy.close_idle.notified().await;
-            if self.proxy.overflow.used() > 0 {
-                return;
-            }
+    fn is_worth_waiting(&self) -> bool {
+        let Proxy { connections, overflow, shared, .. } = &*self.proxy;
+        let without_call = connections.used().saturating_sub(shared.calls.used());
+        self.is_crowded() && connections.free() == 0 && without_call >= overflow.used()
+    }
+
+    /// Returns the count that this connection is in.
+    fn quota(&self) -> &Quota {
+        match (self.is_overflow, self.is_silent) {
+            (false, _) => &self.proxy.connections,
+            (true, false) => &self.proxy.overflow,
+            (true, true) => &self.proxy.silent_overflow,
         }
     }
 }
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        if self.is_overflow { &self.proxy.overflow } else { &self.proxy.connections }.release(1);
+        self.quota().release(1);
     }
 }
 
@@ -85,6 +135,6 @@ pub async fn reserve_to_read(bytes: usize) -> Reservation {
         if let Some(reservation) = Reservation::try_new(bytes, Priority::ReadingHead) {
             return reservation;
         }
-        Box::pin(tokio::time::sleep(Duration::from_millis(50))).await;
+        Box::pin(tokio::time::sleep(TRY_EVERY)).await;
     }
 }

@@ -1,4 +1,4 @@
-//! A route's limit on calls in flight.
+//! A route's limit on calls in flight: its `max_in_flight`, if it has one, and its share of the permits of all routes.
 //!
 //! A plain limit would fill up with hung calls in an outage, and stay full after the gateway recovered, until they
 //! timed out. So this one tracks how long calls have waited. A call is *overdue* when it has waited far longer than the
@@ -15,7 +15,6 @@ use smart_default::SmartDefault;
 
 use super::Moment;
 
-pub const DEFAULT_MAX_IN_FLIGHT: u32 = 512;
 /// No call is overdue before it has waited this long.
 const SOONEST_OVERDUE: Duration = Duration::from_secs(2);
 /// A call is overdue only after this many times the route's quickest recent latency.
@@ -25,9 +24,12 @@ const QUICKEST_GROWTH: f64 = 1.00347;
 /// The interval between trial calls, while the route is full and has overdue calls.
 const TRIAL_EVERY: Duration = Duration::from_secs(1);
 /// A route may hold this many of the shared permits for each that is still free. It thus uses at most 8/9 of
-/// `max_connections`, so that a hung route can't starve the others.
+/// them, so that a hung route can't starve the others.
 const PERMITS_PER_FREE: usize = 8;
-/// How many permits exist beyond `max_connections`, for calls that go out past overdue ones. Trials may use only half
+/// Calls that go out past overdue ones may take a route up to this many permits for each that is free or spare. Without
+/// this bound, one hung call would let its route take all that is left for the others.
+const PERMITS_PER_FREE_PAST_OVERDUE: usize = 16;
+/// How many permits exist beyond the shared ones, for calls that go out past overdue ones. Trials may use only half
 /// of them, which leaves the rest for real traffic once the gateway recovers.
 pub const SPARE: usize = 32;
 /// A call whose caller still waits is cut off only to make room for a trial, and only once there has been no good
@@ -35,7 +37,7 @@ pub const SPARE: usize = 32;
 /// doubt.
 const CUT_OFF_FACTOR: u32 = 4;
 
-/// A snapshot of the permits that all routes share. There is one for each of `max_connections`.
+/// A snapshot of the permits that all routes share. There is one for each call that the process has room for.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedPermits {
     pub free: usize,
@@ -55,6 +57,23 @@ impl SharedPermits {
     fn allow_another(self, in_flight: usize) -> bool {
         if self.has_other_routes { in_flight < self.free.saturating_mul(PERMITS_PER_FREE) } else { self.free > 0 }
     }
+
+    /// Returns whether a route that has had its share may send a call past overdue ones, and leave `kept_spare` permits.
+    fn allow_past_overdue(self, in_flight: usize, kept_spare: usize) -> bool {
+        let left = self.free_or_spare.saturating_sub(kept_spare);
+        if self.has_other_routes { in_flight < left.saturating_mul(PERMITS_PER_FREE_PAST_OVERDUE) } else { left > 0 }
+    }
+}
+
+/// Why a route has no room for another call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Full {
+    /// The route has reached its own `max_in_flight`.
+    Route,
+    /// The shared permits that are still free are kept for the other routes.
+    Share,
+    /// No shared permit is free.
+    Process,
 }
 
 /// The limiter's handle on a call that is waiting for the upstream.
@@ -91,7 +110,7 @@ struct WaitingCall<W> {
 /// and [`start_waiting`](Self::start_waiting) or [`restart_timing`](Self::restart_timing) when it is so again.
 #[derive(SmartDefault)]
 pub struct Limiter<W> {
-    max_in_flight: usize,
+    max_in_flight: Option<u32>,
     in_flight: usize,
     /// The calls that are waiting for the upstream, oldest first.
     waits: VecDeque<WaitingCall<W>>,
@@ -114,12 +133,12 @@ struct AdmitPlan {
 }
 
 impl<W: Deref<Target: Waiter>> Limiter<W> {
-    pub fn new(max_in_flight: u32) -> Self {
-        Self { max_in_flight: max_in_flight as usize, ..Self::default() }
+    pub fn new(max_in_flight: Option<u32>) -> Self {
+        Self { max_in_flight, ..Self::default() }
     }
 
-    pub fn set_max_in_flight(&mut self, max_in_flight: u32) {
-        self.max_in_flight = max_in_flight as usize;
+    pub fn set_max_in_flight(&mut self, max_in_flight: Option<u32>) {
+        self.max_in_flight = max_in_flight;
     }
 
     pub fn in_flight(&self) -> usize {
@@ -130,13 +149,13 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
         self.waits.front().map(|wait| now.saturating_sub(wait.since))
     }
 
-    /// Returns whether [`Self::admit`] would admit a call now.
-    pub fn has_room(&self, shared: SharedPermits, now: Moment) -> bool {
-        self.plan(shared, now).is_some()
+    /// Returns the error that [`Self::admit`] would return now, if any.
+    pub fn check(&self, shared: SharedPermits, now: Moment) -> Result<(), Full> {
+        self.plan(shared, now).map(drop)
     }
 
-    /// Returns a permit, or `None` if the route is full. It may cut off an overdue call to make room.
-    pub fn admit(&mut self, waiter: W, shared: SharedPermits, now: Moment) -> Option<ConcurrencyPermit> {
+    /// Returns a permit, unless the route is full. It may cut off an overdue call to make room.
+    pub fn admit(&mut self, waiter: W, shared: SharedPermits, now: Moment) -> Result<ConcurrencyPermit, Full> {
         let plan = self.plan(shared, now)?;
         if plan.is_trial {
             self.next_trial = now + TRIAL_EVERY;
@@ -147,7 +166,7 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
         self.in_flight += 1;
         let mut permit = ConcurrencyPermit { admitted: now, wait: None };
         self.start_waiting(&mut permit, waiter, now);
-        Some(permit)
+        Ok(permit)
     }
 
     /// Records that the call is waiting for the upstream from `now`, as when its response stops partway.
@@ -204,21 +223,30 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
         }
     }
 
-    /// Returns how one more call can be admitted, or `None` if it can't.
-    fn plan(&self, shared: SharedPermits, now: Moment) -> Option<AdmitPlan> {
-        if shared.allow_another(self.in_flight) && self.in_flight < self.max_in_flight {
-            return Some(AdmitPlan::default());
+    /// Returns how one more call can be admitted, or why it can't.
+    fn plan(&self, shared: SharedPermits, now: Moment) -> Result<AdmitPlan, Full> {
+        if shared.allow_another(self.in_flight) && !self.is_at_max_in_flight(0) {
+            return Ok(AdmitPlan::default());
         }
         // Hung calls put no load on a gateway that is responding to later ones, so they don't count.
         let overdue = self.overdue(now);
         let hung = overdue.min(self.waits.partition_point(|wait| wait.since < self.healthy_at));
         let trial = || self.plan_past(overdue, true, shared, now).filter(|_| now >= self.next_trial);
-        self.plan_past(hung, false, shared, now).or_else(trial)
+        self.plan_past(hung, false, shared, now).or_else(trial).ok_or(match shared.free {
+            _ if self.is_at_max_in_flight(hung) => Full::Route,
+            0 => Full::Process,
+            _ => Full::Share,
+        })
+    }
+
+    /// Returns whether the route has reached its `max_in_flight`, even if `uncounted` of its calls are left out.
+    fn is_at_max_in_flight(&self, uncounted: usize) -> bool {
+        self.max_in_flight.is_some_and(|most| self.in_flight - uncounted >= most as usize)
     }
 
     /// Returns how a call can be admitted if the oldest `calls` waiting calls don't count against `max_in_flight`.
     fn plan_past(&self, calls: usize, is_trial: bool, shared: SharedPermits, now: Moment) -> Option<AdmitPlan> {
-        if calls == 0 || self.in_flight - calls >= self.max_in_flight {
+        if calls == 0 || self.is_at_max_in_flight(calls) {
             return None;
         }
         let has_share = shared.allow_another(self.in_flight);
@@ -226,7 +254,7 @@ impl<W: Deref<Target: Waiter>> Limiter<W> {
         let abandoned = || self.waits.range(..calls).position(|wait| wait.waiter.is_abandoned());
         let cut_off = if has_share { None } else { abandoned() };
         let kept_spare = if is_trial { SPARE / 2 } else { 0 };
-        if has_share || cut_off.is_some() || shared.free_or_spare > kept_spare {
+        if has_share || cut_off.is_some() || shared.allow_past_overdue(self.in_flight, kept_spare) {
             return Some(AdmitPlan { is_trial, cut_off });
         }
         let may_cut_off_at = self.latest_response.max(self.waits[0].since) + CUT_OFF_FACTOR * self.overdue_after();

@@ -5,6 +5,11 @@ use super::limiter::SPARE;
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
+/// This is the default of `max_memory` for a process that has no limit of its own.
+pub const USUAL_MAX_MEMORY: usize = 256 * MIB;
+/// However little memory there is, `max_connections` defaults to this many, since a service's pool may be mostly idle.
+const FEWEST_DEFAULT_CONNECTIONS: usize = 2048;
+
 /// This covers the program itself, the queues of its logs and spans, and the admin port.
 const PROGRAM: usize = 10 * MIB;
 const WORKER: usize = 512 * KIB;
@@ -79,6 +84,12 @@ impl Plan {
         self.shared(0) / 3 / CONNECTION
     }
 
+    /// Returns the default of `max_connections`, which is an idle connection beside each call's own. More of them would
+    /// take the memory that a hung route has to leave for the other routes.
+    pub fn default_connections(self) -> usize {
+        (2 * self.ordinary_calls(0)).max(FEWEST_DEFAULT_CONNECTIONS).min(self.most_connections())
+    }
+
     /// Returns how many bytes of request bodies may be in memory, so that uploads can't crowd out other calls.
     pub fn most_buffered(self) -> usize {
         self.shared(0) / 3 * 2
@@ -100,7 +111,7 @@ mod tests {
 
     #[test]
     fn the_least_memory_keeps_the_default_limits_usable() {
-        assert!(plan(48).most_connections() >= 2048);
+        assert_eq!(plan(48).default_connections(), 2048);
         assert!(plan(48).most_buffered() / 8 * 7 >= 16 * MIB);
     }
 

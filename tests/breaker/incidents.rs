@@ -3,8 +3,7 @@
 use super::*;
 use crate::any_breaker::replay;
 use crate::incident::{Incident, Trouble, Usual};
-use breakerd::policy::limiter::DEFAULT_MAX_IN_FLIGHT;
-use breakerd::policy::replay::Cost;
+use breakerd::policy::replay::{Cost, Fate};
 use breakerd::policy::simulation::{Arrival, Setup, simulate};
 
 fn costs(usual: Usual, trouble: Trouble, lasts: f64, seeds: u64) -> Vec<Cost> {
@@ -86,11 +85,33 @@ fn bursts_neither_wait_nor_open_it() {
 }
 
 #[test]
+fn a_gateway_that_takes_half_a_second_to_three_has_no_payment_refused_or_delayed() {
+    let steady = |rate: u32| (0..20 * rate).map(|call| f64::from(call) / f64::from(rate)).collect::<Vec<_>>();
+    let batches = |lasting: f64| {
+        (0..6000).map(move |call| f64::from(call / 2000 * 10) + f64::from(call % 2000) / 2000.0 * lasting)
+    };
+    for times in [steady(1000), steady(500), batches(0.0).collect(), batches(1.0).collect()] {
+        for seed in 1..=5 {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let arrivals = times.iter().map(|&at| {
+                let takes = Duration::from_millis(rng.u64(500..=3000));
+                Arrival::new(
+                    Fate { at: Duration::from_secs_f64(at), takes, outcome: CallOutcome::Success, guessed: false },
+                    0,
+                )
+            });
+            let cost = simulate(&Setup { seed, ..Setup::default() }, arrivals, |arrival, _| arrival.fate).total();
+            assert_eq!(cost, Cost::default(), "{} calls, seed {seed}", times.len());
+        }
+    }
+}
+
+#[test]
 fn max_in_flight_bounds_what_a_hang_costs_a_busy_route() {
     let usual = Usual { rate: 1000.0, timeout: 60.0, ..Usual::default() };
     let incident = Incident { usual, trouble: Trouble::Hanging, before: 4.0, lasts: 15.0, after: 8.0 };
     let settings = Settings { wait_on_silence: false, ..Settings::default() };
-    let costs = played(incident, &Setup { max_in_flight: DEFAULT_MAX_IN_FLIGHT, settings, ..Setup::default() }, 5);
+    let costs = played(incident, &Setup { max_in_flight: 512, settings, ..Setup::default() }, 5);
     assert!(costs.iter().all(|cost| (512..540).contains(&cost.doomed) && cost.refused < 1500), "{costs:?}");
 }
 

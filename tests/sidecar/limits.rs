@@ -20,6 +20,14 @@ fn assert_unharmed(sidecar: &Sidecar) {
     assert_eq!((sidecar.post("/").status(), sidecar.counts("gateway")[1]), (200, 0));
 }
 
+/// Asserts that an `overloaded` error names this limit and no other.
+#[track_caller]
+fn assert_refused_by(error: &Message, limit: &str, value: &str) {
+    let sentence = assert_error(error, "overloaded", Some("gateway"));
+    assert!(sentence.ends_with(&format!("refused by {limit}, which is {value}.")), "{sentence}");
+    assert_eq!(sentence.matches("max_").count(), limit.matches("max_").count(), "{sentence}");
+}
+
 /// Sends the head of an upload, and gives the status that invites or refuses its body.
 fn announce(sidecar: &Sidecar, length: usize) -> (Client, Message) {
     let mut client = sidecar.connect();
@@ -35,7 +43,7 @@ fn max_in_flight_refuses_on_its_own_route_and_counts_a_call_whose_caller_left() 
     let [mut staying, leaving] = [(); 2].map(|()| sidecar.begin(charge("/", &[])));
     gateway.wait_for_requests(2);
     leaving.leave();
-    assert_error(&sidecar.post("/"), "overloaded", Some("gateway"));
+    assert_refused_by(&sidecar.post("/"), "max_in_flight", "2");
     assert_eq!((sidecar.post("/other").status(), gateway.requests().len()), (200, 3));
     assert_eq!(sidecar.metric("breakerd_calls_in_flight{route=\"gateway\"}"), 2.0);
     answers.open();
@@ -51,7 +59,7 @@ fn max_connections_refuses_newcomers_while_every_connection_has_a_call() {
     let mut busy = [(); 2].map(|()| sidecar.begin(charge("/", &[])));
     gateway.wait_for_requests(2);
     let mut newcomer = sidecar.connect();
-    assert_error(&newcomer.call(charge("/", &[])), "overloaded", Some("gateway"));
+    assert_refused_by(&newcomer.call(charge("/", &[])), "max_connections", "2");
     assert!(newcomer.is_closed());
     assert_mentions(&sidecar.wait_for_log("refused as overloaded").to_string(), &["max_connections", "gateway"]);
     answers.open();
@@ -90,7 +98,7 @@ fn a_crowd_past_max_connections_that_sends_a_little_late_is_refused_in_words() {
     let mut crowd: Vec<_> = (0..200).map(|_| sidecar.connect()).collect();
     sleep(Duration::from_millis(200));
     crowd.iter_mut().for_each(|client| client.send(charge("/", &[])));
-    crowd.iter_mut().for_each(|client| drop(assert_error(&client.answer(), "overloaded", Some("gateway"))));
+    crowd.iter_mut().for_each(|client| assert_refused_by(&client.answer(), "max_connections", "1"));
 }
 
 #[cfg(target_os = "linux")]
@@ -119,7 +127,7 @@ fn large_uploads_fill_max_buffered_without_starving_small_calls() {
             }
             assert!(uploads.iter().map(|(_, length)| length).sum::<usize>() <= 1 << 20);
         };
-        assert_error(&refusal, "overloaded", Some("gateway"));
+        assert_refused_by(&refusal, "max_buffered", "1MiB");
     }
     let in_chunks = [request("POST /", &["Transfer-Encoding: chunked"], ""), chunk(noise(200_000)), chunk("")];
     assert_error(&sidecar.call(in_chunks.concat()), "overloaded", Some("gateway"));
@@ -173,10 +181,31 @@ fn the_soft_descriptor_limit_is_raised() {
 }
 
 #[test]
+fn only_a_max_connections_from_the_file_is_lowered_with_a_warning() {
+    let gateway = Gateway::http();
+    let sidecar = start_after("ulimit -n 128", &gateway);
+    let fitted = sidecar.metric("breakerd_max_connections");
+    assert!(!sidecar.process.stderr().contains("max_connections"));
+    let check = Finished::of(sidecar.folder.command_after("ulimit -n 128", &["check"]).env("XDG_STATE_HOME", "/state"));
+    assert_mentions(&check.stdout, &[&format!("Connections from callers: {fitted}, limited by the descriptor limit.")]);
+
+    assert!(sidecar.reload(&format!("max_connections = 500\n{}", upstream(&gateway.url(), ""))));
+    assert_eq!(sidecar.wait_for_log("is lowered")["max_connections"], fitted as u64);
+}
+
+#[test]
+fn a_max_buffered_that_was_lowered_to_fit_names_max_memory() {
+    let (_gateway, sidecar) = start("max_memory = '48MiB'", "[defaults]\nmax_request_body = '16MiB'");
+    let (_upload, invitation) = announce(&sidecar, 12 << 20);
+    assert_eq!(invitation.status(), 100);
+    assert_refused_by(&announce(&sidecar, 12 << 20).1, "max_memory", "48MiB");
+}
+
+#[test]
 fn with_128_descriptors_it_serves_those_who_are_connected_and_does_not_spin() {
     let (gateway, answers) = (Gateway::http(), Gate::default());
     let sidecar = start_after("ulimit -n 128", &gateway);
-    let places = sidecar.wait_for_log("descriptor limit")["max_connections"].as_u64().unwrap() as usize;
+    let places = sidecar.metric("breakerd_max_connections") as usize;
     assert!((32..64).contains(&places), "{places}");
     let mut connected: Vec<_> = (0..places).map(|_| sidecar.connect()).collect();
     sidecar.wait_for_metric("breakerd_connections", places);
@@ -186,6 +215,7 @@ fn with_128_descriptors_it_serves_those_who_are_connected_and_does_not_spin() {
     gateway.in_turn(vec![Reply::status(201).after(&answers); places]);
     connected.iter_mut().for_each(|client| client.send(charge("/", &[])));
     gateway.wait_for_requests(places);
+    assert_refused_by(&sidecar.post("/"), "the descriptor limit", "128");
     let (before, began) = (sidecar.metric("process_cpu_seconds_total"), Instant::now());
     sleep(Duration::from_secs(1));
     let used = sidecar.metric("process_cpu_seconds_total") - before;

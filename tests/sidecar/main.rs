@@ -15,6 +15,7 @@ mod client_certificates;
 mod command_line;
 mod config;
 mod controls;
+mod crowds;
 mod demo;
 mod egress;
 mod errors;

@@ -7,8 +7,7 @@ const OVERLOADED: &str = "breakerd_errors_total{route=\"gateway\",code=\"overloa
 const MIB: f64 = (1 << 20) as f64;
 
 fn config(gateway: &Gateway, max_memory: &str, routes: &str) -> String {
-    let defaults =
-        "[defaults]\nmax_in_flight = 2000\n[defaults.breaker]\nconsecutive_failures = 1\nslow_call = 'off'\n";
+    let defaults = "[defaults.breaker]\nconsecutive_failures = 1\nslow_call = 'off'\n";
     format!("max_memory = '{max_memory}'\n{}", upstream(&gateway.url(), &[PATIENT, defaults, routes].concat()))
 }
 
@@ -39,7 +38,7 @@ fn near_it_new_calls_are_refused_and_none_in_flight_is_lost() {
     let sent = gateway.requests().len();
     assert!(sent < 450 && sidecar.metric(USED) <= 48.0 * MIB);
     assert_eq!(sidecar.metric("breakerd_memory_limit_bytes"), 48.0 * MIB);
-    assert_mentions(&sidecar.wait_for_log("refused as overloaded").to_string(), &["max_memory"]);
+    assert_mentions(&sidecar.wait_for_log("refused as overloaded").to_string(), &["max_memory, which is 48MiB"]);
 
     assert!(sidecar.reload(&config(&gateway, "96MiB", "")));
     callers.extend(begin(&sidecar, &gateway, 100));

@@ -14,7 +14,6 @@ use crate::config::resolved::{RouteConfig, UpstreamConfig};
 use crate::config::values::{Pattern, Repeats, Segment, When, is_on_every_call};
 use crate::http::fields::Field;
 use crate::policy::keep::Keep;
-use crate::policy::limiter::DEFAULT_MAX_IN_FLIGHT;
 
 pub fn resolve(file: &mut File, upstreams: &[UpstreamConfig]) -> Result<Vec<RouteConfig>, Problem> {
     if let Some((key, _)) = file.defaults.own_keys().into_iter().find(|&(_, is_set)| is_set) {
@@ -131,7 +130,7 @@ fn route(
         get_is_write: typed.get_is_write.or_set(false),
         timeout: typed.timeout.inherit(&defaults.timeout).or_set(Duration::from_secs(60)),
         max_request_body: typed.max_request_body.inherit(&defaults.max_request_body).or_set(16 << 20),
-        max_in_flight: typed.max_in_flight.inherit(&defaults.max_in_flight).or_set(DEFAULT_MAX_IN_FLIGHT),
+        max_in_flight: typed.max_in_flight.inherit(&defaults.max_in_flight).get(),
         rate_limit: typed.rate_limit.inherit(&defaults.rate_limit).unless_off().copied(),
         breaker: breaker(&mut typed.breaker, &defaults.breaker)?,
         retry: retry(&mut typed.retry, &defaults.retry)?,

@@ -19,7 +19,7 @@ use crate::policy::Moment;
 
 /// A session checks its connection this often, and ends after a whole tick with no request.
 pub const TICK: Duration = Duration::from_millis(250);
-/// A connection past `max_connections` may be silent for this long while others are waiting to be accepted.
+/// A connection past `max_connections` may pause for this long once it has begun to send, since others need its room.
 const OVERFLOW_TIMEOUT: Duration = Duration::from_secs(1);
 const LINGER: Duration = Duration::from_secs(30);
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
@@ -44,31 +44,35 @@ impl Http1Caller {
 
     /// Waits for input while holding no buffers. Returns false if the connection should be closed instead.
     pub async fn park(&mut self, head_due: Option<Moment>) -> bool {
-        loop {
-            let due = head_due.unwrap_or_else(|| clock::now() + self.timeout(IDLE));
-            if due <= clock::now() {
-                return false;
-            }
-            // The extra tick lets a request that is already on its way still be served.
-            let drained = async {
-                self.permit.proxy.until_draining().await;
-                sleep(TICK).await;
-            };
-            let mut first = [0];
-            tokio::select! {
-                biased;
-                input = clock::before(due, self.socket.tcp.0.peek(&mut first)) => match input {
-                    Some(input) => return matches!(input, Ok(1..)),
-                    None if head_due.is_some() || !self.permit.is_overflow() => return false,
-                    None => {}
-                },
-                () = drained, if head_due.is_none() => return false,
-                () = self.permit.until_needed(), if head_due.is_none() => return false,
-            }
-            if !self.permit.promote() && self.permit.is_crowded() {
-                return false;
-            }
+        let mut idle = if head_due.is_none() { self.permit.begin_idle() } else { None };
+        let now = clock::now();
+        let due = head_due.unwrap_or(now + if idle.is_some() { IDLE } else { OVERFLOW_TIMEOUT });
+        if due <= now {
+            return false;
         }
+        // The extra tick lets a request that is already on its way still be served.
+        let drained = async {
+            self.permit.proxy.until_draining().await;
+            sleep(TICK).await;
+        };
+        let chosen = async {
+            match &mut idle {
+                Some(entry) => entry.until_chosen().await,
+                None => std::future::pending().await,
+            }
+        };
+        let mut first = [0];
+        let has_input = tokio::select! {
+            biased;
+            input = clock::before(due, self.socket.tcp.0.peek(&mut first)) => matches!(input, Some(Ok(1..))),
+            () = drained, if head_due.is_none() => false,
+            // The kernel may have a request that the runtime has not heard of yet.
+            () = chosen => self.socket.tcp.unread_bytes() > 0,
+        };
+        if let Some(entry) = idle {
+            self.permit.end_idle(entry);
+        }
+        has_input
     }
 
     pub fn free_buffers(&mut self) {

@@ -33,6 +33,7 @@ pub async fn serve(stream: TcpStream, permit: ConnectionPermit) {
             break has_stalled && Box::pin(connection.refuse(ErrorKind::UploadTimedOut, None)).await;
         }
         if connection.buffers.is_none() {
+            connection.permit.make_room_for_request().await;
             connection.buffers = Some(reserve_to_read(CALLER_SIDE).await);
         }
         connection.is_mid_response = true;

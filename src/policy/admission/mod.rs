@@ -9,14 +9,14 @@ use std::ops::Deref;
 use super::Moment;
 use super::breaker::{Blocked, Breaker, CallIdentity, CallResult, CircuitPermit, Step};
 use super::health::CallOutcome;
-use super::limiter::{ConcurrencyPermit, Limiter, SharedPermits, Waiter};
+use super::limiter::{ConcurrencyPermit, Full, Limiter, SharedPermits, Waiter};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// The route's circuit, or the tenant's, blocks the call.
     Blocked(Blocked),
     /// The route already has as many calls in flight as it may.
-    Full,
+    Full(Full),
 }
 
 /// The two permits that a call needs in order to be sent: the limiter's and the breaker's.
@@ -40,14 +40,14 @@ impl<W: Deref<Target: Waiter>> Admission<'_, W> {
     /// Records a call's arrival, and refuses it now if [`Self::admit`] would, which saves reading its body.
     pub fn arrive(self, call: &CallIdentity, shared: SharedPermits, now: Moment) -> Result<(), Refusal> {
         self.breaker.arrive(call, now).map_err(Refusal::Blocked)?;
-        if self.limiter.has_room(shared, now) { Ok(()) } else { Err(Refusal::Full) }
+        self.limiter.check(shared, now).map_err(Refusal::Full)
     }
 
     /// Returns the call's permits. A call that must wait on a silence holds its concurrency permit meanwhile, so the
     /// limits bound the waiting calls too.
     pub fn admit(self, call: CallIdentity, waiter: W, shared: SharedPermits, now: Moment) -> Result<Permit, Refusal> {
         self.breaker.check(&call, now).map_err(Refusal::Blocked)?;
-        let mut concurrency = self.limiter.admit(waiter, shared, now).ok_or(Refusal::Full)?;
+        let mut concurrency = self.limiter.admit(waiter, shared, now).map_err(Refusal::Full)?;
         let circuit = self.breaker.issue(call, now);
         if circuit.must_wait() {
             self.limiter.stop_waiting(&mut concurrency);

@@ -44,8 +44,8 @@ impl Waiter for Flags {
 
 #[derive(Clone, Debug, SmartDefault)]
 struct Scenario {
-    #[default(8)]
-    max_in_flight: u32,
+    #[default(Some(8))]
+    max_in_flight: Option<u32>,
     #[default(2048)]
     max_connections: usize,
     #[default(32 << 20)]
@@ -189,27 +189,36 @@ fn a_gateway_that_is_always_slow_never_gets_more_than_max_in_flight() {
 
 #[test]
 fn hung_routes_leave_places_for_a_healthy_one() {
-    let mut sidecar = Sidecar::new(Scenario { max_in_flight: 512, max_connections: 256, ..Scenario::default() });
+    let mut sidecar = Sidecar::new(Scenario { max_in_flight: Some(512), max_connections: 256, ..Scenario::default() });
     sidecar.offer(0, Duration::MAX, seconds(20));
     assert_eq!(sidecar.offer(1, LATENCY, seconds(1)), 100);
 }
 
 #[test]
+fn a_route_with_no_max_in_flight_leaves_permits_for_a_healthy_one_though_a_later_call_overtook_a_hung_one() {
+    let mut sidecar = Sidecar::new(Scenario { max_in_flight: None, max_connections: 1000, ..Scenario::default() });
+    sidecar.offer(0, Duration::MAX, STEP);
+    sidecar.offer(0, LATENCY, STEP);
+    assert!(sidecar.offer(0, Duration::MAX, seconds(20)) > 1000 * 8 / 9);
+    assert_eq!(sidecar.offer(1, LATENCY, seconds(1)), 100);
+}
+
+#[test]
 fn an_abandoned_call_is_cut_off_before_an_older_one_that_is_awaited() {
-    let mut limiter = Limiter::new(8);
+    let mut limiter = Limiter::new(Some(8));
     let shared = |free| SharedPermits { free, free_or_spare: free, has_other_routes: false };
     let calls = [(); 3].map(|()| Rc::<Flags>::default());
     let _permits = calls.each_ref().map(|call| limiter.admit(call.clone(), shared(1), Moment::ZERO));
     calls[1].abandoned.set(true);
-    assert!(limiter.admit(Rc::default(), shared(0), seconds(1)).is_none());
-    assert!(limiter.admit(Rc::default(), shared(0), seconds(2)).is_some());
+    assert!(limiter.admit(Rc::default(), shared(0), seconds(1)).is_err());
+    assert!(limiter.admit(Rc::default(), shared(0), seconds(2)).is_ok());
     assert_eq!(calls.map(|call| call.cut_off.get()), [false, true, false]);
 }
 
 #[test]
 fn a_route_that_is_full_of_slow_calls_among_quick_ones_refuses_and_cuts_none_off() {
     for slow in [seconds(6), seconds(12)] {
-        let (mut limiter, mut calls, mut refused) = (Limiter::new(128), Vec::new(), 0);
+        let (mut limiter, mut calls, mut refused) = (Limiter::new(Some(128)), Vec::new(), 0);
         let awaited = Flags::default();
         for step in 0..3000 {
             let now = STEP * step;
@@ -218,8 +227,8 @@ fn a_route_that_is_full_of_slow_calls_among_quick_ones_refuses_and_cuts_none_off
             }
             let takes = if step.is_multiple_of(2) { slow } else { LATENCY };
             match limiter.admit(&awaited, SharedPermits::of(calls.len(), 256, SPARE, true), now) {
-                Some(permit) => calls.push((now + takes, permit)),
-                None => refused += 1,
+                Ok(permit) => calls.push((now + takes, permit)),
+                Err(_) => refused += 1,
             }
         }
         assert!(!awaited.cut_off.get(), "a call that would have been answered was cut off");
@@ -231,7 +240,7 @@ fn a_route_that_is_full_of_slow_calls_among_quick_ones_refuses_and_cuts_none_off
 fn timeouts_count_while_the_hang_goes_on() {
     let settings = Settings { consecutive_failures: Auto::Exactly(5), ..Settings::default() };
     let mut sidecar =
-        Sidecar::new(Scenario { max_in_flight: 2000, timeout: seconds(10), settings, ..Scenario::default() });
+        Sidecar::new(Scenario { max_in_flight: Some(2000), timeout: seconds(10), settings, ..Scenario::default() });
     let nine_in_ten_hang = |call: &u32| {
         let was_sent = sidecar.call(0, if call.is_multiple_of(10) { LATENCY } else { Duration::MAX });
         sidecar.wait(STEP);
@@ -242,7 +251,7 @@ fn timeouts_count_while_the_hang_goes_on() {
 
 prop_compose! {
     fn setups()(
-        max_in_flight in select(&[16u32, 128, 512]),
+        max_in_flight in select(&[Some(16), Some(128), Some(512), None]),
         max_connections in select(&[64usize, 256, 2048]),
         max_buffered in select(&[1usize << 20, 32 << 20]),
         timeout in select(&[5, 10, 25, 60]).prop_map(seconds),

@@ -16,7 +16,8 @@ use super::admission::{Admission, Permit};
 use super::breaker::{Breaker, CallIdentity, CallResult, Report, Settings, State, Step};
 use super::gossip::{self, Heard};
 use super::health::CallOutcome;
-use super::limiter::{DEFAULT_MAX_IN_FLIGHT, Limiter, SharedPermits, Waiter};
+use super::limiter::{Limiter, SharedPermits, Waiter};
+use super::memory::{Plan, USUAL_MAX_MEMORY};
 use super::replay::{Cost, Fate};
 
 /// A call that waits longer than this before it is sent counts as delayed.
@@ -28,7 +29,8 @@ const SHARED: SharedPermits = SharedPermits { free: usize::MAX, free_or_spare: u
 #[derive(Clone, Debug, SmartDefault)]
 pub struct Setup {
     pub settings: Settings,
-    #[default(DEFAULT_MAX_IN_FLIGHT)]
+    /// The default is what a sidecar with one route holds in its default memory.
+    #[default(Plan { max_memory: USUAL_MAX_MEMORY, workers: 1, routes: 1 }.ordinary_calls(0) as u32)]
     pub max_in_flight: u32,
     #[default(Duration::from_secs(30))]
     pub timeout: Duration,
@@ -155,7 +157,7 @@ impl Sidecar {
     fn new(setup: &Setup, index: usize) -> Self {
         Self {
             breaker: Breaker::new(setup.settings.clone(), setup.seed.wrapping_add((index as u64) << 32)),
-            limiter: Limiter::new(setup.max_in_flight),
+            limiter: Limiter::new(Some(setup.max_in_flight)),
             has_started: !setup.last_starts_late || index + 1 < setup.replicas,
             next_round: Moment::MAX,
             ..Self::default()

@@ -1,0 +1,100 @@
+//! Crowds of calls and of connections. The default limits leave room for them, and idle or silent connections keep no
+//! payment out. `bench/run healthy` offers a sustained load.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::support::*;
+
+fn start(top: &str, rest: &str, shell: &str) -> (Gateway, Sidecar) {
+    raise_descriptor_limit();
+    let gateway = Gateway::http();
+    let folder = Folder::with_config(format!("{top}\n{}", upstream(&gateway.url(), &[PATIENT, rest].concat())));
+    (gateway, Sidecar::spawn(&mut folder.command_after(shell, &ANY_PORTS), folder))
+}
+
+/// Returns connections that have each made one call.
+fn establish(sidecar: &Sidecar, count: usize) -> Vec<Client> {
+    let mut clients: Vec<_> = (0..count).map(|_| sidecar.connect()).collect();
+    assert_each_is_served(&mut clients);
+    clients
+}
+
+#[track_caller]
+fn assert_each_is_served(clients: &mut [Client]) {
+    for client in clients {
+        assert_eq!(client.call(get("/")).status(), 200);
+    }
+}
+
+/// Makes `count` payments on new connections, and has the gateway answer none until it has them all.
+#[track_caller]
+fn assert_served_together(gateway: &Gateway, sidecar: &Sidecar, count: usize) {
+    let (before, answers) = (gateway.requests().len(), Gate::default());
+    gateway.in_turn(vec![Reply::status(201).after(&answers); count]);
+    let callers: Vec<_> = (0..count).map(|_| sidecar.begin(charge("/", &[]))).collect();
+    gateway.wait_for_requests(before + count);
+    answers.open();
+    for mut caller in callers {
+        assert_eq!(caller.answer().status(), 201);
+    }
+}
+
+/// These settings suit a test whose gateway pauses after quick responses, which would make new calls wait.
+const NEVER_WAITS: &str = "[defaults.breaker]\nslow_call = 'off'\n";
+
+#[test]
+fn by_default_one_of_several_routes_takes_a_first_batch_of_over_2048_payments() {
+    let (gateway, sidecar) = start("", "[routes.other]\npath = '/other'", "true");
+    assert_served_together(&gateway, &sidecar, 2100);
+}
+
+#[test]
+fn by_default_a_hung_route_leaves_room_for_the_others() {
+    let (gateway, sidecar) = start("max_memory = '48MiB'", "[routes.hung]\npath = '/hung'", "true");
+    let never = Gate::default();
+    gateway.always(Reply::default().wait(&never));
+    let mut hung: Vec<_> = (0..500).map(|_| sidecar.begin(charge("/hung", &[]))).collect();
+    let refusal = assert_error(&hung[499].answer(), "overloaded", Some("hung"));
+    assert_mentions(&refusal, &["kept for other routes", "max_memory, which is 48MiB."]);
+    wait_until("every call to be sent or refused", || {
+        gateway.requests().len() + sidecar.counts("hung")[2] as usize == 500
+    });
+    assert_served_together(&gateway, &sidecar, 30);
+}
+
+#[test]
+fn none_of_300_newcomers_is_refused_after_2048_idle_connections() {
+    for (top, has_called) in [("", true), ("max_connections = 2048", true), ("max_connections = 2048", false)] {
+        let (gateway, sidecar) = start(top, NEVER_WAITS, "true");
+        let _idle = if has_called { establish(&sidecar, 2048) } else { (0..2048).map(|_| sidecar.connect()).collect() };
+        assert_served_together(&gateway, &sidecar, 300);
+    }
+}
+
+#[test]
+fn silent_connections_neither_keep_calls_out_nor_close_established_ones() {
+    // The established callers first have a few of the permits, and then all of them.
+    for top in ["", "max_connections = 20"] {
+        let (gateway, sidecar) = start(top, NEVER_WAITS, "ulimit -n 256");
+        let mut established = establish(&sidecar, 20);
+        // Only a connection that has been idle for over a second could be closed.
+        sleep(Duration::from_millis(1600));
+        let mut silent: Vec<_> = (0..300).map(|_| sidecar.connect()).collect();
+        assert!(silent[250].is_closed());
+        assert_each_is_served(&mut established);
+        assert_served_together(&gateway, &sidecar, 8);
+        assert_each_is_served(&mut established);
+    }
+}
+
+#[test]
+fn a_newcomer_takes_the_permit_of_a_silent_connection_before_that_of_an_established_one() {
+    let (_gateway, sidecar) = start("max_connections = 2", "", "true");
+    let mut established = establish(&sidecar, 1);
+    sleep(Duration::from_millis(600));
+    let mut silent = sidecar.connect();
+    wait_until("a newcomer to be kept", || sidecar.post("/").header("connection").is_none());
+    assert!(silent.is_closed());
+    assert_each_is_served(&mut established);
+}
