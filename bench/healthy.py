@@ -39,7 +39,7 @@ PAYMENT, HUNG_PAYMENT = Request("bytes", size=300, path="/charges"), Request("ha
 
 @dataclass
 class SlowGateway:
-    """This gateway takes a random time over each payment, and never responds on the path /hung."""
+    """This gateway takes a random time over each payment, and never responds to `HUNG_PAYMENT`."""
 
     dice: random.Random
     hung: int = 0
@@ -109,7 +109,7 @@ async def beside_hung(service: Service, gateway: SlowGateway, seconds: int) -> N
     other = Service(service.port, is_pooled=False)
     calls: list[asyncio.Task[None]] = []
     while len(calls) < HUNG_CALLS:
-        calls += [asyncio.create_task(other.pay(HUNG_PAYMENT)) for _ in range(500)]
+        calls.extend(asyncio.create_task(other.pay(HUNG_PAYMENT)) for _ in range(500))
         await wait_for_async(lambda: gateway.hung + other.served[False] >= len(calls), "calls to hang or be refused")
     await service.pay_steadily(RATE_BESIDE_HUNG, seconds)
     for call in calls:
