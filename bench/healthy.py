@@ -2,7 +2,8 @@
 
 Each row starts a new breakerd with no setting but its upstream and routes, so the load is the first traffic that it
 sees. Where there are several routes, one of them gets all the payments, which is the hardest case for its share.
-A row fails if a payment isn't served, a circuit opens, or this machine could not keep up the rate. Needs openssl.
+A row fails if a payment isn't served, a circuit opens, or this machine could not keep up the rate.
+It needs openssl and nginx.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from dataclasses import dataclass, field
 from harness import TIMEOUT
 from harness.channel import BROKEN, Channel, discard_body
 from harness.gateway import listen, serving
-from harness.process import wait_for_async
+from harness.process import Sandbox, wait_for_async
+from harness.servers import Nginx
 from harness.sidecar import Sidecar
 from rig.caller import Caller, Request, play
 from rig.options import Options, add_rows, positive
@@ -147,13 +149,30 @@ LAYOUTS = list(itertools.starmap(Layout, itertools.product((False, True), repeat
 QUICK_LAYOUTS = [Layout(has_several_routes=True, has_tls=False, is_pooled=False)]
 
 
+def behind_tls(sandbox: Sandbox, gateway_port: int) -> str:
+    """Puts nginx in front of the gateway, and returns the upstream's settings.
+
+    Thousands of handshakes would stall this process for up to a second, and the gateway would no longer be healthy.
+    nginx speaks TLS 1.2 for the same reason: with 1.3, it falls behind on a busy machine with two cores.
+    """
+    ca_file, leaf = make_chain(sandbox.folder)
+    port = sandbox.reserve_port().port
+    http = f"""
+        upstream gateway {{ server 127.0.0.1:{gateway_port}; keepalive {HUNG_CALLS}; }}
+        server {{
+            listen 127.0.0.1:{port} ssl backlog=4096;
+            ssl_protocols TLSv1.2; ssl_certificate {leaf.file}; ssl_certificate_key {leaf.key};
+            location / {{ proxy_pass http://gateway; proxy_set_header Connection ""; }}
+        }}"""
+    Nginx(sandbox, port, http, connections=3 * HUNG_CALLS)
+    return f'url = "https://127.0.0.1:{port}"\nca_file = "{ca_file}"'
+
+
 async def measure(binary: str, load: Load, layout: Layout, options: Options) -> list[str]:
     gateway, seconds = SlowGateway(random.Random(options.seed)), options.seconds or (5 if options.quick else 10)
     with scratch() as sandbox:
-        ca_file, leaf = make_chain(sandbox.folder)
-        async with serving(gateway.respond, listen(), leaf if layout.has_tls else None) as port:
-            https = f'url = "https://127.0.0.1:{port}"\nca_file = "{ca_file}"'
-            upstream = https if layout.has_tls else f'url = "http://127.0.0.1:{port}"'
+        async with serving(gateway.respond, listen()) as port:
+            upstream = behind_tls(sandbox, port) if layout.has_tls else f'url = "http://127.0.0.1:{port}"'
             routes = ROUTES if layout.has_several_routes else ""
             server = Sidecar.start(sandbox, binary, f"[upstreams.gateway]\n{upstream}\n{routes}")
             service = Service(server.port, layout.is_pooled)
