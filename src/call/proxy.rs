@@ -134,6 +134,7 @@ impl Proxy {
         let journal_bytes = self.journal.memory_used();
         memory::set_limit(limits.memory.shared(journal_bytes));
         self.shared.calls.set_limit(limits.calls(journal_bytes).most);
+        upstream::set_connection_limit(self.shared.calls.limit());
     }
 
     pub fn max_memory(&self) -> usize {
