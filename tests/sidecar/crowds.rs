@@ -84,7 +84,6 @@ fn silent_connections_neither_keep_calls_out_nor_close_established_ones() {
         assert!(silent[250].is_closed());
         assert_each_is_served(&mut established);
         assert_served_together(&gateway, &sidecar, 8);
-        assert_each_is_served(&mut established);
     }
 }
 
