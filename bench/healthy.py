@@ -153,7 +153,6 @@ def behind_tls(sandbox: Sandbox, gateway_port: int) -> str:
     """Puts nginx in front of the gateway, and returns the upstream's settings.
 
     Thousands of handshakes would stall this process for up to a second, and the gateway would no longer be healthy.
-    nginx speaks TLS 1.2 for the same reason: with 1.3, it falls behind on a busy machine with two cores.
     """
     ca_file, leaf = make_chain(sandbox.folder)
     port = sandbox.reserve_port().port
@@ -161,7 +160,7 @@ def behind_tls(sandbox: Sandbox, gateway_port: int) -> str:
         upstream gateway {{ server 127.0.0.1:{gateway_port}; keepalive {HUNG_CALLS}; }}
         server {{
             listen 127.0.0.1:{port} ssl backlog=4096;
-            ssl_protocols TLSv1.2; ssl_certificate {leaf.file}; ssl_certificate_key {leaf.key};
+            ssl_protocols TLSv1.3; ssl_certificate {leaf.file}; ssl_certificate_key {leaf.key};
             location / {{ proxy_pass http://gateway; proxy_set_header Connection ""; }}
         }}"""
     Nginx(sandbox, port, http, connections=3 * HUNG_CALLS)

@@ -25,6 +25,10 @@ use crate::policy::Moment;
 /// A cause of failure is logged once in this time, however many calls meet it.
 const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
 const MOST_CAUSES: usize = 8;
+/// A batch of calls can start more handshakes than this machine or the gateway finishes within `connect_timeout`. So a
+/// handshake gets `TIME_PER_QUEUED` more for each that is under way beyond `QUICK_HANDSHAKES`.
+const QUICK_HANDSHAKES: usize = 64;
+const TIME_PER_QUEUED: Duration = Duration::from_millis(10);
 const CALL_FAILED: &str = "cannot connect to the upstream";
 
 /// A gateway's settings and connections. A reload keeps it for as long as the settings stay the same.
@@ -32,6 +36,8 @@ pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
+    /// Each handshake holds a clone of this, so the reference count gives the number that are under way.
+    handshakes: Arc<()>,
     workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
@@ -60,6 +66,7 @@ impl Upstream {
         Self {
             pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
+            handshakes: Arc::default(),
             workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             config,
             declined_http2: Mutex::default(),
@@ -238,8 +245,12 @@ impl Upstream {
     ) -> Result<Connected, ConnectFailure> {
         let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
         let began = clock::now();
-        let deadline = deadline.min(began + self.config.connect_timeout);
+        let under_way = self.handshakes.clone();
+        let queued = Arc::strong_count(&under_way).saturating_sub(QUICK_HANDSHAKES);
+        let deadline = deadline.min(began + self.config.connect_timeout + TIME_PER_QUEUED * queued as u32);
         match self.connector.connect(&self.config, version, counted, deadline).await {
+            // A handshake that has queued says nothing about how far away the gateway is.
+            Ok(connected) if queued > 0 => Ok(connected),
             Ok(connected) => {
                 self.pool.note_opening(connected.version(), Some(clock::now().saturating_sub(began)));
                 Ok(connected)

@@ -2,7 +2,7 @@
 //! payment out. `bench/run healthy` offers a sustained load.
 
 use std::thread::sleep;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::support::*;
 
@@ -96,4 +96,26 @@ fn a_newcomer_takes_the_permit_of_a_silent_connection_before_that_of_an_establis
     wait_until("a newcomer to be kept", || sidecar.post("/").header("connection").is_none());
     assert!(silent.is_closed());
     assert_each_is_served(&mut established);
+}
+
+#[test]
+fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
+    raise_descriptor_limit();
+    let authority = Authority::generate();
+    let gateway = Gateway::https(authority.server("localhost"));
+    // The gateway finishes 100 handshakes a second, so the last of 400 takes twice `connect_timeout`.
+    let mut next = None;
+    gateway.on_accept(move || {
+        let due = next.get_or_insert_with(Instant::now);
+        *due += Duration::from_millis(10);
+        Reply::default().pause(due.saturating_duration_since(Instant::now()))
+    });
+    let responses = Gate::default();
+    gateway.always(Reply::status(201).after(&responses));
+    let settings = "connect_timeout = '2s'\n[defaults]\nretry.max_attempts = 1\nbreaker.wait_on_silence = false";
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), settings);
+    let calls: Vec<_> = (0..400).map(|_| sidecar.begin(charge("/", &[]))).collect();
+    gateway.wait_for_requests(400);
+    responses.open();
+    calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 201));
 }

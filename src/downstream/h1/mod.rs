@@ -19,7 +19,7 @@ use super::h2;
 use super::limits::HEAD_WITHIN;
 use super::permit::{ConnectionPermit, reserve_to_read};
 use crate::call::ErrorKind;
-use crate::clock;
+use crate::clock::{self, PauseWatch};
 use crate::policy::memory::CALLER_SIDE;
 
 /// Serves a connection until it ends.
@@ -28,6 +28,7 @@ pub async fn serve(stream: TcpStream, permit: ConnectionPermit) {
     // This is set while a request's head has begun to arrive, and is not whole.
     let mut head_due = None;
     let has_input_unread = loop {
+        let _pauses = head_due.map(|_| PauseWatch::begin());
         if !connection.park(head_due).await {
             let has_stalled = head_due.is_some_and(|due| due <= clock::now());
             break has_stalled && Box::pin(connection.refuse(ErrorKind::UploadTimedOut, None)).await;

@@ -24,11 +24,12 @@ use crate::http::http2::{Batched, CONNECTION_WINDOW, SEND_BUFFER, SMALL_FRAME_BU
 use crate::memory::{self, Reservation};
 use crate::policy::code::Code;
 use crate::policy::flow_control::FIRST_WINDOW;
+use crate::policy::limiter::SPARE;
 use crate::policy::memory::{BUSY_HTTP2_CONNECTION, CALLER_SIDE, HTTP2_CONNECTION, ORDINARY, Priority};
 
-/// A client queues its calls past this many streams. It is twice a route's default `max_in_flight`, so that one hung
-/// route doesn't hold up the others.
-const MOST_STREAMS: u32 = 1024;
+/// A client queues its calls past the streams that we announce. Those are this many, or as many as all routes together
+/// may have calls, so that one hung route can't fill a connection and hold up the others.
+const FEWEST_STREAMS: usize = 1024;
 /// A caller may reset this many streams before we have accepted them, and may send this many malformed ones.
 const MOST_RESETS: usize = 1024;
 /// After accepting this many streams we let them run, so that those which are refused give their memory back.
@@ -58,8 +59,9 @@ pub async fn serve(socket: &mut CallerSocket, permit: &mut ConnectionPermit) {
     let traffic = SocketTraffic::default();
     traffic.allow_reading(ORDINARY.max(socket.unread.len()));
     let (socket, for_h2) = Batched::pair(Http2Socket { socket, traffic: &traffic });
+    let most_streams = (permit.proxy.shared.calls.limit() + SPARE).max(FEWEST_STREAMS);
     let handshake = Builder::new()
-        .max_concurrent_streams(MOST_STREAMS)
+        .max_concurrent_streams(most_streams.try_into().unwrap_or(u32::MAX))
         .initial_window_size(FIRST_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_send_buffer_size(SEND_BUFFER)

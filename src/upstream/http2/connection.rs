@@ -59,7 +59,7 @@ struct ConnectionState {
 pub struct StreamLease {
     connection: Arc<Http2Connection>,
     /// This is `None` if the connection was opened for this stream.
-    pub(in crate::upstream) idle: Option<Idleness>,
+    pub idle: Option<Idleness>,
 }
 
 impl Http2Connection {

@@ -48,8 +48,12 @@ fn a_head_past_its_limit_is_not_relayed_and_one_within_it_is() {
 
 #[test]
 fn a_stream_past_the_announced_limit_is_refused_unsent() {
-    let (gateway, _sidecar, caller) = start("[defaults]\nmax_in_flight = 2000");
+    let gateway = Http2Gateway::http();
+    let sidecar =
+        Sidecar::start_in(Folder::with_config(format!("max_connections = 1100\n{}", config(&gateway, HTTP2))));
+    let caller = Connection::to(sidecar.address);
     let limit = caller.setting(Setting::MaxStreams).expect("a limit on streams");
+    assert!(limit > 1100, "one route's calls could fill the connection");
     let mut uploads: Vec<_> = (0..limit).map(|_| caller.open("POST /", &[])).collect();
     assert_eq!(caller.begin("DELETE /past", &[], "").wait_for_reset(), Some(Reason::REFUSED_STREAM));
     let last = uploads.pop().unwrap();
