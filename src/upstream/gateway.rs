@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::error::Error;
+use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Semaphore, watch};
 
 use super::connect::{Connected, Connector, Version};
 use super::count::{OpenConnection, has_room_for_spare};
@@ -16,7 +17,7 @@ use super::error::{ConnectError, ConnectFailure};
 use super::http2::{Openings, Vacancy};
 use super::keeper;
 use super::lease::{Lease, LeaseOrigin};
-use super::pool::Pool;
+use super::pool::{Pool, Waited};
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::http::causes;
@@ -25,10 +26,9 @@ use crate::policy::Moment;
 /// A cause of failure is logged once in this time, however many calls meet it.
 const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
 const MOST_CAUSES: usize = 8;
-/// A batch of calls can start more handshakes than this machine or the gateway finishes within `connect_timeout`. So a
-/// handshake gets `TIME_PER_QUEUED` more for each that is under way beyond `QUICK_HANDSHAKES`.
-const QUICK_HANDSHAKES: usize = 64;
-const TIME_PER_QUEUED: Duration = Duration::from_millis(10);
+/// Calls start at most this many HTTP/1.1 handshakes at once. A batch could otherwise start more than the gateway can
+/// finish within `connect_timeout`, and keep it from serving the connections that are open.
+const MOST_HANDSHAKES: usize = 256;
 const CALL_FAILED: &str = "cannot connect to the upstream";
 
 /// A gateway's settings and connections. A reload keeps it for as long as the settings stay the same.
@@ -36,8 +36,8 @@ pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
-    /// Each handshake holds a clone of this, so the reference count gives the number that are under way.
-    handshakes: Arc<()>,
+    handshakes: Arc<Semaphore>,
+    latest_handshake: Mutex<Moment>,
     workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
@@ -66,7 +66,8 @@ impl Upstream {
         Self {
             pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
-            handshakes: Arc::default(),
+            handshakes: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
+            latest_handshake: Mutex::default(),
             workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             config,
             declined_http2: Mutex::default(),
@@ -155,28 +156,32 @@ impl Upstream {
 
     /// Opens an HTTP/1.1 connection. If another becomes idle first, the call takes that, and its own becomes a spare.
     async fn connect_http1(self: &Arc<Self>, worker: usize, deadline: Moment) -> Result<Lease, ConnectFailure> {
-        let mut call = self.pool.begin_http1_call(worker);
-        let mut connecting = Box::pin(self.clone().open(Version::Http1, deadline, CALL_FAILED));
-        let connected = loop {
-            tokio::select! {
-                biased;
-                connected = &mut connecting => break connected?,
-                () = call.until_idle_connection() => {}
-            }
-            if has_room_for_spare() {
-                call = match call.lease() {
-                    Err(call) => call,
-                    Ok(lease) => {
-                        self.pool.adopt_opening(worker);
-                        tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, connecting));
-                        return Ok(Lease::Http1(lease));
-                    }
-                };
-            }
+        let arrived = clock::now();
+        let turn = pin!(clock::before(deadline, self.handshakes.clone().acquire_owned()));
+        let (call, turn) = match self.pool.begin_http1_call(worker).lease_during(turn, || true).await {
+            Waited::Leased(lease) => return Ok(Lease::Http1(lease)),
+            Waited::Finished(call, turn) => (call, turn.ok_or(ConnectFailure::Timeout)?),
         };
-        // The lease counts the call from here on, and counting it twice would make a quiet upstream look busy.
-        drop(call);
-        Ok(self.adopt(worker, Version::Http1, connected))
+        // The wait for a turn counts against `connect_timeout` only while no handshake has succeeded, so the calls that
+        // queue for a dead gateway all fail together.
+        let deadline = deadline.min(arrived.max(*self.latest_handshake.lock()) + self.config.connect_timeout);
+        let opening = self.clone().open(Version::Http1, deadline, CALL_FAILED);
+        let mut opening = Box::pin(async move {
+            let _turn = turn;
+            opening.await
+        });
+        match call.lease_during(&mut opening, has_room_for_spare).await {
+            Waited::Leased(lease) => {
+                self.pool.adopt_opening(worker);
+                tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, opening));
+                Ok(Lease::Http1(lease))
+            }
+            Waited::Finished(call, connected) => {
+                // The lease counts the call from here on, and counting it twice would make a quiet upstream look busy.
+                drop(call);
+                Ok(self.adopt(worker, Version::Http1, connected?))
+            }
+        }
     }
 
     /// Leases a connection that a call has opened, asking for `version`.
@@ -245,14 +250,16 @@ impl Upstream {
     ) -> Result<Connected, ConnectFailure> {
         let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
         let began = clock::now();
-        let under_way = self.handshakes.clone();
-        let queued = Arc::strong_count(&under_way).saturating_sub(QUICK_HANDSHAKES);
-        let deadline = deadline.min(began + self.config.connect_timeout + TIME_PER_QUEUED * queued as u32);
+        let deadline = deadline.min(began + self.config.connect_timeout);
+        // A handshake that queues behind others says nothing about how far away the gateway is.
+        let is_typical = self.handshakes.available_permits() > MOST_HANDSHAKES * 7 / 8;
         match self.connector.connect(&self.config, version, counted, deadline).await {
-            // A handshake that has queued says nothing about how far away the gateway is.
-            Ok(connected) if queued > 0 => Ok(connected),
             Ok(connected) => {
-                self.pool.note_opening(connected.version(), Some(clock::now().saturating_sub(began)));
+                let now = clock::now();
+                *self.latest_handshake.lock() = now;
+                if is_typical {
+                    self.pool.note_opening(connected.version(), Some(now.saturating_sub(began)));
+                }
                 Ok(connected)
             }
             Err(ConnectError { failure, cause }) => {

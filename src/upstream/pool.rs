@@ -57,6 +57,12 @@ pub struct Http1Lease {
     call: Http1Call,
 }
 
+/// How [`Http1Call::lease_during`] ended.
+pub enum Waited<T> {
+    Finished(Http1Call, T),
+    Leased(Http1Lease),
+}
+
 impl Http1Lease {
     /// Returns the connection to the pool. It must have no request under way, and this must run on the same worker.
     pub fn release(self) {
@@ -85,9 +91,25 @@ impl Http1Call {
         }
     }
 
-    /// Waits until a connection may have become idle.
-    pub async fn until_idle_connection(&self) {
-        self.pool.workers[self.worker].has_idle.notified().await;
+    /// Runs `step` to its end, unless a connection becomes idle first and `may_lease` allows the call to take it.
+    pub async fn lease_during<T>(
+        mut self,
+        mut step: impl Future<Output = T> + Unpin,
+        may_lease: fn() -> bool,
+    ) -> Waited<T> {
+        loop {
+            tokio::select! {
+                biased;
+                output = &mut step => return Waited::Finished(self, output),
+                () = self.pool.workers[self.worker].has_idle.notified() => {}
+            }
+            if may_lease() {
+                self = match self.lease() {
+                    Ok(lease) => return Waited::Leased(lease),
+                    Err(call) => call,
+                };
+            }
+        }
     }
 
     /// Leases a connection that was opened for this call.

@@ -103,7 +103,7 @@ fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
     raise_descriptor_limit();
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));
-    // The gateway finishes 100 handshakes a second, so the last of 400 takes twice `connect_timeout`.
+    // The gateway finishes 100 handshakes a second, so the last of 500 is over a second past `connect_timeout`.
     let mut next = None;
     gateway.on_accept(move || {
         let due = next.get_or_insert_with(Instant::now);
@@ -112,10 +112,26 @@ fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
     });
     let responses = Gate::default();
     gateway.always(Reply::status(201).after(&responses));
-    let settings = "connect_timeout = '2s'\n[defaults]\nretry.max_attempts = 1\nbreaker.wait_on_silence = false";
+    let settings = "connect_timeout = '3500ms'\n[defaults]\nretry.max_attempts = 1\nbreaker.wait_on_silence = false";
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), settings);
-    let calls: Vec<_> = (0..400).map(|_| sidecar.begin(charge("/", &[]))).collect();
-    gateway.wait_for_requests(400);
+    let calls: Vec<_> = (0..500).map(|_| sidecar.begin(charge("/", &[]))).collect();
+    gateway.wait_for_requests(500);
     responses.open();
     calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 201));
+}
+
+#[test]
+fn calls_that_queue_for_a_dead_gateways_handshakes_fail_unsent_and_the_next_payment_flows() {
+    raise_descriptor_limit();
+    let (authority, never) = (Authority::generate(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    let hang = Reply::default().wait(&never);
+    gateway.on_accept(move || hang.clone());
+    let settings =
+        format!("connect_timeout = '2s'\n[defaults]\nretry.max_attempts = 1\n{NEVER_OPENS}wait_on_silence = false");
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &settings);
+    let calls: Vec<_> = (0..600).map(|_| sidecar.begin(charge("/", &[]))).collect();
+    calls.into_iter().for_each(|mut call| drop(assert_error(&call.answer(), "connect_failed", Some("gateway"))));
+    gateway.on_accept(Reply::default);
+    assert_eq!((sidecar.post("/").status(), gateway.requests().len()), (200, 1));
 }
