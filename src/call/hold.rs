@@ -2,7 +2,7 @@
 //! clean error. A response that is too large or too slow to hold is streamed instead.
 
 use std::future::poll_fn;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
@@ -14,7 +14,8 @@ use super::error::{Error, ErrorKind};
 use super::state::Call;
 use super::{grpc, send};
 use crate::clock;
-use crate::http::fields::{Field, Message};
+use crate::config::AnswerRule;
+use crate::http::fields::{self, Field, Message};
 use crate::http::headers;
 use crate::http::payload::{Collector, Payload};
 use crate::policy::Moment;
@@ -95,7 +96,7 @@ pub async fn hold(
                 }
             }
             if frame.is_pending() {
-                apply_rules(route, &head, &[], &mut summary);
+                summary = with_rules(summary, &route.config.answers, &Message::new(&head.headers, None, &[]));
                 summary.is_unread = rules_need_body;
                 let is_endless = if is_grpc { held.len() > 0 } else { is_event_stream };
                 let rest = Some(Box::new(RestOfBody { body, last_heard, is_endless, is_grpc }));
@@ -115,8 +116,14 @@ pub async fn hold(
             headers::declare_trailers(&mut head.headers, trailers);
         }
     }
-    apply_rules(route, &head, &held.data, &mut summary);
-    summary.says_key_in_use = summary.status == 422 && call.record.key.is_some() && is_adyens_key_in_use(&head, &held);
+    let may_say_key_in_use = summary.status == 422 && call.record.key.is_some();
+    if may_say_key_in_use || !route.config.answers.is_empty() {
+        let judge = move |rules: &Arc<[AnswerRule]>, message: &Message<'_>| {
+            let summary = with_rules(summary, rules, message);
+            UpstreamResponse { says_key_in_use: may_say_key_in_use && is_adyens_key_in_use(message), ..summary }
+        };
+        summary = fields::read(&head.headers, None, &held.data, &route.config.answers, judge).await;
+    }
     if let Some(grpc) = call.grpc.filter(|_| is_grpc) {
         summary.has_grpc_message = !held.data.is_empty();
         if summary.has_grpc_message {
@@ -146,22 +153,23 @@ fn reserve_for_large_response(call: &mut Call) -> bool {
     memory.fits_large_response
 }
 
-fn apply_rules(route: &Route, head: &Parts, body: &[u8], summary: &mut UpstreamResponse) {
-    let message = Message::new(&head.headers, None, body);
-    for rule in route.config.answers.iter() {
+/// Returns the summary with what a route's `answers` say of the response.
+fn with_rules(mut summary: UpstreamResponse, rules: &[AnswerRule], message: &Message<'_>) -> UpstreamResponse {
+    for rule in rules {
         let is_decided = summary.counts_as.is_some() && summary.outcome_rule.is_some();
-        if !is_decided && rule.matches(head.status.as_u16(), &message) {
+        if !is_decided && rule.matches(summary.status, message) {
             summary.apply(rule.says);
         }
     }
     summary.is_unread = message.is_body_unreadable();
+    summary
 }
 
 /// Adyen responds to a key that is still being processed with error code 704, and not always with status 409.
-fn is_adyens_key_in_use(head: &Parts, body: &Payload) -> bool {
+fn is_adyens_key_in_use(message: &Message<'_>) -> bool {
     static ERROR_CODE: LazyLock<Vec<Field>> =
         LazyLock::new(|| "/errorCode".parse().map(Field::Json).into_iter().collect());
-    Message::new(&head.headers, None, &body.data).first_of(&ERROR_CODE).is_ok_and(|code| code == "704")
+    message.first_of(&ERROR_CODE).is_ok_and(|code| code == "704")
 }
 
 /// Summarises the head in one pass over its headers, and then removes those that are not relayed.

@@ -11,9 +11,9 @@ use super::request::OutgoingRequest;
 use super::request_body::RequestBody;
 use super::state::Call;
 use crate::config::{Repeats, RouteConfig};
-use crate::http::fields::{Absent, Field, Message};
+use crate::http::fields::{self, Absent, Field, Message};
 use crate::http::sensitive::{self, Sensitive};
-use crate::journal::{MAX_REFERENCE_CHARS, RequestFacts, Scope, shortened, unquoted};
+use crate::journal::{Checks, MAX_REFERENCE_CHARS, RequestFacts, Scope, shortened, unquoted};
 use crate::key::KeyHash;
 use crate::policy::breaker::{CallIdentity, Tenant};
 use crate::route::Route;
@@ -54,8 +54,9 @@ pub async fn identify<'a>(
         Ok(route) => Ok(&**route),
         Err(error) => Err(*error),
     };
-    let values = read_fields(call, request, route.is_ok());
-    let identity = describe(call, request, &values, &scopes);
+    let values = read_fields(call, request, route.is_ok()).await;
+    let checks = checks::checks(call, request, &scopes).await;
+    let identity = describe(call, request, &values, checks);
     let names_key = |wanted: fn(&Field) -> bool| {
         call.route.as_ref().is_some_and(|route| route.config.idempotency_key.iter().any(wanted))
     };
@@ -96,13 +97,18 @@ fn refuses_repeats(call: &Call, route: &RouteConfig) -> bool {
 }
 
 /// Reads the route's fields. Those that a write lacks are counted, unless its body never arrived.
-fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldValues {
+async fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldValues {
     let route = call.route.as_ref().filter(|route| named_fields(&route.config).next().is_some());
     let (Some(route), Some(sent)) = (route, &request.message) else { return FieldValues::default() };
     let target = request.callers_target.as_ref().unwrap_or(sent.uri());
-    let message = Message::new(sent.headers(), Some(target), &sent.body().data);
-    let read = |name, fields: &[Field]| {
-        let value = message.first_of(fields);
+    let find = |route: &Arc<Route>, message: &Message<'_>| {
+        let RouteConfig { idempotency_key, reference, tenant, when, .. } = &route.config;
+        let action = when.as_ref().and_then(|when| message.first(&when.field));
+        ([idempotency_key, reference, tenant].map(|fields| message.first_of(fields)), action)
+    };
+    let ([key, reference, tenant], action) =
+        fields::read(sent.headers(), Some(target), &sent.body().data, route, find).await;
+    let count = |name, fields: &[Field], value: Result<String, Absent>| {
         let cause = match value {
             Err(Absent::BodyUnreadable) => Some(Unread::Unreadable),
             // Most platforms make their own payments with no tenant, so that is not worth counting.
@@ -114,13 +120,13 @@ fn read_fields(call: &Call, request: &OutgoingRequest, has_body: bool) -> FieldV
         }
         value
     };
-    let key = read(NamedField::IdempotencyKey, &route.config.idempotency_key);
+    let key = count(NamedField::IdempotencyKey, &route.config.idempotency_key, key);
     FieldValues {
         is_key_unreadable: key == Err(Absent::BodyUnreadable),
         key: key.ok(),
-        reference: read(NamedField::Reference, &route.config.reference).ok(),
-        tenant: read(NamedField::Tenant, &route.config.tenant).ok(),
-        action: route.config.when.as_ref().and_then(|when| message.first(&when.field)),
+        reference: count(NamedField::Reference, &route.config.reference, reference).ok(),
+        tenant: count(NamedField::Tenant, &route.config.tenant, tenant).ok(),
+        action,
     }
 }
 
@@ -129,7 +135,7 @@ fn describe(
     call: &mut Call,
     request: &mut OutgoingRequest,
     values: &FieldValues,
-    other_scopes: &[Arc<Scope>],
+    checks: Option<Box<Checks>>,
 ) -> CallIdentity {
     let mut keys = std::mem::take(&mut request.keys.hashes);
     // The named key goes first, since an SDK may add a key of its own that is new with each redelivery.
@@ -166,7 +172,7 @@ fn describe(
                 trace_id: call.record.trace_id,
                 arrived: call.record.started.uptime,
                 keep: route.config.keep,
-                checks: checks::checks(call, request, other_scopes),
+                checks,
             }))
         }
     };

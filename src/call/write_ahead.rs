@@ -77,7 +77,8 @@ async fn record_claim(call: &mut Call, route: &Route, request: &OutgoingRequest)
         if let Some(entry) = call.entry.take() {
             journal.end(entry, WriteOutcome::NotSent, None, clock::uptime());
         }
-        call.write = Some(journal.describe_again(&write, checks::checks(call, request, &checks::other_scopes(call))));
+        let checks = checks::checks(call, request, &checks::other_scopes(call)).await;
+        call.write = Some(journal.describe_again(&write, checks));
     }
     if let Some(permit) = call.permit.as_mut().filter(|_| !is_timed) {
         route.request_ended(permit, call.caller.signals.clone(), clock::now());

@@ -26,7 +26,7 @@ mod variables;
 pub use files::Files;
 pub use problem::{ConfigError, closest, toml_key};
 pub use resolve::{DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN};
-pub use resolved::{Config, FleetConfig, PlannedHold, ReconcileConfig, RouteConfig, UpstreamConfig};
+pub use resolved::{AnswerRule, Config, FleetConfig, PlannedHold, ReconcileConfig, RouteConfig, UpstreamConfig};
 pub use schema::schema;
 pub use show::{breaker_keys, settings};
 pub use source::{Origin, Source, admin_listen_in, admin_token_for, breakers_in, file_if_any};

@@ -33,7 +33,7 @@ fn fault(code: &str) -> String {
     format!("<s:Envelope xmlns:s='x'><s:Body><s:Fault><faultcode>s:{code}</faultcode></s:Fault></s:Body></s:Envelope>")
 }
 
-fn gzip(text: &str) -> Vec<u8> {
+pub fn gzip(text: &str) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(text.as_bytes()).unwrap();
     encoder.finish().unwrap()
@@ -66,6 +66,8 @@ fn the_first_rule_that_matches_decides_and_then_the_status() {
         (Reply::new(200, &[], r#"{"errors": [{"class": 150}]}"#), failure),
         (Reply::new(200, &[], r#"{"errors": [{"class": "VALIDATION"}]}"#), success),
         (Reply::new(200, &["Content-Encoding: gzip"], gzip(OUTAGE)), failure),
+        (Reply::new(200, &["Content-Encoding: gzip"], gzip(&(" ".repeat(1_000_000) + OUTAGE))), failure),
+        (Reply::new(200, &[], " ".repeat(60_000) + OUTAGE), failure),
         (Reply::new(200, &["X-Throttled: true"], OUTAGE), failure),
         (Reply::new(500, &["X-Throttled: true"], "busy"), ignored),
         (Reply::new(200, &["Idempotent-Replayed: true"], OUTAGE), ignored),

@@ -23,14 +23,27 @@ pub struct Body<'a> {
     converted: OnceLock<String>,
 }
 
+/// Why a body can't be read.
+#[derive(Clone, Copy)]
+pub enum Unreadable {
+    TooLarge,
+    /// It is encoded in a way that can't be undone.
+    Encoding,
+}
+
 impl<'a> Body<'a> {
-    /// Returns `None` if the body is too large, or is encoded in a way that can't be undone.
-    pub fn read(headers: &HeaderMap, sent: &'a [u8]) -> Option<Self> {
-        let bytes = decompress(headers, Some(sent).filter(|sent| sent.len() <= MAX_BYTES)?)?;
+    /// Reads a body that has at most `limit` bytes, both as sent and once decompressed.
+    pub fn read(headers: &HeaderMap, sent: &'a [u8], limit: usize) -> Result<Self, Unreadable> {
+        if sent.len() > limit {
+            return Err(Unreadable::TooLarge);
+        }
+        let bytes = decompress(headers, sent, limit)?;
         let content_type = headers.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()).unwrap_or_default();
         match Part::root(content_type, &bytes) {
-            Some(root) => Some(Self::new(root.decoded()?.into(), root.header("content-type"))),
-            None => Some(Self::new(bytes, content_type)),
+            Some(root) => {
+                Ok(Self::new(root.decoded().ok_or(Unreadable::Encoding)?.into(), root.header("content-type")))
+            }
+            None => Ok(Self::new(bytes, content_type)),
         }
     }
 
@@ -75,23 +88,25 @@ pub fn decode(bytes: &[u8], charset: &'static Encoding) -> String {
     text
 }
 
-fn decompress<'a>(headers: &HeaderMap, sent: &'a [u8]) -> Option<Cow<'a, [u8]>> {
+fn decompress<'a>(headers: &HeaderMap, sent: &'a [u8], limit: usize) -> Result<Cow<'a, [u8]>, Unreadable> {
     let codings = headers.get_all(CONTENT_ENCODING).iter().flat_map(|list| list.as_bytes().split(|&byte| byte == b','));
     let codings = codings.map(|coding| coding.trim_ascii().to_ascii_lowercase());
     // Some clients wrongly put their character set in Content-Encoding.
     let mut codings = codings.filter(|coding| !matches!(&**coding, b"" | b"identity" | b"utf-8"));
     match (codings.next().as_deref(), codings.next()) {
-        (None, _) => Some(sent.into()),
-        (Some(b"gzip" | b"x-gzip"), None) => inflate(MultiGzDecoder::new(sent)),
+        (None, _) => Ok(sent.into()),
+        (Some(b"gzip" | b"x-gzip"), None) => inflate(MultiGzDecoder::new(sent), limit),
         // Some senders leave out zlib's wrapper (RFC 9110, section 8.4.1.2).
-        (Some(b"deflate"), None) => inflate(ZlibDecoder::new(sent)).or_else(|| inflate(DeflateDecoder::new(sent))),
-        _ => None,
+        (Some(b"deflate"), None) => match inflate(ZlibDecoder::new(sent), limit) {
+            Err(Unreadable::Encoding) => inflate(DeflateDecoder::new(sent), limit),
+            result => result,
+        },
+        _ => Err(Unreadable::Encoding),
     }
 }
 
-/// Returns what the decoder produces, or `None` if it fails or produces more than `MAX_BYTES`.
-fn inflate(decoder: impl Read) -> Option<Cow<'static, [u8]>> {
+fn inflate(decoder: impl Read, limit: usize) -> Result<Cow<'static, [u8]>, Unreadable> {
     let mut bytes = Vec::new();
-    decoder.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes).ok()?;
-    (bytes.len() <= MAX_BYTES).then(|| bytes.into())
+    decoder.take(limit as u64 + 1).read_to_end(&mut bytes).map_err(|_| Unreadable::Encoding)?;
+    if bytes.len() <= limit { Ok(bytes.into()) } else { Err(Unreadable::TooLarge) }
 }

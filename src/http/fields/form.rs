@@ -13,7 +13,11 @@ pub fn values<'a>(pairs: &'a [u8], charset: &'static Encoding, name: &'a str) ->
     };
     pairs.split(|&byte| byte == b'&').filter_map(move |pair| {
         let mut halves = pair.splitn(2, |&byte| byte == b'=');
-        (unescape(halves.next()?) == name).then(|| unescape(halves.next().unwrap_or_default()))
+        let found = halves.next()?;
+        // Most names need no decoding, which would take three allocations for each pair.
+        let is_plain = found.iter().all(|byte| byte.is_ascii_alphanumeric() || b"_-.[]".contains(byte));
+        let is_wanted = if is_plain { found == name.as_bytes() } else { unescape(found) == name };
+        is_wanted.then(|| unescape(halves.next().unwrap_or_default()))
     })
 }
 

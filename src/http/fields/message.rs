@@ -7,7 +7,7 @@ use encoding_rs::UTF_8;
 use hyper::{HeaderMap, Uri};
 use percent_encoding::percent_decode_str;
 
-use super::body::{Body, decode};
+use super::body::{Body, MAX_BYTES, Unreadable, decode};
 use super::{Field, form};
 
 /// A request or a response from which fields are read. Its body is decoded once, and only if a field needs it.
@@ -15,7 +15,9 @@ pub struct Message<'a> {
     headers: &'a HeaderMap,
     uri: Option<&'a Uri>,
     sent: &'a [u8],
-    body: OnceLock<Option<Body<'a>>>,
+    /// A body of more bytes than this is not read.
+    limit: usize,
+    body: OnceLock<Result<Body<'a>, Unreadable>>,
 }
 
 /// Why a message has no value for a field.
@@ -29,7 +31,11 @@ pub enum Absent {
 impl<'a> Message<'a> {
     /// Wraps a message. `uri` is the target as the caller sent it, before any rewrite, or `None` for a response.
     pub fn new(headers: &'a HeaderMap, uri: Option<&'a Uri>, body: &'a [u8]) -> Self {
-        Self { headers, uri, sent: body, body: OnceLock::new() }
+        Self::with_limit(headers, uri, body, MAX_BYTES)
+    }
+
+    pub(super) fn with_limit(headers: &'a HeaderMap, uri: Option<&'a Uri>, body: &'a [u8], limit: usize) -> Self {
+        Self { headers, uri, sent: body, limit, body: OnceLock::new() }
     }
 
     /// Returns the value of the first of these fields that the message has. If one may be in a body that can't be read,
@@ -47,7 +53,12 @@ impl<'a> Message<'a> {
 
     /// Returns whether a field was looked for in the body, and the body could not be read.
     pub fn is_body_unreadable(&self) -> bool {
-        matches!(self.body.get(), Some(None))
+        matches!(self.body.get(), Some(Err(_)))
+    }
+
+    /// Returns whether a field was looked for in the body, and the body was past the limit.
+    pub(super) fn is_body_too_large(&self) -> bool {
+        matches!(self.body.get(), Some(Err(Unreadable::TooLarge)))
     }
 
     /// Returns the field's first value that isn't empty. The value may be as long as the body.
@@ -57,7 +68,7 @@ impl<'a> Message<'a> {
 
     /// Returns all of the field's values, in the order in which the message has them.
     pub fn all<'b>(&'b self, field: &'b Field) -> Box<dyn Iterator<Item = String> + 'b> {
-        let body = || self.body.get_or_init(|| Body::read(self.headers, self.sent)).iter();
+        let body = || self.body.get_or_init(|| Body::read(self.headers, self.sent, self.limit)).iter();
         match field {
             Field::Header(name) => {
                 Box::new(self.headers.get_all(name).iter().map(|value| decode(value.as_bytes().trim_ascii(), UTF_8)))

@@ -7,6 +7,7 @@ mod fuzz;
 mod json;
 mod message;
 mod multipart;
+mod reading;
 #[cfg(test)]
 mod tests;
 mod xml;
@@ -14,3 +15,4 @@ mod xml;
 pub use field::Field;
 pub use fuzz::fuzz_fields;
 pub use message::{Absent, Message};
+pub use reading::read;

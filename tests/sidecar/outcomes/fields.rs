@@ -73,3 +73,34 @@ fn a_reference_that_cannot_be_read_is_counted_and_warned_of_once() {
     assert_eq!(unread(&sidecar, "reference", "missing"), 2.0);
     assert_eq!(sidecar.stop().stderr.matches("lacks the field").count(), 1);
 }
+
+#[test]
+fn large_bodies_of_every_kind_have_their_fields_read_on_threads_that_then_end() {
+    let fields = "[{ json = '/id' }, { xml = 'order/id' }, { form = 'id' }]";
+    let (gateway, sidecar) =
+        start(&format!("[routes.pay]\npath = '/pay'\nrepeats = 'refuse'\nidempotency_key = {fields}"));
+    let json = |id: u8| format!("{{\"items\": [{}1], \"id\": {id}}}", "1,".repeat(500_000));
+    let xml = |id: u8| format!("<order>{}<id>{id}</id></order>", "<item/>".repeat(140_000));
+    let large = [
+        request("POST /pay", &[], json(0)),
+        request("POST /pay", &[], xml(1)),
+        request("POST /pay", &[], format!("{}id=2", "a=1&".repeat(250_000))),
+        request(
+            "POST /pay",
+            &["Content-Type: multipart/related; boundary=b"],
+            format!("--b\r\n\r\n{}\r\n--b--", xml(3)),
+        ),
+        request("POST /pay", &["Content-Encoding: gzip"], crate::answer_rules::gzip(&json(4))),
+    ];
+    for mut client in large.map(|request| sidecar.begin(request)) {
+        assert_eq!(client.answer().status(), 200);
+    }
+    for id in 0..5 {
+        assert_error(&sidecar.call(request("POST /pay", &[], format!("id={id}"))), "duplicate", Some("pay"));
+    }
+    assert_eq!(gateway.requests().len(), 5);
+    wait_until("the parsers' threads to end", || {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", sidecar.process.id())).unwrap();
+        !threads.flatten().any(|thread| std::fs::read(thread.path().join("comm")).is_ok_and(|name| name == b"fields\n"))
+    });
+}
