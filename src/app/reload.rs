@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use crate::admin::Admin;
 use crate::call::Proxy;
-use crate::config::{self, Config, Files, Source};
+use crate::config::{self, Budget, Config, Files, Source};
+use crate::memory;
 use crate::policy::limits::ConnectionLimits;
+use crate::policy::memory::Plan;
 use crate::telemetry::AccessLog;
 
 pub const LOOK_EVERY: Duration = Duration::from_secs(1);
@@ -70,6 +72,7 @@ impl Reloader {
 
     async fn reload(&mut self, admin: &Admin) {
         let mut files = Files::default();
+        files.budget = self.budget();
         let result = match self.source.load_with(&mut files) {
             Ok(config) => self.adopt(config).await,
             Err(error) => Err(error.to_string()),
@@ -80,6 +83,7 @@ impl Reloader {
             Err(cause) => {
                 tracing::error!(cause, "reload failed: the running configuration stays in force");
                 // A mistake in the file must not keep an expiring certificate from being replaced.
+                files.budget = self.budget();
                 let running = self.config.text.as_deref().map(|text| self.source.load_text(text, &mut files));
                 if let Some(Ok(config)) = running {
                     let _ = self.adopt(config).await;
@@ -88,6 +92,15 @@ impl Reloader {
         }
         admin.set_tokens(self.config.admin_tokens.clone());
         (self.loaded, self.seen) = (files.clone(), files);
+    }
+
+    /// Returns the memory that loading may take beside the running configuration and the calls in flight.
+    fn budget(&self) -> Budget {
+        // An operator must be able to change an ordinary file even while hung calls fill the memory.
+        const ALWAYS: usize = 2 << 20;
+        // What the plan sets aside for each route includes room for its reload.
+        let shared = Plan { routes: 0, ..self.config.memory_plan() }.shared(self.proxy.journal.memory_used());
+        Budget::of(shared.saturating_sub(self.config.bytes + memory::used()).max(ALWAYS))
     }
 
     async fn adopt(&mut self, config: Config) -> Result<(), String> {

@@ -6,6 +6,7 @@ use serde_path_to_error::Segment;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use super::budget::{Budget, Contents, string_bytes};
 use super::file::File;
 use super::problem::{ConfigError, Problem, dotted, line_at, parts};
 use super::values::normalized_name;
@@ -28,21 +29,28 @@ impl<'a> Document<'a> {
         Self { path, text, variables: Variables::default() }
     }
 
-    pub fn parse(&mut self, substitute: Substitute<'_>) -> Result<File, ConfigError> {
-        limits::check_before_parsing(self.path, self.text)?;
+    pub fn parse(&mut self, substitute: Substitute<'_>, budget: &mut Budget) -> Result<File, ConfigError> {
+        let size = limits::check_before_parsing(self.path, self.text)?;
+        let too_large = |message| ConfigError::new(self.path.display(), None, message);
+        budget.allow_parsing(size).map_err(too_large)?;
         let mut root = DeTable::parse(self.text).map_err(|error| self.syntax_error(&error))?;
+        let count = |table| table_at(root.get_ref(), table).map_or(0, DeTable::len);
+        let contents = Contents { routes: count("routes"), upstreams: count("upstreams"), ..Contents::default() };
         for (table, most) in [("routes", limits::ROUTES), ("upstreams", limits::UPSTREAMS)] {
-            if table_at(root.get_ref(), table).is_some_and(|entries| entries.len() > most) {
+            if count(table) > most {
                 let message = format!("there are too many: a file has at most {most} {table}");
-                return Err(self.locate(Problem::at(&[table], message)));
+                let key = [table.to_owned()];
+                return Err(self.error(offset_of(root.get_ref(), &key), &key, message));
             }
         }
-        let mut walk = Walk { key: Vec::new(), substitute, variables: &mut self.variables, expanded_bytes: 0 };
+        let mut walk =
+            Walk { key: Vec::new(), substitute, variables: &mut self.variables, expanded_bytes: 0, contents };
         if let Err((offset, message)) = walk.table(root.get_mut(), 0) {
             let key = walk.key;
             return Err(self.error(Some(offset), &key, message));
         }
-        serde_path_to_error::deserialize(toml::de::Deserializer::from(root)).map_err(|error| {
+        budget.allow_contents(walk.contents).map_err(too_large)?;
+        let file = serde_path_to_error::deserialize(toml::de::Deserializer::from(root)).map_err(|error| {
             let part = |segment: &Segment| match segment {
                 Segment::Seq { index } => index.to_string(),
                 other => normalized_name(&other.to_string()),
@@ -52,7 +60,9 @@ impl<'a> Document<'a> {
             key.pop_if(|_| matches!(error.path().iter().next_back(), Some(Segment::Seq { .. })));
             let message = schema::explain(&key).unwrap_or_else(|| error.inner().message().trim().to_owned());
             self.error(error.inner().span().map(|span| span.start), &key, message)
-        })
+        })?;
+        budget.allow_routes(&file).map_err(too_large)?;
+        Ok(file)
     }
 
     /// Reads one string under `[admin]`, whatever else is wrong with the file.
@@ -129,6 +139,7 @@ struct Walk<'a> {
     substitute: Substitute<'a>,
     variables: &'a mut Variables,
     expanded_bytes: u64,
+    contents: Contents,
 }
 
 /// An error has its offset in the text and its message. The walk stops with `key` at the mistake.
@@ -170,6 +181,12 @@ impl Walk<'_> {
                 if self.expanded_bytes > limits::FILE_BYTES {
                     let most = crate::units::size(limits::FILE_BYTES);
                     return Err((offset, format!("with its variables, the file is larger than {most} by this line")));
+                }
+                let bytes = string_bytes(&expanded.text);
+                self.contents.strings += bytes;
+                // The routes share one copy of the default rules for answers.
+                if matches!(&self.key[..], [table, setting, ..] if table == "defaults" && setting != "answers") {
+                    self.contents.inherited += bytes;
                 }
                 self.variables.add(&self.key, expanded);
                 Ok(())

@@ -62,7 +62,8 @@ pub struct File {
     /// These settings apply to every route. A route overrides them key by key.
     pub defaults: Route,
     /// These are the routes, by name. Each has a breaker of its own.
-    pub routes: BTreeMap<String, Route>,
+    // They are boxed because a route is large, and the nodes of a map may be half empty.
+    pub routes: BTreeMap<String, Box<Route>>,
     /// These holds are planned ahead, as for a gateway's maintenance.
     pub holds: Vec<Hold>,
 }
@@ -299,7 +300,7 @@ impl File {
     pub fn put_paths_under(&mut self, folder: &Path) {
         let mut settings = vec![&mut self.admin.token_file];
         settings.extend(self.admin.tokens.values_mut().map(|token| &mut token.file));
-        for Route { reconcile, .. } in self.routes.values_mut().chain([&mut self.defaults]) {
+        for Route { reconcile, .. } in self.routes.values_mut().map(Box::as_mut).chain([&mut self.defaults]) {
             settings.extend([&mut reconcile.ca_file, &mut reconcile.client_cert, &mut reconcile.client_key]);
         }
         if let Some(fleet) = &mut self.fleet {

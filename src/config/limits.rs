@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::budget::TextSize;
 use super::problem::{ConfigError, line_at};
 
 pub const FILE_BYTES: u64 = 8 << 20;
@@ -27,19 +28,20 @@ pub const DEPTH: usize = 10;
 const TABLES: usize = 150_000;
 const TOKENS: usize = 2_750_000;
 
-/// Refuses a text that would take too much memory to parse. It overestimates the tables and tokens in one pass.
-pub fn check_before_parsing(path: &Path, text: &str) -> Result<(), ConfigError> {
+/// Returns the size of a text, which it overestimates in one pass. It refuses one that no sidecar should parse.
+pub fn check_before_parsing(path: &Path, text: &str) -> Result<TextSize, ConfigError> {
     let is_word = |byte: u8| byte.is_ascii_alphanumeric() || !byte.is_ascii() || b"_-/".contains(&byte);
-    let (mut tables, mut tokens, mut previous) = (0, 0, b'\n');
+    let (mut size, mut previous) = (TextSize { bytes: text.len(), ..TextSize::default() }, b'\n');
     for (offset, byte) in text.bytes().enumerate() {
         let continues = is_word(byte) && is_word(previous) || byte == b' ' && previous == b' ';
-        tables += usize::from(matches!(byte, b'[' | b'{' | b'.'));
-        tokens += usize::from(!continues);
+        size.values += usize::from(matches!(byte, b'=' | b','));
+        size.tables += usize::from(matches!(byte, b'[' | b'{' | b'.'));
+        size.tokens += usize::from(!continues);
         previous = byte;
-        if tables > TABLES || tokens > TOKENS {
+        if size.tables > TABLES || size.tokens > TOKENS {
             let message = format!("the file holds too much by this line: it has room for {ROUTES} routes");
             return Err(ConfigError::new(path.display(), Some(line_at(text, offset)), message));
         }
     }
-    Ok(())
+    Ok(size)
 }

@@ -5,6 +5,7 @@
 //! 3. `resolve` fills in the defaults, compares settings with each other, and builds the types in `resolved`.
 //! 4. `source` loads a configuration for the rest of the program, and `show` prints it for `check`.
 
+mod budget;
 mod document;
 mod file;
 mod files;
@@ -23,6 +24,7 @@ mod token;
 mod values;
 mod variables;
 
+pub use budget::Budget;
 pub use files::Files;
 pub use problem::{ConfigError, closest, toml_key};
 pub use resolve::{DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN};

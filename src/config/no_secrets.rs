@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
+use super::budget::Budget;
 use super::document::Document;
 use super::file::{File, HasTlsFiles, Hold};
 use super::files::Files;
@@ -44,11 +45,15 @@ impl Source {
         let text = Files::default().read_text(self.path())?;
         let mut document = Document::new(self.path(), &text);
         let mut missing: BTreeMap<Vec<String>, BTreeSet<String>> = BTreeMap::new();
-        let mut file = document.parse(&mut |key, typed| {
-            let expanded = variables::expand_what_is_set(typed).ok().filter(|expanded| !expanded.unset.is_empty())?;
-            missing.entry(key.iter().map(|&part| part.to_owned()).collect()).or_default().extend(expanded.unset);
-            Some(placeholder(key))
-        })?;
+        let mut file = document.parse(
+            &mut |key, typed| {
+                let expanded =
+                    variables::expand_what_is_set(typed).ok().filter(|expanded| !expanded.unset.is_empty())?;
+                missing.entry(key.iter().map(|&part| part.to_owned()).collect()).or_default().extend(expanded.unset);
+                Some(placeholder(key))
+            },
+            &mut Budget::default(),
+        )?;
         let mut left_out: Vec<_> = missing.keys().cloned().collect();
         let mut unchecked = Vec::new();
         for (key, names) in missing {

@@ -51,6 +51,8 @@ pub struct Config {
     pub fleet: Option<FleetConfig>,
     pub upstreams: Vec<UpstreamConfig>,
     pub routes: Vec<RouteConfig>,
+    /// The configuration and its routes take about this much memory while they are in force.
+    pub bytes: usize,
     pub(super) variables: Variables,
 }
 

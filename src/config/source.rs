@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::budget::Budget;
 use super::document::Document;
 use super::file::{File, Upstream};
 use super::files::Files;
@@ -58,7 +59,7 @@ impl Source {
         let (_, config) = self.resolve(&mut document, files)?;
         let text = (!matches!(self.origin, Origin::Upstream(_))).then(|| text.to_owned());
         let path = matches!(self.origin, Origin::File(_)).then(|| self.path().to_owned());
-        Ok(Config { text, path, variables: document.variables, ..config })
+        Ok(Config { text, path, variables: document.variables, bytes: files.budget.kept, ..config })
     }
 
     /// Loads the configuration for `check`, and returns it with the resolved file, which holds the settings in effect.
@@ -96,7 +97,7 @@ impl Source {
     }
 
     fn resolve(&self, document: &mut Document<'_>, files: &mut Files) -> Result<(File, Config), ConfigError> {
-        let mut file = document.parse(&mut |_, _| None)?;
+        let mut file = document.parse(&mut |_, _| None, &mut files.budget)?;
         file.put_paths_under(self.path().parent().unwrap_or(Path::new("")));
         self.apply_flags(&mut file);
         if self.state_dir.is_some() {
@@ -172,7 +173,7 @@ pub fn breakers_in(path: &Path) -> Result<BTreeMap<Arc<str>, breaker::Settings>,
     let is_needed = |key: &[&str]| matches!(key, ["defaults", "breaker", ..] | ["routes", _, "breaker", ..]);
     let text = Files::default().read_text(path)?;
     let mut document = Document::new(path, &text);
-    let file = document.parse(&mut |key, _| (!is_needed(key)).then_some(LEFT_OUT))?;
+    let file = document.parse(&mut |key, _| (!is_needed(key)).then_some(LEFT_OUT), &mut Budget::default())?;
     resolve::breakers(file).map_err(|problem| document.locate(problem))
 }
 

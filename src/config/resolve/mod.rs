@@ -64,6 +64,7 @@ pub fn config(file: &mut File, mut files: Option<&mut Files>) -> Result<Config, 
         fleet,
         upstreams,
         routes,
+        bytes: 0,
         variables: Default::default(),
     })
 }

@@ -31,7 +31,7 @@ pub fn resolve(file: &mut File, upstreams: &[UpstreamConfig]) -> Result<Vec<Rout
         route(None, 0, &mut implied_table, &Route::default(), keep_keys).map_err(|at| at.under(&["defaults"]))?;
     refuse_misspelt(file)?;
 
-    let mut routes = Vec::new();
+    let mut routes = Vec::with_capacity(file.routes.len() + upstreams.len());
     let mut segments = 0;
     let mut keep_times = HashSet::new();
     for (name, typed) in &mut file.routes {
@@ -66,7 +66,7 @@ pub fn resolve(file: &mut File, upstreams: &[UpstreamConfig]) -> Result<Vec<Rout
         if !shares_address && !own.any(matches_everything) && !file.routes.contains_key(&**name) {
             routes.push(RouteConfig { name: name.clone(), upstream: index, ..implied.clone() });
             implied_table.upstream.value = Some(name.to_string());
-            file.routes.insert(name.to_string(), implied_table.clone());
+            file.routes.insert(name.to_string(), implied_table.clone().into());
         }
     }
     Ok(routes)

@@ -19,6 +19,9 @@ use crate::policy::sent_keys::{KeyEnding, SentKeys};
 
 /// This is more than the number of doubts that can close while one batch is on its way to Valkey.
 const MOST_JUST_CLOSED: usize = 4096;
+/// An override takes about this much memory, and so do a route's keep times together with its scope.
+const OVERRIDE_BYTES: usize = 300;
+const ROUTE_BYTES: usize = 1024;
 
 pub struct InFlight {
     pub write: Arc<Write>,
@@ -227,7 +230,8 @@ impl State {
 
     /// Returns the memory in use. Writes in flight are left out, because their calls have reserved that memory.
     pub fn bytes(&self) -> usize {
-        self.keys.bytes() + self.claims.bytes() + self.doubt_bytes()
+        let routes = self.overrides.len() * OVERRIDE_BYTES + self.route_keeps.len() * ROUTE_BYTES;
+        self.keys.bytes() + self.claims.bytes() + self.doubt_bytes() + routes
     }
 
     fn end_flight(&mut self, id: Id) -> Option<InFlight> {

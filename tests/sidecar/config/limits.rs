@@ -77,3 +77,35 @@ fn ten_thousand_routes_fit_with_every_setting_written_out() {
     let second = check(&first.stdout, "true");
     assert!(second == first, "{}", second.stderr);
 }
+
+#[test]
+fn a_reload_that_would_not_fit_in_memory_is_refused_and_the_running_configuration_stays() {
+    let gateway = Gateway::http();
+    let config = |rest: &str| upstream(&gateway.url(), rest);
+    let folder = Folder::with_config(config(""));
+    let sidecar = Sidecar::spawn(&mut folder.command_after("ulimit -d 65536", &ANY_PORTS), folder);
+    let hold = "[[holds]]\nupstream = 'gateway'\nfrom = 2099-01-01T00:00:00Z\nuntil = 2099-01-02T00:00:00Z\n";
+    let too_large = [
+        repeat(230_000, |number| format!("a{number} = 1\n")),
+        format!("#{}", "x".repeat(8_000_000)),
+        routes(10_000, ""),
+        routes(3000, &"/a".repeat(31)),
+        format!("[defaults]\ntenant = {{ form = '{}' }}\n{}", "x".repeat(8000), routes(3000, "")),
+        routes(4000, "") + &hold.repeat(100),
+    ];
+    for rest in too_large {
+        assert!(!sidecar.reload(&config(&rest)));
+        assert_eq!(sidecar.post("/1").status(), 200);
+    }
+    assert_eq!(sidecar.counts("gateway"), [6, 0, 0, 0]);
+
+    assert!(sidecar.reload(&config(&routes(1000, ""))));
+    assert_eq!((sidecar.post("/1").status(), sidecar.counts("r1")), (200, [1, 0, 0, 0]));
+    let log = sidecar.stop().stderr;
+    let causes: Vec<_> = json_lines(&log).filter_map(|line| Some(line["cause"].as_str()?.to_owned())).collect();
+    let causes: Vec<_> = causes.iter().filter(|cause| cause.contains("proxy.toml")).collect();
+    assert!(causes.len() >= 6);
+    for cause in causes {
+        assert_mentions(cause, &["proxy.toml: loading it needs ", "MiB of max_memory is free", "raise max_memory"]);
+    }
+}
