@@ -25,6 +25,8 @@ pub struct Admin {
     pub(super) max_connections: usize,
     /// Event streams never end, so they may use only half of the connections.
     pub(super) stream_permits: Arc<Semaphore>,
+    /// A control on very many routes holds this lock, because its overrides take megabytes until they are stored.
+    pub(super) bulk_control: Arc<tokio::sync::Mutex<()>>,
     pub(super) tokens: ArcSwap<Vec<NamedToken>>,
     pub(super) started: Timestamp,
     /// This is set when a shutdown begins, and makes `/readyz` fail.
@@ -38,6 +40,7 @@ impl Admin {
             proxy,
             max_connections,
             stream_permits: Arc::new(Semaphore::new(max_connections / 2)),
+            bulk_control: Arc::default(),
             tokens: ArcSwap::default(),
             started: Timestamp::now(),
             stopping: AtomicBool::new(false),

@@ -13,7 +13,7 @@ use super::error::{ApiResult, bad_request, check_reach, no_such_route, not_found
 use super::guard::Sender;
 use super::state::{self, RouteState};
 use crate::config::{Role, closest, normalized_name};
-use crate::journal::{GapReport, JournalState, Override, Reach};
+use crate::journal::{GapReport, JournalState, OVERRIDES_AT_ONCE, Override, Reach};
 use crate::policy::breaker::Control;
 use crate::route::Route;
 use crate::units;
@@ -53,15 +53,16 @@ pub async fn on_many(
         _ => return Err(bad_request("choose the routes with either ?all=true or ?upstream=NAME")),
     };
     let routing = admin.proxy.routing.load_full();
-    let is_chosen = |route: &&Arc<Route>| upstream.as_ref().is_none_or(|name| **name == *route.upstream.config.name);
-    let routes: Vec<_> = routing.routes.iter().filter(is_chosen).collect();
+    let chosen = upstream.clone();
+    let is_chosen = move |route: &Route| chosen.as_ref().is_none_or(|name| **name == *route.upstream.config.name);
+    let routes: Vec<_> = routing.routes.iter().filter(|route| is_chosen(route)).collect();
     if let Some(name) = upstream.filter(|_| routes.is_empty()) {
         let near = closest(&name, routing.upstreams.iter().map(|upstream| &*upstream.config.name));
         let hint = near.map(|near| format!(": did you mean {near:?}?")).unwrap_or_default();
         return Err(not_found(format!("no such upstream{hint}")));
     }
     apply(&admin, &sender, &by, control, &routes, parse_options(control, &query)?).await?;
-    Ok(state::overview(routes, &admin, true))
+    Ok(state::overview(&admin, true, is_chosen))
 }
 
 /// The journal's state, with what an operator accepts or would accept with its gap.
@@ -123,6 +124,8 @@ async fn apply(
     ControlOptions { duration, reason, is_local }: ControlOptions,
 ) -> ApiResult<()> {
     let journal = &admin.proxy.journal;
+    let is_bulk = routes.len() > OVERRIDES_AT_ONCE;
+    let one_at_a_time = if is_bulk { Some(admin.bulk_control.clone().lock_owned().await) } else { None };
     journal.refresh().await;
     let new_override = |route: &&Arc<Route>| {
         let id = journal.next_id();
@@ -138,9 +141,15 @@ async fn apply(
             is_local,
         }
     };
-    let reach = journal.add_overrides(routes.iter().map(new_override).collect());
-    admin.proxy.routing.load().apply_overrides(journal);
-    check_reach(reach.await)
+    let (proxy, mut overrides) = (admin.proxy.clone(), routes.iter().map(new_override).collect::<Vec<_>>());
+    // This is a task of its own, or a sender that left would have changed only some of the routes.
+    let applying = tokio::spawn(async move {
+        let _one_at_a_time = one_at_a_time;
+        proxy.journal.record_overrides(&mut overrides).await;
+        proxy.routing.load().apply_overrides(&proxy.journal);
+        proxy.journal.spread_overrides(&overrides).await
+    });
+    check_reach(applying.await.map_err(|_| unavailable("the control was interrupted"))?)
 }
 
 fn parse_control(action: &str) -> ApiResult<Control> {

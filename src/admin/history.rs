@@ -1,16 +1,17 @@
 //! The handlers that list the routes' outages, and the counts of their calls over the last hour.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::Query;
+use axum::response::Response;
 use serde::{Deserialize, Serialize};
 
 use super::context::{AdminRef, Params};
 use super::error::{ApiResult, bad_request, no_such_route};
+use super::pieces::{self, JsonList};
 use crate::clock::format_millis;
 use crate::config::normalized_name;
 use crate::policy::breaker::Mode;
@@ -24,14 +25,6 @@ const MAX_ROUTES: usize = 100;
 /// A span of more seconds than this gets buckets of `WIDE_BUCKET` seconds, so that a route has at most about 120.
 const DETAILED_SPAN: u64 = 600;
 const WIDE_BUCKET: u64 = 30;
-
-#[derive(Serialize)]
-pub struct OutageList {
-    /// The newest outage comes first.
-    outages: Vec<ListedOutage>,
-    /// The total includes the outages that `limit` left out.
-    total: usize,
-}
 
 /// An [`OutageRecord`] with its times formatted for JSON.
 #[derive(Serialize, Deserialize)]
@@ -53,12 +46,6 @@ impl From<&OutageRecord> for ListedOutage {
     }
 }
 
-#[derive(Serialize)]
-pub struct FigureList {
-    /// Each route's figures are oldest first. Periods without calls are left out.
-    routes: BTreeMap<Arc<str>, Vec<Figure>>,
-}
-
 /// The counts of a route's calls in the period of `seconds` that starts at `time`.
 #[derive(Serialize)]
 struct Figure {
@@ -71,7 +58,8 @@ struct Figure {
     latency_ms: Option<f64>,
 }
 
-pub async fn outages(admin: AdminRef, Query(query): Params) -> ApiResult<Json<OutageList>> {
+/// Lists outages, newest first. Their `total` includes those that `limit` left out.
+pub async fn outages(admin: AdminRef, Query(query): Params) -> ApiResult<Response> {
     let mut route = None::<Arc<str>>;
     let mut limit = usize::MAX;
     for (name, value) in &query {
@@ -87,21 +75,29 @@ pub async fn outages(admin: AdminRef, Query(query): Params) -> ApiResult<Json<Ou
     }
     let history = &admin.proxy.shared.history;
     let is_chosen = |outage: &&OutageRecord| route.as_ref().is_none_or(|name| *name == outage.route);
-    let list = newest(history.outages.lock().iter().filter(is_chosen).collect(), limit);
+    let key = |outage: &OutageRecord| (outage.route.clone(), outage.began);
+    let mut keys: Vec<_> = history.outages.lock().iter().filter(is_chosen).map(key).collect();
+    let total = keys.len();
+    keys.sort_by_key(|&(_, began)| Reverse(began));
+    keys.truncate(limit);
     // A misspelt name must not look like a route with no outages.
-    if let Some(name) = route.filter(|name| list.total == 0 && routing.named(name).is_none()) {
+    if let Some(name) = route.filter(|name| total == 0 && routing.named(name).is_none()) {
         return Err(no_such_route(&name, &routing));
     }
     let _ = tokio::time::timeout(SAVE_TIMEOUT, history.until_saved()).await;
-    Ok(Json(list))
+    let mut list = JsonList::default();
+    let outages = pieces::each(keys, move |text, (route, began)| {
+        let outages = admin.proxy.shared.history.outages.lock();
+        if let Some(outage) = outages.of(&route).rfind(|outage| outage.began == began) {
+            list.item(text, &ListedOutage::from(outage));
+        }
+    });
+    let end = pieces::text(format!(r#"],"total":{total}}}"#));
+    Ok(pieces::json_response(vec![pieces::text(r#"{"outages":["#.into()), outages, end]))
 }
 
-fn newest(mut outages: Vec<&OutageRecord>, limit: usize) -> OutageList {
-    outages.sort_by_key(|outage| Reverse(outage.began));
-    OutageList { total: outages.len(), outages: outages.into_iter().take(limit).map(ListedOutage::from).collect() }
-}
-
-pub async fn figures(admin: AdminRef, Query(query): Params) -> ApiResult<Json<FigureList>> {
+/// Lists each route's figures, oldest first. Periods without calls are left out.
+pub async fn figures(admin: AdminRef, Query(query): Params) -> ApiResult<Response> {
     let routing = admin.proxy.routing.load();
     let find_route = |name| routing.named(&normalized_name(name)).ok_or_else(|| no_such_route(name, &routing));
     let mut routes = Vec::new();
@@ -119,8 +115,14 @@ pub async fn figures(admin: AdminRef, Query(query): Params) -> ApiResult<Json<Fi
     if routes.len() > MAX_ROUTES {
         return Err(bad_request(format!("name up to {MAX_ROUTES} routes, as in ?route=charge&route=refund")));
     }
-    let routes = routes.into_iter().map(|route| (route.config.name.clone(), figures_of(route, span.min(HOUR))));
-    Ok(Json(FigureList { routes: routes.collect() }))
+    let names: BTreeSet<_> = routes.into_iter().map(|route| route.config.name.clone()).collect();
+    let mut list = JsonList::default();
+    let routes = pieces::each_route(&admin.proxy, move |text, route| {
+        if names.contains(&route.config.name) {
+            list.member(text, &route.config.name, &figures_of(route, span.min(HOUR)));
+        }
+    });
+    Ok(pieces::json_response(vec![pieces::text(r#"{"routes":{"#.into()), routes, pieces::text("}}".into())]))
 }
 
 /// Returns a route's figures for the last `span` seconds.

@@ -26,8 +26,10 @@ use super::context::{Admin, AdminRef};
 use super::guard::{self, Sender};
 use super::{controls, doubts, error, events, fleet, history, metrics, page, state};
 
-/// These pages grow with the number of routes, so they are rendered one at a time.
-const COSTLY_PAGES: [&str; 3] = ["/metrics", "/internal/circuit-breaker", "/internal/figures"];
+/// Valkey sends every replica's routes in one reply, so this page is made for one request at a time.
+const FLEET_PAGE: &str = "/internal/fleet";
+/// The kernel would otherwise buffer megabytes for a reader that has stalled, and a container pays for those.
+const SEND_BUFFER_BYTES: usize = 128 << 10;
 const LARGE_RESPONSE_BYTES: u64 = 128 << 10;
 
 /// Starts to serve the admin port on the current runtime, and returns at once.
@@ -43,7 +45,7 @@ pub fn serve(listeners: Vec<TcpListener>, admin: Arc<Admin>) {
         .route("/internal/doubts/{id}", get(doubts::one))
         .route("/internal/doubts/{id}/resolve", post(doubts::resolve_one))
         .route("/internal/keys/{claim}/release", post(doubts::release))
-        .route("/internal/fleet", get(fleet::list))
+        .route(FLEET_PAGE, get(fleet::list))
         .route("/internal/outages", get(history::outages))
         .route("/internal/figures", get(history::figures))
         .route("/internal/events", get(events::stream))
@@ -53,7 +55,7 @@ pub fn serve(listeners: Vec<TcpListener>, admin: Arc<Admin>) {
         .fallback(async || error::not_found("no such page: this is breakerd's admin port"))
         .with_state(admin.clone());
     let connections = AdminConnections::new(admin.max_connections);
-    let server = Arc::new(AdminServer { admin, router, connections, rendering: Mutex::new(()) });
+    let server = Arc::new(AdminServer { admin, router, connections, listing_fleet: Mutex::new(()) });
     for listener in listeners {
         tokio::spawn(server.clone().accept(listener));
     }
@@ -72,8 +74,8 @@ struct AdminServer {
     admin: Arc<Admin>,
     router: Router,
     connections: AdminConnections,
-    /// This lock is held while one of [`COSTLY_PAGES`] is rendered.
-    rendering: Mutex<()>,
+    /// This lock is held while [`FLEET_PAGE`] is made.
+    listing_fleet: Mutex<()>,
 }
 
 impl AdminServer {
@@ -100,6 +102,7 @@ impl AdminServer {
         open: Arc<AdminConnection>,
     ) {
         let _ = stream.set_nodelay(true);
+        let _ = rustix::net::sockopt::set_socket_send_buffer_size(&stream, SEND_BUFFER_BYTES);
         let service = service_fn(|mut request: Request<Incoming>| {
             let access = guard::check(&self.admin.tokens.load(), local, peer, request.headers());
             request.extensions_mut().insert(Sender { peer, access });
@@ -120,14 +123,8 @@ impl AdminServer {
 
     async fn respond(&self, request: Request<Incoming>, connection: &AdminConnection) -> Result<Response, Infallible> {
         connection.note_activity(false);
-        let _one_at_a_time = if COSTLY_PAGES.contains(&request.uri().path()) {
-            let guard = self.rendering.lock().await;
-            // The pause lets this thread serve all other requests between two costly pages.
-            tokio::time::sleep(Duration::from_millis(1)).await;
-            Some(guard)
-        } else {
-            None
-        };
+        let is_fleet_page = request.uri().path() == FLEET_PAGE;
+        let _one_at_a_time = if is_fleet_page { Some(self.listing_fleet.lock().await) } else { None };
         let (mut head, mut body) = self.router.clone().call(request).await?.into_parts();
         let is_stream = head.headers.get(CONTENT_TYPE).is_some_and(|kind| kind == "text/event-stream");
         connection.note_activity(is_stream);

@@ -1,19 +1,20 @@
 //! The handlers that report the circuits' states, and the shape of their JSON. The command line reads the same types.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::Path;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use axum::{Extension, Json};
-use serde::{Deserialize, Serialize, Serializer};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use super::context::{Admin, AdminRef};
 use super::error::{ApiResult, no_such_route};
 use super::guard::Sender;
 use super::history::ListedOutage;
+use super::pieces::{self, JsonList, json};
 use super::present::{self, PresentStats};
 use crate::clock::{self, format_millis, rfc3339};
 use crate::config::normalized_name;
@@ -23,13 +24,11 @@ use crate::policy::health::CallOutcome;
 use crate::route::{LastFailure, Route, WindowCounts};
 use crate::telemetry::Count;
 
-/// The body of `/internal/circuit-breaker`. The server fills the type parameters with lazy forms of their defaults.
-#[derive(Serialize, Deserialize)]
-pub struct Overview<Routes = BTreeMap<Arc<str>, RouteState>, Worst = State> {
+/// The body of `/internal/circuit-breaker`, which [`overview`] writes. It also has the worst `state` of any route.
+#[derive(Deserialize)]
+pub struct Overview {
     pub time: String,
-    pub routes: Routes,
-    /// This is the worst state of any route. It must follow `routes`, because serializing them is what computes it.
-    pub state: Worst,
+    pub routes: BTreeMap<Arc<str>, RouteState>,
     pub journal: JournalState,
     #[serde(default)]
     pub sidecar: SidecarState,
@@ -224,38 +223,34 @@ fn millis(duration: Duration) -> u64 {
 }
 
 pub async fn all(admin: AdminRef, sender: Extension<Sender>) -> Response {
-    overview(admin.proxy.routing.load().routes.iter().collect(), &admin, sender.may_read())
+    overview(&admin, sender.may_read(), |_| true)
 }
 
-/// Returns the [`Overview`] of these routes as a response.
-pub fn overview(routes: Vec<&Arc<Route>>, admin: &Admin, may_read: bool) -> Response {
-    let worst = Cell::new(State::Closed);
-    let journal = admin.proxy.journal.state();
-    let sidecar = SidecarState::of(admin);
-    let time = rfc3339(jiff::Timestamp::now());
-    let routes = RouteStates { routes, admin, may_read, worst: &worst };
-    Json(Overview { time, routes, state: &worst, journal, sidecar }).into_response()
-}
-
-/// Builds each route's state as it is serialized, because 10,000 at once would take more memory than their JSON.
-struct RouteStates<'a> {
-    routes: Vec<&'a Arc<Route>>,
-    admin: &'a Admin,
-    may_read: bool,
-    /// This is the worst state so far among the routes that can block calls.
-    worst: &'a Cell<State>,
-}
-
-impl Serialize for RouteStates<'_> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.routes.iter().map(|route| {
-            let state = RouteState::of(route, self.admin, self.may_read);
-            if state.mode == Mode::Enforce || state.forced {
-                self.worst.set(self.worst.get().max(state.state));
+/// Returns the [`Overview`] of the chosen routes as a response.
+pub fn overview(admin: &Arc<Admin>, may_read: bool, is_chosen: impl Fn(&Route) -> bool + Send + 'static) -> Response {
+    let start = format!(r#"{{"time":{},"routes":{{"#, json(&rfc3339(jiff::Timestamp::now())));
+    // These are read before the routes, or a client could take the states to include an event that they lack.
+    let (journal, sidecar) = (json(&admin.proxy.journal.state()), json(&SidecarState::of(admin)));
+    let worst = Arc::new(Mutex::new(State::Closed));
+    let write_route = {
+        let (admin, worst, mut routes) = (admin.clone(), worst.clone(), JsonList::default());
+        move |text: &mut String, route: &Route| {
+            if !is_chosen(route) {
+                return;
             }
-            (&route.config.name, state)
-        }))
-    }
+            let state = RouteState::of(route, &admin, may_read);
+            if state.mode == Mode::Enforce || state.forced {
+                let mut worst = worst.lock();
+                *worst = state.state.max(*worst);
+            }
+            routes.member(text, &route.config.name, &state);
+        }
+    };
+    let end = move |text: &mut String| {
+        *text += &format!(r#"}},"state":{},"journal":{journal},"sidecar":{sidecar}}}"#, json(&*worst.lock()));
+        false
+    };
+    pieces::json_response(vec![pieces::text(start), pieces::each_route(&admin.proxy, write_route), Box::new(end)])
 }
 
 pub async fn one(admin: AdminRef, sender: Extension<Sender>, Path(name): Path<String>) -> ApiResult<Json<RouteState>> {

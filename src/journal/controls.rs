@@ -10,12 +10,14 @@ use super::disk::Disk;
 use super::open::Journal;
 use super::record::{Event, Override};
 use super::stops::LostPeriod;
-use super::valkey::{Confirmation, Health, Operation, Replica, Status};
+use super::valkey::{Health, Operation, Replica, Status};
 use crate::clock;
 use crate::key::Id;
 
 const WRITE_WITHIN: Duration = Duration::from_secs(1);
 const JOIN_WITHIN: Duration = Duration::from_secs(3);
+/// The queues for the disk and for Valkey hold this many of the largest overrides, even with the least `max_memory`.
+pub const OVERRIDES_AT_ONCE: usize = 200;
 
 /// The journal's part of the admin port's overview.
 #[derive(Serialize, Deserialize)]
@@ -110,19 +112,35 @@ impl Journal {
         self.store.has_new_overrides.notified().await;
     }
 
-    /// Records the overrides at once. The result says how far they have spread.
-    pub fn add_overrides(&self, overrides: Vec<Override>) -> impl Future<Output = Reach> {
-        let mut confirmation = None;
-        for mut given in overrides {
+    /// Records overrides on this replica. It waits only if they are more than the queue for the disk is sure to hold.
+    pub async fn record_overrides(&self, overrides: &mut [Override]) {
+        let mut is_disk_quick = true;
+        for (index, given) in overrides.iter_mut().enumerate() {
+            if is_disk_quick && index > 0 && index % OVERRIDES_AT_ONCE == 0 {
+                is_disk_quick = tokio::time::timeout(WRITE_WITHIN, self.store.until_written()).await.is_ok();
+            }
             let mut store = self.store.lock();
             // It must stand even if the previous one came from a replica whose clock is ahead.
             given.id = store.overrides.get(&given.route).map_or(given.id, |last| given.id.max(Id(last.id.0 + 1)));
             store.record(Event::Overridden(given.clone()));
-            drop(store);
-            let fleet = self.fleet.load_full().filter(|_| !given.is_local);
-            confirmation = fleet.map(|fleet| fleet.send_for_operator(Operation::new("override", &given)));
         }
-        self.until_spread(confirmation)
+    }
+
+    /// Gives the fleet overrides that have been recorded, waits for it and for the disk, and says how far they spread.
+    pub async fn spread_overrides(&self, overrides: &[Override]) -> Reach {
+        let mut reach = Reach::Replica;
+        for batch in overrides.chunks(OVERRIDES_AT_ONCE) {
+            let Some(fleet) = self.fleet.load_full() else { break };
+            // Valkey takes operations in order, so the last confirms them all.
+            let mut last = None;
+            for given in batch.iter().filter(|given| !given.is_local) {
+                last = Some(fleet.send_for_operator(Operation::new("override", given)));
+            }
+            if let Some(last) = last.filter(|_| reach != Reach::FleetIsAway) {
+                reach = Reach::of_fleet(last.wait().await);
+            }
+        }
+        self.until_stored(reach).await
     }
 
     pub async fn accept_gap(&self) -> Reach {
@@ -143,7 +161,7 @@ impl Journal {
     /// that is away may only be restarting, so that is waited for. It fails if the server can never serve a fleet.
     pub async fn until_joined(&self) -> io::Result<()> {
         let Some(mut health) = self.fleet.load_full().map(|fleet| fleet.health.subscribe()) else { return Ok(()) };
-        let has_tried = health.wait_for(|health| health.is_connected || health.is_turned_away);
+        let has_tried = health.wait_for(|health| health.may_serve || health.is_turned_away);
         let _ = tokio::time::timeout(JOIN_WITHIN, has_tried).await;
         let unsupported = health.borrow().unsupported.clone();
         unsupported.map_or(Ok(()), |cause| Err(io::Error::other(format!("fleet: cannot use this Valkey: {cause}"))))
@@ -165,15 +183,6 @@ impl Journal {
         if let Some(fleet) = &*self.fleet.load() {
             fleet.publish(&status());
         }
-    }
-
-    /// Waits for Valkey, and then for the disk. Valkey takes operations in order, so the last confirms them all.
-    async fn until_spread(&self, last: Option<Confirmation>) -> Reach {
-        let reach = match last {
-            Some(last) => Reach::of_fleet(last.wait().await),
-            None => Reach::Replica,
-        };
-        self.until_stored(reach).await
     }
 
     /// Waits for the disk, and corrects `reach` if a restart would undo the latest change.

@@ -33,7 +33,7 @@ mod valkey;
 mod write;
 
 pub use calls::{Entry, Refusal};
-pub use controls::{GivenOverride, JournalState, Reach};
+pub use controls::{GivenOverride, JournalState, OVERRIDES_AT_ONCE, Reach};
 pub use disk::fuzz_records;
 pub use doubt::{Check, Doubt, Outcome, Resolution};
 pub use list::DoubtState;
@@ -43,7 +43,7 @@ pub use questions::Company;
 pub use record::Override;
 pub use resolving::{ReleaseError, Released};
 pub use scope::{Scope, unquoted};
-pub use state::{Capacity, Due, Filter, Lookup, OriginalRequest, Row};
+pub use state::{Capacity, Due, Filter, Lookup, OriginalRequest, RouteRows, Row};
 pub use stops::{GapReport, LostPeriod};
 pub use valkey::{Confirmation, LARGE_SKEW, MAY_EVICT, Replica, RouteStatus, Status, Turn, Values};
 pub use write::{Checks, RequestFacts, Write};

@@ -1,6 +1,7 @@
 //! The admin port: state, metrics and health.
 
 mod crowding;
+mod many_routes;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};

@@ -41,6 +41,10 @@ impl Scan {
         Self { doubts_after: [doubts_after; 2], since, claims: Cursor::default(), keys: Cursor::default() }
     }
 
+    pub fn has_read_doubts(&self) -> bool {
+        self.doubts_after == [None; 2]
+    }
+
     pub fn next(&mut self, state: &State) -> Option<Piece> {
         for (after, doubts) in self.doubts_after.iter_mut().zip([&state.doubts, &state.resolved]) {
             let Some(from) = after.take() else { continue };

@@ -19,6 +19,9 @@ use crate::policy::recent::SLICES;
 use crate::telemetry::{REPEAT_WARNING_AFTER, Throttle};
 
 const HEARTBEAT: Duration = Duration::from_millis(250);
+/// Callers wait while a replica starts, so for this long after it connects it has a heartbeat every `QUICK_HEARTBEAT`.
+const STARTING: Duration = Duration::from_secs(1);
+const QUICK_HEARTBEAT: Duration = Duration::from_millis(25);
 /// After a longer break between replies, the other replicas may have had no way to Valkey either.
 const LONG_BREAK: Duration = Duration::from_millis(1500);
 const OPERATIONS_PER_BATCH: usize = 128;
@@ -173,7 +176,8 @@ impl Batches {
         let early =
             if operations.iter().any(|operation| operation.name == "gossip") { HEARTBEAT / 2 } else { Duration::ZERO };
         if now + early >= self.next_heartbeat {
-            self.next_heartbeat = now + HEARTBEAT + HEARTBEAT / 8;
+            let is_starting = !self.has_joined && self.connected_since.is_some_and(|since| now < since + STARTING);
+            self.next_heartbeat = now + if is_starting { QUICK_HEARTBEAT } else { HEARTBEAT + HEARTBEAT / 8 };
             let in_flight = &fleet.store.lock().in_flight;
             fleet.store.granted_claims.lock().retain(|id| in_flight.contains_key(id));
             operations.insert(0, Operation::heartbeat());
@@ -184,6 +188,17 @@ impl Batches {
 
     fn is_restored(&self) -> bool {
         !self.seen_epoch.is_empty() && self.restored_epoch == self.seen_epoch && self.restore.is_none()
+    }
+
+    /// Returns whether no call would fare better for waiting until the restore has ended. The replica checks each write
+    /// against its own keys and claims, so it doesn't need Valkey to have them.
+    fn is_restore_harmless(&self, fleet: &Fleet, gaps: &FleetGaps) -> bool {
+        let (now, state) = (fleet.store.clock.steady(), fleet.store.lock());
+        // The end of the restore may close the fleet's gap, in which claims are refused.
+        let would_refuse = state.limits.refuses_repeats() && gaps.claims.until > now;
+        // It also lists the writes that were in flight when this replica died, which a folder with a gap may lack.
+        let may_lack_doubts = state.gaps.keys.until > now;
+        !would_refuse && !may_lack_doubts && self.restore.as_ref().is_some_and(Restore::has_only_keys_left)
     }
 
     /// Returns what the script knows as `me`.
@@ -215,6 +230,8 @@ impl Batches {
             "has_history": has_history, "has_worked_alone": has("begin"), "is_starting": !self.has_joined,
             "complete_until": is_complete.then(|| fleet.store.clock.steady().saturating_sub(unqueued)),
             "epoch": self.restored_epoch, "seen_epoch": self.seen_epoch, "cursor": self.cursor, "version": self.version,
+            // Each batch of a control on many routes would otherwise bring back all the overrides so far.
+            "skips_lists": operations.iter().all(|operation| operation.name == "override"),
             "is_connected": self.connected_since.is_some(),
             "connected_for": self.connected_since.map_or(0, |since| millis(at.now.saturating_sub(since))),
             "answered_for": if is_after_break { 0 } else { millis(self.latest.received.uptime.saturating_sub(self.answering_since)) },
@@ -270,9 +287,9 @@ impl Batches {
             self.next_heartbeat = received.now;
         }
         let is_steady = self.connected_since.is_some_and(|since| sent.at.now >= since + 2 * HEARTBEAT);
-        let is_ready = is_steady && reply.is_warm && self.is_restored() && self.has_all_doubts;
+        let has_caught_up = is_steady && reply.is_warm && self.has_all_doubts;
         for (operation, result) in sent.operations.into_iter().zip(reply.results) {
-            self.take_result(fleet, operation, result, is_ready);
+            self.take_result(fleet, operation, result, has_caught_up);
         }
     }
 
@@ -294,7 +311,7 @@ impl Batches {
         (self.seen_epoch, self.cursor) = (reply.epoch.clone(), 0);
     }
 
-    fn take_result(&mut self, fleet: &Fleet, operation: Operation, mut result: String, is_ready: bool) {
+    fn take_result(&mut self, fleet: &Fleet, operation: Operation, mut result: String, has_caught_up: bool) {
         // Keys in doubt are kept by each replica, so one that hasn't read them all can't tell that a key is new.
         if !self.has_all_doubts && operation.needs_proof && result.starts_with("new") {
             result = "wait".to_owned();
@@ -307,12 +324,12 @@ impl Batches {
         }
         match operation.name {
             "heartbeat" => {
+                let gaps = FleetGaps::parse(&result, self.latest.time, &fleet.store.clock);
+                let is_ready = has_caught_up && self.is_restored();
+                let may_serve = is_ready || has_caught_up && self.is_restore_harmless(fleet, &gaps);
                 self.has_joined |= is_ready;
-                fleet.report(
-                    is_ready,
-                    result.starts_with("new"),
-                    Some(FleetGaps::parse(&result, self.latest.time, &fleet.store.clock)),
-                );
+                fleet.report(is_ready, result.starts_with("new"), Some(gaps));
+                fleet.health.send_if_modified(|health| may_serve && !std::mem::replace(&mut health.may_serve, true));
             }
             // A new epoch has come between, so the exit must wait for another restore.
             "clean_exit" if result.is_empty() => self.has_sent_clean_exit = false,

@@ -21,6 +21,8 @@ pub const MAY_EVICT: &str =
 pub struct Health {
     pub fleet_name: String,
     pub is_connected: bool,
+    /// A replica that is starting knows enough to serve calls, although it may still be giving Valkey its keys.
+    pub may_serve: bool,
     /// Valkey has every key that any replica has sent, so a key that it lacks is new.
     pub has_every_key: bool,
     pub gaps: FleetGaps,

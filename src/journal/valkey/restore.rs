@@ -70,6 +70,11 @@ impl Restore {
         Self { epoch, since, scan: Scan::new(doubts_after, since) }
     }
 
+    /// Returns whether all that is left to queue is keys and claims, of which there may be millions.
+    pub fn has_only_keys_left(&self) -> bool {
+        self.scan.has_read_doubts()
+    }
+
     /// Queues the next piece, and returns whether it was the last. The outbox is locked so that no write's end overtakes it.
     pub fn step(&mut self, store: &Store, outbox: &mut Outbox) -> bool {
         let state = store.lock();

@@ -54,11 +54,11 @@ fn clients_that_stop_reading_metrics_leave_room() {
 
 #[test]
 fn only_a_few_large_answers_wait_for_their_readers() {
-    // A page of about 8 MB.
-    let routes: String = (0..1000).map(|number| format!("[routes.{number:0>100}]\npath = '/{number}'\n")).collect();
+    // The fleet's page is made whole before it is sent, and has about 1 MB here.
+    let routes: String = (0..8000).map(|number| format!("[routes.{number:0>100}]\npath = '/{number}'\n")).collect();
     let sidecar = Sidecar::start(&Port::reserve().url(), &routes);
     let mut stalled = [(); 8].map(|()| {
-        let mut client = ask(&sidecar, get("/metrics"));
+        let mut client = ask(&sidecar, get("/internal/fleet"));
         (client.head(), client)
     });
     assert_healthy(&sidecar);

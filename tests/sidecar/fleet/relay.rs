@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex};
 
@@ -32,6 +33,7 @@ struct State {
     /// `None` once the relay is dropped.
     target: Option<SocketAddr>,
     flow: Flow,
+    delay: Duration,
     sent: Option<Vec<u8>>,
     one_way_from: Option<&'static str>,
     replacements: Vec<(&'static str, &'static str)>,
@@ -43,6 +45,7 @@ impl Relay {
         let state = Mutex::new(State {
             target: Some(target),
             flow: Flow::Open,
+            delay: Duration::ZERO,
             sent: None,
             one_way_from: None,
             replacements: Vec::new(),
@@ -70,6 +73,11 @@ impl Relay {
     pub fn set(&self, flow: Flow) {
         self.shared.state.lock().flow = flow;
         self.shared.has_changed.notify_all();
+    }
+
+    /// Makes each piece of what the replica sends take this much longer.
+    pub fn delay(&self, delay: Duration) {
+        self.shared.state.lock().delay = delay;
     }
 
     /// Once the replica has sent this text, it gets no more replies.
@@ -140,8 +148,9 @@ fn deliver(chunks: mpsc::Receiver<Vec<u8>>, mut to: TcpStream, is_outward: bool,
         shared
             .has_changed
             .wait_while(&mut state, |state| state.flow == Flow::Stalled || state.flow == Flow::OneWay && !is_outward);
-        let is_broken = state.flow == Flow::Broken;
+        let (is_broken, delay) = (state.flow == Flow::Broken, state.delay);
         drop(state);
+        thread::sleep(if is_outward { delay } else { Duration::ZERO });
         if is_broken || to.write_all(&chunk).is_err() {
             break;
         }

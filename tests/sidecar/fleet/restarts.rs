@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::relay::{Flow, Relay};
 use super::replica::{PATIENT, Replica, config, join, join_with, pair, payment, start};
 use super::valkey::Valkey;
-use crate::support::{Gateway, Sidecar, Signal, assert_mentions, charge, wait_for, wait_until};
+use crate::support::{Gateway, Sidecar, Signal, assert_mentions, charge, request, wait_for, wait_until};
 
 /// Waits until the route that refuses repeats is stopped by a gap, and returns what it says of that.
 fn stop_by_gap(replica: &Sidecar) -> String {
@@ -227,4 +227,33 @@ fn a_policy_that_may_evict_is_reported_and_makes_a_restart_a_loss() {
     left.end(Signal::INT);
     valkey.restart_whole();
     assert_mentions(&stop_by_gap(&stays), &["not noeviction"]);
+}
+
+#[test]
+#[ignore = "needs Valkey: `.ci/run fleet` runs it"]
+fn a_killed_replica_serves_with_the_fleets_holds_and_claims_while_it_gives_valkey_its_keys() {
+    let (valkey, gateway) = (Valkey::start(), Gateway::http());
+    let relay = Relay::to(valkey.address);
+    let (killed, other) = (join(&gateway, &relay.url()), join(&gateway, &valkey.url()));
+    let mut client = killed.connect();
+    for call in 0..400 {
+        let keys: Vec<_> = (0..90).map(|key| format!("Idempotency-Key: {call}-{key}")).collect();
+        let read = request("GET /relay", &keys.iter().map(String::as_str).collect::<Vec<_>>(), "");
+        assert_eq!(client.call(read).status(), 200);
+    }
+    assert_eq!(killed.pay("/refuse", "own"), "200");
+    let disk = killed.end(Signal::KILL);
+    assert_eq!(other.pay("/refuse", "other"), "200");
+    assert_eq!(other.control("relay/force-open", &[]).status(), 200);
+
+    // The keys take 64 round trips, which is far more than the replica needs to catch up.
+    relay.delay(Duration::from_millis(30));
+    let again = Sidecar::start_in(disk);
+    assert_eq!(again.route("relay")["forced"], true);
+    assert_eq!(["own", "other", "new"].map(|key| again.pay("/refuse", key)), ["duplicate", "duplicate", "200"]);
+    assert_eq!(other.pay("/refuse", "new"), "duplicate");
+    relay.delay(Duration::ZERO);
+    again.wait_for_log("connected to the fleet");
+    let line_of = |message: &str| again.logs().iter().position(|line| line["message"] == message);
+    assert!(line_of("started") < line_of("connected to the fleet"));
 }

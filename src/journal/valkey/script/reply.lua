@@ -20,7 +20,7 @@ if cursor < latest then
   cursor = #ids < 2 * CHANGES_PER_BATCH and latest or tonumber(ids[#ids])
 end
 local version, members, overrides = tonumber(meta.version), {}, {}
-if not is_same_epoch or version ~= me.version then
+if not is_same_epoch or version ~= me.version and not me.skips_lists then
   members, overrides = call('HVALS', P .. 'replicas'), call('HVALS', P .. 'orders')
 end
 -- Valkey has all that the replica had recorded by this time on its own steady clock.
