@@ -3,8 +3,11 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::calls::RouteCalls;
 use super::incidents;
+use super::parallel::map_in_parallel;
 use super::replay::{Replicas, replay};
 use crate::policy::breaker::{Auto, Settings};
 use crate::policy::replay::Cost;
@@ -78,21 +81,28 @@ impl Advice {
         }
         let length = calls.all.len();
         let seeds = (CALLS_A_TRIAL / log_length).clamp(1, SEEDS);
-        let trial_on = |part: Range<usize>, settings: Settings| {
-            let costs: Vec<_> = (0..seeds).map(|seed| replay(calls, part.clone(), replicas, &settings, seed)).collect();
-            Trial { cost: Cost::combined(&costs, |sum| (sum + seeds / 2) / seeds), settings }
+        let trials_on = |part: Range<usize>, all: Vec<Settings>| -> Vec<Trial> {
+            let runs: Vec<_> = all.iter().cartesian_product(0..seeds).collect();
+            let costs =
+                map_in_parallel(&runs, |&(settings, seed)| replay(calls, part.clone(), replicas, settings, seed));
+            let means =
+                costs.chunks(seeds as usize).map(|costs| Cost::combined(costs, |sum| (sum + seeds / 2) / seeds));
+            all.into_iter().zip(means).map(|(settings, cost)| Trial { settings, cost }).collect()
         };
-        let trial = |settings| trial_on(0..length, settings);
+        let trials = |all| trials_on(0..length, all);
+        let trial = |settings| trials(vec![settings]).remove(0);
         let &Settings { mode, failure_statuses, wait_on_silence, shared, .. } = present;
         let defaults = trial(Settings { mode, failure_statuses, wait_on_silence, shared, ..Settings::default() });
         let present = if *present == defaults.settings { defaults.clone() } else { trial(present.clone()) };
-        let candidates = if defaults.total() >= LEAST_CALLS_SAVED { search(&defaults, trial) } else { Vec::new() };
+        let candidates = if defaults.total() >= LEAST_CALLS_SAVED { search(&defaults, trials) } else { Vec::new() };
 
         // An opening outside any incident is a false alarm, which is evidence about the settings too.
         let enough_incidents = defaults.cost.openings.max(incidents::find(&calls.all).len() as u64) >= LEAST_INCIDENTS;
         let wins_both_halves = |trial: &Trial| {
-            let total = |half: &Range<usize>, trial: &Trial| trial_on(half.clone(), trial.settings.clone()).total();
-            [0..length / 2, length / 2..length].iter().all(|half| total(half, trial) < total(half, &defaults))
+            [0..length / 2, length / 2..length].into_iter().all(|half| {
+                let both = trials_on(half, vec![trial.settings.clone(), defaults.settings.clone()]);
+                both[0].total() < both[1].total()
+            })
         };
         let looks_better = |trial: &Trial| trial.clearly_beats(&defaults) && trial.refuses_no_more_than(&defaults);
         let beats_defaults = |trial: &Trial| looks_better(trial) && enough_incidents && wins_both_halves(trial);
@@ -117,7 +127,7 @@ impl Advice {
 
 /// Returns the best few candidates. It tries each setting's alternatives in turn, and keeps a change only if that saves
 /// more than a twentieth of the lost calls.
-fn search(defaults: &Trial, trial: impl Fn(Settings) -> Trial) -> Vec<Trial> {
+fn search(defaults: &Trial, trials: impl Fn(Vec<Settings>) -> Vec<Trial>) -> Vec<Trial> {
     let exactly = |millis| Auto::Exactly(Duration::from_millis(millis));
     let alternatives: [&dyn Fn(Settings) -> Vec<Settings>; 5] = [
         &|base| {
@@ -135,7 +145,7 @@ fn search(defaults: &Trial, trial: impl Fn(Settings) -> Trial) -> Vec<Trial> {
     let mut best = defaults.clone();
     let mut tried = Vec::new();
     for alternatives in alternatives {
-        let round = alternatives(best.settings.clone()).into_iter().map(&trial);
+        let round = trials(alternatives(best.settings.clone())).into_iter();
         // A candidate that merely ties with the settings it came from would suggest a change that does nothing.
         let better: Vec<Trial> = round.filter(|trial| trial.total() * 20 < best.total() * 19).collect();
         let acceptable = better.iter().filter(|trial| trial.refuses_no_more_than(defaults));

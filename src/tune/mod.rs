@@ -8,6 +8,7 @@ mod calls;
 mod incidents;
 mod log;
 mod near_miss;
+mod parallel;
 mod replay;
 mod report;
 
