@@ -65,6 +65,9 @@ pub struct Batches {
     cursor: u64,
     /// The members and the overrides were last read at this version.
     version: u64,
+    /// The status and the routes were last sent in this epoch, when the members had these rows. A member's row changes
+    /// whenever it has been taken for gone.
+    status_sent_for: (String, Vec<String>),
     has_all_doubts: bool,
     has_joined: bool,
     connected_since: Option<Moment>,
@@ -272,7 +275,12 @@ impl Batches {
             // The old roster is kept until Valkey has been told who was in the fleet before its loss.
             if self.is_restored() {
                 fleet.mirror_members(&self.seen_epoch, reply.time, &reply.members);
-                fleet.outbox.lock().repeat_status();
+                // A hold changes the version too, and with thousands of routes the status costs Valkey 0.1 s.
+                let members = (reply.epoch, reply.members);
+                if members != self.status_sent_for {
+                    fleet.outbox.lock().repeat_status();
+                    self.status_sent_for = members;
+                }
                 self.version = reply.version;
             }
         }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokio::sync::{Notify, oneshot, watch};
 
 use super::health::Health;
@@ -174,7 +173,7 @@ impl Fleet {
 
     pub fn configure(&self, limits: Limits, routes: Routes) {
         self.outbox.lock().most_bytes = limits.outbox;
-        self.outbox.lock().replace_routes(json!(routes).to_string());
+        self.outbox.lock().replace_routes(serde_json::to_string(&routes).unwrap_or_default());
         self.has_work.notify_one();
         self.overrides.lock().routes = routes;
         self.adopt_overrides();
@@ -256,7 +255,7 @@ impl Fleet {
     }
 
     pub fn publish(&self, status: &Status) {
-        self.outbox.lock().replace_status(json!(status).to_string());
+        self.outbox.lock().replace_status(serde_json::to_string(status).unwrap_or_default());
         self.has_work.notify_one();
     }
 
