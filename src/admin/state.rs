@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::Path;
+use axum::extract::{Path, RawQuery};
 use axum::response::Response;
 use axum::{Extension, Json};
 use parking_lot::Mutex;
@@ -222,8 +222,10 @@ fn millis(duration: Duration) -> u64 {
     duration.as_micros().div_ceil(1000) as u64
 }
 
-pub async fn all(admin: AdminRef, sender: Extension<Sender>) -> Response {
-    overview(&admin, sender.may_read(), |_| true)
+/// Returns the [`Overview`]. With `?routes=none` it lists no route, and so is small however many there are.
+pub async fn all(admin: AdminRef, sender: Extension<Sender>, RawQuery(query): RawQuery) -> Response {
+    let lists_routes = query.is_none_or(|query| query != "routes=none");
+    overview(&admin, sender.may_read(), move |_| lists_routes)
 }
 
 /// Returns the [`Overview`] of the chosen routes as a response.

@@ -49,7 +49,7 @@ impl AdminUrl {
     /// such as the one that relays to the gateway, the token and a POST would reach a third party.
     pub async fn authorized_client(&self) -> Result<AdminClient, Failure> {
         let client = self.client()?;
-        client.parse::<Overview>(&client.get("/internal/circuit-breaker").await?)?;
+        client.parse::<Overview>(&client.get("/internal/circuit-breaker?routes=none").await?)?;
         Ok(AdminClient { token: config::admin_token_for(self.file())?, is_admin_port: true, ..client })
     }
 

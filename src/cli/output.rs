@@ -50,7 +50,9 @@ impl From<StartError> for Failure {
 
 /// Prints a line. A closed pipe, as `head` leaves behind, is not a failure.
 pub fn say(text: impl Display) -> Result<(), Failure> {
-    match writeln!(io::stdout(), "{text}") {
+    // Standard output alone would make a system call for each line, and `check` may print 300,000.
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    match writeln!(out, "{text}").and_then(|()| out.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

@@ -80,7 +80,7 @@ async fn read(client: &AdminClient, args: &StatusArgs) -> Result<Reading, Failur
         (table.clone(), table)
     } else {
         let overview = client.parse(&response)?;
-        (table(&overview), fingerprint(&overview))
+        (if args.json { String::new() } else { table(&overview) }, fingerprint(&overview))
     };
     Ok(Reading {
         text: if args.json { String::from_utf8_lossy(response.body()).into_owned() } else { text },

@@ -69,13 +69,13 @@ pub fn settings(mut file: File, config: &Config) -> impl fmt::Display {
 /// Returns a line for each setting of a table. `with_credentials` names a URL whose credentials are not shown.
 fn lines(table: &impl Serialize, with_credentials: Option<&str>) -> String {
     let mut out = String::new();
-    // `try_from` leaves a time in serde's private form, and reading the table back makes it a TOML date-time.
-    let table: Table = Table::try_from(table).unwrap_or_default().try_into().unwrap_or_default();
-    for (key, value) in table {
+    for (key, value) in Table::try_from(table).unwrap_or_default() {
         let comment = if with_credentials == Some(&key) { "  # with credentials" } else { "" };
         // `routes` is a section at the top of the file, and a list of names in a hold.
         let is_section = SECTIONS.contains(&&*key) || key == "routes" && value.is_table();
         if !is_section {
+            // `try_from` leaves a time in serde's private form, and reading the value back makes it a TOML date-time.
+            let value = if value.is_table() { value.clone().try_into().unwrap_or(value) } else { value };
             out += &format!("{key} = {value}{comment}\n");
         }
     }
