@@ -9,12 +9,14 @@ import argparse
 import signal
 import socket
 import statistics
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 
 from rig import LOAD_CPU, PROXY_CPU
-from rig.call import CHARGE
+from rig.call import CHARGE, connect, exchange, expect
 from rig.load import Figures, at_rate, flood, flooded, paced, warm_flood, warm_up
 from rig.options import Options, add_rows, add_timing
 from rig.report import preamble, spread, table
@@ -25,6 +27,15 @@ from rig.upstream import FastGateway, fast_gateway
 RATE = 500
 LEAST_RESUMED = 0.9
 Trial = Callable[[str, FastGateway, int], Figures]
+# A large body is given as the field that ends it, its content type and its text.
+LargeBody = tuple[str, str, str]
+LARGE_XML = f"<order>{'<a/>' * 255_000}<id>1</id></order>"
+LARGE_BODIES = {
+    "JSON": ('json = "/order/id"', "application/json", f'{{"order": {{"items": [{"1," * 510_000}1], "id": 1}}}}'),
+    "XML": ('xml = "order/id"', "text/xml", LARGE_XML),
+    "form": ('form = "id"', "application/x-www-form-urlencoded", f"{'a=1&' * 255_000}id=1"),
+    "multipart": ('xml = "order/id"', "multipart/related; boundary=b", f"--b\r\n\r\n{LARGE_XML}\r\n--b--"),
+}
 
 
 def in_fleet(is_frozen: bool, binary: str, upstream: FastGateway, seconds: int) -> Figures:
@@ -98,6 +109,33 @@ def reconnecting(binary: str, upstream: FastGateway, seconds: int) -> Figures:
         return figures
 
 
+def beside_large_bodies(
+    body: LargeBody, reads_field: bool, binary: str, upstream: FastGateway, seconds: int
+) -> Figures:
+    """Measures small calls while another caller sends a 1 MiB body 20 times a second."""
+    field, content_type, text = body
+    head = f"POST /large HTTP/1.1\r\nHost: localhost\r\nContent-Type: {content_type}\r\nContent-Length: {len(text)}"
+    request, has_ended = f"{head}\r\n\r\n{text}".encode(), threading.Event()
+    settings = Settings(tables='[routes.large]\npath = "/large"\n' + f"reference = {{ {field} }}" * reads_field)
+
+    def upload(port: int) -> None:
+        with connect(port) as connection:
+            while not has_ended.wait(0.05):
+                expect(exchange(connection, request))
+
+    with sidecar(binary, upstream.https, settings, cpu=PROXY_CPU) as server, ThreadPoolExecutor() as pool:
+        warm_up(server, connections=16)
+        uploading = pool.submit(upload, server.port)
+        try:
+            figures = paced(server, seconds, RATE)
+        finally:
+            has_ended.set()
+        uploading.result()
+        if "breakerd_unread_fields_total{" in server.metrics():
+            raise SystemExit(f"{binary} did not find the field")
+        return figures
+
+
 @dataclass
 class Row:
     title: str
@@ -106,6 +144,11 @@ class Row:
     figure: str = "cpu_us"
     # The bound is a ratio for CPU time. For any other figure, it is the most that the feature may add.
     bound: float | None = None
+
+
+def large_body_row(kind: str, body: LargeBody) -> Row:
+    without, with_field = (partial(beside_large_bodies, body, reads_field) for reads_field in (False, True))
+    return Row(f"a field in another call's 1 MiB of {kind}", without, with_field, "p99_us", 2000)
 
 
 USUAL, STEADY = partial(flooded, DEFAULTS), partial(at_rate, RATE, DEFAULTS)
@@ -134,6 +177,7 @@ ROWS = {
         *(Row("a dead collector", USUAL, with_dead_collector, figure) for figure in ("cpu_us", "p99_us", "peak_mib")),
     ],
     "log": [Row("an access log in a file", USUAL, logging)],
+    "fields": [large_body_row(kind, body) for kind, body in LARGE_BODIES.items()],
     "routes": [Row("1,000 routes in place of 1", with_routes(1), with_routes(1000), bound=1.1)],
     "connections": [Row("2,000 connections in place of 64, HTTP", FEW, MANY, one) for one in ("cpu_us", "peak_mib")],
     "handshakes": [Row("a resumed TLS handshake for each call", USUAL, reconnecting)],
