@@ -19,8 +19,9 @@ use crate::policy::sent_keys::{KeyEnding, SentKeys};
 
 /// This is more than the number of doubts that can close while one batch is on its way to Valkey.
 const MOST_JUST_CLOSED: usize = 4096;
-/// An override takes about this much memory, and so do a route's keep times together with its scope.
-const OVERRIDE_BYTES: usize = 300;
+/// An override takes about this much memory, with the copies that applying it and a snapshot make.
+const OVERRIDE_BYTES: usize = 900;
+/// A route's keep times and its scope take about this much together.
 const ROUTE_BYTES: usize = 1024;
 
 pub struct InFlight {
