@@ -233,8 +233,7 @@ impl Batches {
             "has_history": has_history, "has_worked_alone": has("begin"), "is_starting": !self.has_joined,
             "complete_until": is_complete.then(|| fleet.store.clock.steady().saturating_sub(unqueued)),
             "epoch": self.restored_epoch, "seen_epoch": self.seen_epoch, "cursor": self.cursor, "version": self.version,
-            // Each batch of a control on many routes would otherwise bring back all the overrides so far.
-            "skips_lists": operations.iter().all(|operation| operation.name == "override"),
+            "skips_lists": operations.iter().all(Operation::is_bulk),
             "is_connected": self.connected_since.is_some(),
             "connected_for": self.connected_since.map_or(0, |since| millis(at.now.saturating_sub(since))),
             "answered_for": if is_after_break { 0 } else { millis(self.latest.received.uptime.saturating_sub(self.answering_since)) },

@@ -42,6 +42,12 @@ impl Operation {
         self.name.starts_with("restore")
     }
 
+    /// Returns whether the operation may be one of thousands. A batch of these leaves the members and the overrides to
+    /// the next heartbeat, or each would bring back every override.
+    pub fn is_bulk(&self) -> bool {
+        self.name == "override" || self.name.starts_with("restore_")
+    }
+
     pub fn heartbeat() -> Self {
         Self { needs_proof: true, ..Self::new("heartbeat", &()) }
     }
