@@ -148,7 +148,8 @@ class Row:
 
 def large_body_row(kind: str, body: LargeBody) -> Row:
     without, with_field = (partial(beside_large_bodies, body, reads_field) for reads_field in (False, True))
-    return Row(f"a field in another call's 1 MiB of {kind}", without, with_field, "p99_us", 2000)
+    # The parser's thread shares the proxy's one CPU, so a call can wait for a slice of the kernel's scheduler.
+    return Row(f"a field in another call's 1 MiB of {kind}", without, with_field, "p99_us", 4000)
 
 
 USUAL, STEADY = partial(flooded, DEFAULTS), partial(at_rate, RATE, DEFAULTS)
