@@ -6,7 +6,8 @@ use serde_path_to_error::Segment;
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
-use super::budget::{Budget, Contents, string_bytes};
+use super::budget::Budget;
+use super::cost::{self, Contents};
 use super::file::File;
 use super::problem::{ConfigError, Problem, dotted, line_at, parts};
 use super::values::normalized_name;
@@ -32,7 +33,7 @@ impl<'a> Document<'a> {
     pub fn parse(&mut self, substitute: Substitute<'_>, budget: &mut Budget) -> Result<File, ConfigError> {
         let size = limits::check_before_parsing(self.path, self.text)?;
         let too_large = |message| ConfigError::new(self.path.display(), None, message);
-        budget.allow_parsing(size).map_err(too_large)?;
+        cost::allow_parsing(budget, size).map_err(too_large)?;
         let mut root = DeTable::parse(self.text).map_err(|error| self.syntax_error(&error))?;
         let count = |table| table_at(root.get_ref(), table).map_or(0, DeTable::len);
         let contents = Contents { routes: count("routes"), upstreams: count("upstreams"), ..Contents::default() };
@@ -49,7 +50,7 @@ impl<'a> Document<'a> {
             let key = walk.key;
             return Err(self.error(Some(offset), &key, message));
         }
-        budget.allow_contents(walk.contents).map_err(too_large)?;
+        cost::allow_contents(budget, walk.contents).map_err(too_large)?;
         let file = serde_path_to_error::deserialize(toml::de::Deserializer::from(root)).map_err(|error| {
             let part = |segment: &Segment| match segment {
                 Segment::Seq { index } => index.to_string(),
@@ -61,7 +62,7 @@ impl<'a> Document<'a> {
             let message = schema::explain(&key).unwrap_or_else(|| error.inner().message().trim().to_owned());
             self.error(error.inner().span().map(|span| span.start), &key, message)
         })?;
-        budget.allow_routes(&file).map_err(too_large)?;
+        cost::allow_routes(budget, &file).map_err(too_large)?;
         Ok(file)
     }
 
@@ -182,7 +183,7 @@ impl Walk<'_> {
                     let most = crate::units::size(limits::FILE_BYTES);
                     return Err((offset, format!("with its variables, the file is larger than {most} by this line")));
                 }
-                let bytes = string_bytes(&expanded.text);
+                let bytes = cost::string_bytes(&expanded.text);
                 self.contents.strings += bytes;
                 // The routes share one copy of the default rules for answers.
                 if matches!(&self.key[..], [table, setting, ..] if table == "defaults" && setting != "answers") {

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use super::budget::TextSize;
 use super::problem::{ConfigError, line_at};
 
 pub const FILE_BYTES: u64 = 8 << 20;
@@ -27,6 +26,15 @@ pub const DEPTH: usize = 10;
 /// These two limits leave room for [`ROUTES`] routes with every default written out.
 const TABLES: usize = 150_000;
 const TOKENS: usize = 2_750_000;
+
+/// What one pass over a text has counted. No count is too low.
+#[derive(Default)]
+pub struct TextSize {
+    pub bytes: usize,
+    pub tokens: usize,
+    pub values: usize,
+    pub tables: usize,
+}
 
 /// Returns the size of a text, which it overestimates in one pass. It refuses one that no sidecar should parse.
 pub fn check_before_parsing(path: &Path, text: &str) -> Result<TextSize, ConfigError> {

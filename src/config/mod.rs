@@ -6,6 +6,7 @@
 //! 4. `source` loads a configuration for the rest of the program, and `show` prints it for `check`.
 
 mod budget;
+mod cost;
 mod document;
 mod file;
 mod files;
