@@ -14,6 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use process::raise_descriptor_limit;
+pub use reload::limits;
 use reload::{LOOK_EVERY, Reloader};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::task::JoinHandle;
@@ -127,7 +128,7 @@ impl Sidecar {
             tokio::select! {
                 signal = self.stop.next() => break signal,
                 _ = self.hang_up.recv() => self.reloader.hang_up(&self.admin).await,
-                () = sleep(LOOK_EVERY) => self.reloader.look(&self.admin).await,
+                () = sleep_until(crate::clock::next_multiple(LOOK_EVERY)) => self.reloader.look(&self.admin).await,
             }
         };
         // The service beside the sidecar got the same SIGTERM. Its handler is going away, but it may still have calls to make.

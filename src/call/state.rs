@@ -6,11 +6,11 @@ use std::time::Duration;
 use hyper::HeaderMap;
 use hyper::header::HeaderValue;
 
-use super::error::{DELIVERY, Error};
+use super::error::{DELIVERY, Error, ErrorKind};
 use super::grpc::GrpcCall;
 use super::proxy::Proxy;
 use super::signals::{Signal, Signals};
-use crate::clock;
+use crate::clock::{self, PauseWatch};
 use crate::journal::{Confirmation, Entry, Write};
 use crate::memory::Reservation;
 use crate::policy::admission::Permit;
@@ -18,7 +18,6 @@ use crate::policy::code::Code;
 use crate::policy::delivery::Delivery;
 use crate::policy::grpc::Status;
 use crate::policy::health::CallOutcome;
-use crate::policy::memory::ORDINARY;
 use crate::policy::outcome::{Receipt, WriteOutcome};
 use crate::route::Route;
 use crate::telemetry::CallRecord;
@@ -35,8 +34,8 @@ pub struct Caller {
     /// This is the index of the address that the caller connected to, among the configuration's addresses.
     pub address: usize,
     pub signals: Arc<Signals>,
-    /// The connection is past `max_connections`, and was accepted only so that its request can be refused.
-    pub is_over_limit: bool,
+    /// This is set if the connection is past a limit, and was accepted only so that its request can be refused.
+    pub refusal: Option<ErrorKind>,
 }
 
 /// One request on its way through breakerd. Each phase fills in some of the fields.
@@ -51,6 +50,8 @@ pub struct Call {
     pub grpc: Option<GrpcCall>,
     /// The request's head takes this many bytes of memory.
     pub head_size: usize,
+    /// The request's head is so large that a gateway might end a whole HTTP/2 connection over it.
+    pub is_head_oversized: bool,
     /// This describes the request to the journal. A read has one only if it has an idempotency key.
     pub write: Option<Arc<Write>>,
     /// The idempotency key is in a body that could not be read, so nothing is known about earlier calls with it.
@@ -62,6 +63,7 @@ pub struct Call {
     pub record: CallRecord,
     pub trace: Trace,
     pub progress: FinishProgress,
+    pub _pauses: PauseWatch,
 }
 
 /// The memory that a call needs beyond its connections' own. It stays reserved until the caller has the response.
@@ -103,7 +105,7 @@ impl Call {
     }
 
     pub fn upstream_version(&self, route: &Route) -> Version {
-        route.upstream.version_for(self.is_http2_caller, self.grpc.is_some(), self.head_size > ORDINARY)
+        route.upstream.version_for(self.is_http2_caller, self.grpc.is_some(), self.is_head_oversized)
     }
 
     /// Notes that the caller is given the gateway's response. `fields` get `Breakerd-Delivery` if it needs one.

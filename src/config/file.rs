@@ -40,7 +40,7 @@ pub struct File {
     pub access_log: Setting<AccessLog>,
     /// breakerd keeps serving for this long after SIGTERM.
     pub shutdown_delay: Setting<Delay>,
-    /// At most this many connections from callers are served at once.
+    /// At most this many connections from callers are served at once. The default is what max_memory and the descriptor limit hold.
     pub max_connections: Setting<Count<1_000_000>>,
     /// This is the memory for everything together. The default is the container's limit, or else 256 MiB.
     pub max_memory: Setting<Size<LEAST_MEMORY>>,
@@ -126,6 +126,8 @@ pub struct Upstream {
     pub idle_timeout: Setting<Delay>,
     /// A connection is used for at most this long, so that a change in DNS takes effect.
     pub max_connection_age: Setting<Delay>,
+    /// For an hour after a call, connections are opened ahead of need, so that no call waits for a handshake.
+    pub keep_warm: Setting<bool>,
     /// This limits the attempts of all its routes together, as in "100/s". A fleet's replicas share the limit.
     pub rate_limit: Setting<Rate>,
     /// The gateway honours an idempotency key for this long. After that, a repeat of a write in doubt is refused.
@@ -165,7 +167,7 @@ pub struct Route {
     pub timeout: Setting<Period>,
     /// A request's body may be this large.
     pub max_request_body: Setting<Size>,
-    /// At most this many calls may be in flight at once.
+    /// At most this many calls may be in flight at once. The default is what max_memory and max_connections hold.
     pub max_in_flight: Setting<Count<1_000_000>>,
     /// This limits the attempts on the route, as in "25/s". A fleet's replicas share the limit.
     pub rate_limit: Setting<OrOff<Rate>>,

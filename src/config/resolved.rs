@@ -42,7 +42,8 @@ pub struct Config {
     pub workers: usize,
     pub access_log: AccessLog,
     pub shutdown_delay: Duration,
-    pub max_connections: usize,
+    /// With `None`, it follows from `max_memory` and the descriptor limit.
+    pub max_connections: Option<usize>,
     pub max_memory: usize,
     pub max_buffered: usize,
     pub preserve_header_case: bool,
@@ -104,6 +105,7 @@ pub struct UpstreamConfig {
     pub connect_timeout: Duration,
     pub idle_timeout: Duration,
     pub max_connection_age: Duration,
+    pub keep_warm: bool,
     pub preserve_header_case: bool,
     pub egress_proxy: Option<EgressProxy>,
     /// The gateway honours an idempotency key for this long.
@@ -140,7 +142,8 @@ pub struct RouteConfig {
     pub get_is_write: bool,
     pub timeout: Duration,
     pub max_request_body: usize,
-    pub max_in_flight: u32,
+    /// With `None`, only the limit that all routes share applies.
+    pub max_in_flight: Option<u32>,
     pub rate_limit: Option<Rate>,
     pub breaker: breaker::Settings,
     pub retry: retry::Settings,

@@ -2,18 +2,21 @@
 
 use std::collections::HashMap;
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
 
 use super::connect::{Connected, Connector, Version};
-use super::count::OpenConnection;
+use super::count::{OpenConnection, has_room_for_spare};
 use super::diagnosis::{self, Stage};
 use super::error::{ConnectError, ConnectFailure};
-use super::http2::{self, Vacancy};
-use super::pool::{Http1Lease, Pool};
+use super::http2::{Openings, Vacancy};
+use super::keeper;
+use super::lease::{Lease, LeaseOrigin};
+use super::pool::Pool;
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::http::causes;
@@ -22,27 +25,35 @@ use crate::policy::Moment;
 /// A cause of failure is logged once in this time, however many calls meet it.
 const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
 const MOST_CAUSES: usize = 8;
+/// A batch of calls can start more handshakes than this machine or the gateway finishes within `connect_timeout`. So a
+/// handshake gets `TIME_PER_QUEUED` more for each that is under way beyond `QUICK_HANDSHAKES`.
+const QUICK_HANDSHAKES: usize = 64;
+const TIME_PER_QUEUED: Duration = Duration::from_millis(10);
+const CALL_FAILED: &str = "cannot connect to the upstream";
 
 /// A gateway's settings and connections. A reload keeps it for as long as the settings stay the same.
 pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
+    /// Each handshake holds a clone of this, so the reference count gives the number that are under way.
+    handshakes: Arc<()>,
+    workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
     logged_causes: Mutex<HashMap<String, Moment>>,
 }
 
-/// The right to send one request: a whole HTTP/1.1 connection, or one stream on an HTTP/2 connection.
-pub enum Lease {
-    Http1(Http1Lease),
-    Http2(http2::StreamLease),
+#[derive(Default)]
+struct UpstreamWorker {
+    /// This is the worker's runtime. It is set at the worker's first connection, when its keeper starts.
+    runtime: OnceLock<Handle>,
+    http2_openings: Mutex<Openings>,
 }
 
 /// Marks an HTTP/2 connection as being opened. However the opening ends, dropping this wakes the calls that wait.
 struct Opening<'a> {
-    pool: &'a Pool,
-    worker: usize,
+    openings: &'a Mutex<Openings>,
     waiters: Arc<watch::Sender<Option<ConnectFailure>>>,
 }
 
@@ -53,18 +64,36 @@ impl Upstream {
             tracing::error!(upstream = &*config.name, cause, "client_cert is not valid at this time");
         }
         Self {
-            pool: Arc::new(Pool::new(workers)),
+            pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
+            handshakes: Arc::default(),
+            workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             config,
             declined_http2: Mutex::default(),
             logged_causes: Mutex::default(),
         }
     }
 
+    /// Carries on from the upstream that a reload replaces, if the way to the gateway is the same. What was learned stays
+    /// known, and the first payment after a change of certificate finds a connection ready.
+    pub fn succeed(self: &Arc<Self>, earlier: &Self) {
+        if (&self.config.url, &self.config.egress_proxy, self.config.protocol)
+            != (&earlier.config.url, &earlier.config.egress_proxy, earlier.config.protocol)
+        {
+            return;
+        }
+        self.pool.inherit(&earlier.pool);
+        for (worker, earlier) in earlier.workers.iter().enumerate() {
+            if let Some(runtime) = earlier.runtime.get() {
+                self.start_keeper(worker, runtime);
+            }
+        }
+    }
+
     /// Chooses the HTTP version for a call, from the upstream's `protocol` and what the caller sent.
-    pub fn version_for(&self, is_http2_caller: bool, is_grpc: bool, has_large_head: bool) -> Version {
-        let http2 = if has_large_head { Version::Http2Unshared } else { Version::Http2 };
-        let may_negotiate = is_http2_caller && !has_large_head && self.config.tls.is_some();
+    pub fn version_for(&self, is_http2_caller: bool, is_grpc: bool, is_head_oversized: bool) -> Version {
+        let http2 = if is_head_oversized { Version::Http2Unshared } else { Version::Http2 };
+        let may_negotiate = is_http2_caller && !is_head_oversized && self.config.tls.is_some();
         match self.config.protocol {
             Protocol::Http2 => http2,
             Protocol::Auto if is_grpc => http2,
@@ -76,24 +105,26 @@ impl Upstream {
     /// Returns a lease on a connection that is already open, if there is one.
     pub fn pooled(&self, worker: usize, version: Version) -> Option<Lease> {
         match version {
-            Version::Http1 => self.pool.lease(worker).map(Lease::Http1),
+            Version::Http1 => self.pool.begin_http1_call(worker).lease().ok().map(Lease::Http1),
             Version::Http2Unshared => None,
-            Version::Http2 | Version::Negotiated => self.pool.http2(worker).lease(clock::uptime()).map(Lease::Http2),
+            Version::Http2 | Version::Negotiated => self.pool.lease_stream(worker).map(Lease::Http2),
         }
     }
 
-    /// Opens a connection, or waits for a stream on one that another call is opening.
+    /// Opens a connection, unless another becomes free first, or another call is opening one that they can share.
     pub async fn connect(
-        &self,
+        self: &Arc<Self>,
         worker: usize,
         mut version: Version,
         deadline: Moment,
     ) -> Result<Lease, ConnectFailure> {
+        self.start_keeper(worker, &Handle::current());
+        let openings = &self.workers[worker].http2_openings;
         let mut opening = None;
         while matches!(version, Version::Http2 | Version::Negotiated) && opening.is_none() {
-            let vacancy = self.pool.http2(worker).vacancy();
+            let vacancy = openings.lock().vacancy();
             match vacancy {
-                Vacancy::Open(waiters) => opening = Some(Opening { pool: &self.pool, worker, waiters }),
+                Vacancy::Open(waiters) => opening = Some(Opening { openings, waiters }),
                 Vacancy::Await(mut other) => {
                     let _ = clock::before(deadline, other.changed()).await.ok_or(ConnectFailure::Timeout)?;
                     other.borrow().map_or(Ok(()), Err)?;
@@ -106,18 +137,12 @@ impl Upstream {
                 }
             }
         }
+        if version == Version::Http1 {
+            return self.connect_http1(worker, deadline).await;
+        }
         let has_full_time = deadline >= clock::now() + self.config.connect_timeout;
-        match self.open(version, deadline).await {
-            Ok(Connected::Http2(connection)) if version == Version::Http2Unshared => {
-                Ok(Lease::Http2(Arc::new(connection).first_lease()))
-            }
-            Ok(Connected::Http2(connection)) => Ok(Lease::Http2(self.pool.adopt_http2(worker, connection))),
-            Ok(Connected::Http1(connection)) => {
-                if version == Version::Negotiated {
-                    *self.declined_http2.lock() = Some(clock::uptime());
-                }
-                Ok(Lease::Http1(self.pool.adopt(worker, connection)))
-            }
+        match self.clone().open(version, deadline, CALL_FAILED).await {
+            Ok(connected) => Ok(self.adopt(worker, version, connected)),
             Err(failure) => {
                 // If this call only ran out of its own time, the calls that wait should still try for themselves.
                 if let Some(opening) = opening.filter(|_| has_full_time || failure != ConnectFailure::Timeout) {
@@ -125,6 +150,69 @@ impl Upstream {
                 }
                 Err(failure)
             }
+        }
+    }
+
+    /// Opens an HTTP/1.1 connection. If another becomes idle first, the call takes that, and its own becomes a spare.
+    async fn connect_http1(self: &Arc<Self>, worker: usize, deadline: Moment) -> Result<Lease, ConnectFailure> {
+        let mut call = self.pool.begin_http1_call(worker);
+        let mut connecting = Box::pin(self.clone().open(Version::Http1, deadline, CALL_FAILED));
+        let connected = loop {
+            tokio::select! {
+                biased;
+                connected = &mut connecting => break connected?,
+                () = call.until_idle_connection() => {}
+            }
+            if has_room_for_spare() {
+                call = match call.lease() {
+                    Err(call) => call,
+                    Ok(lease) => {
+                        self.pool.adopt_opening(worker);
+                        tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, connecting));
+                        return Ok(Lease::Http1(lease));
+                    }
+                };
+            }
+        };
+        // The lease counts the call from here on, and counting it twice would make a quiet upstream look busy.
+        drop(call);
+        Ok(self.adopt(worker, Version::Http1, connected))
+    }
+
+    /// Leases a connection that a call has opened, asking for `version`.
+    fn adopt(&self, worker: usize, version: Version, connected: Connected) -> Lease {
+        match connected {
+            Connected::Http2(connection) if version == Version::Http2Unshared => {
+                Lease::Http2(Arc::new(connection).first_lease())
+            }
+            Connected::Http2(connection) => {
+                self.workers[worker].http2_openings.lock().stream_limit = Some(connection.limit());
+                Lease::Http2(self.pool.adopt_http2(worker, connection))
+            }
+            Connected::Http1(connection) => {
+                if version == Version::Negotiated {
+                    *self.declined_http2.lock() = Some(clock::uptime());
+                }
+                Lease::Http1(self.pool.begin_http1_call(worker).adopt(connection))
+            }
+        }
+    }
+
+    /// Notes that a request had a response from the gateway.
+    pub fn note_response(&self, origin: LeaseOrigin) {
+        self.pool.note_response(origin.version, origin.idle.unwrap_or_default());
+    }
+
+    /// Notes that a request had no response, which may be because its connection had been idle for too long.
+    pub fn note_loss(&self, origin: LeaseOrigin) {
+        let idle = origin.idle.unwrap_or_default();
+        if let Some(limit) = self.pool.note_loss(origin.version, idle) {
+            tracing::warn!(
+                upstream = &*self.config.name,
+                idle_ms = idle.duration.as_millis() as u64,
+                limit_ms = limit.as_millis() as u64,
+                "a call was lost on a connection that had been idle, so connections are now replaced sooner"
+            );
         }
     }
 
@@ -137,19 +225,43 @@ impl Upstream {
         self.declined_http2.lock().is_some_and(|at| clock::uptime() < at + self.config.max_connection_age)
     }
 
-    async fn open(&self, version: Version, deadline: Moment) -> Result<Connected, ConnectFailure> {
+    fn start_keeper(self: &Arc<Self>, worker: usize, runtime: &Handle) {
+        self.workers[worker].runtime.get_or_init(|| {
+            runtime.spawn(keeper::keep(self.clone(), worker));
+            runtime.clone()
+        });
+    }
+
+    pub(super) fn is_opening_http2(&self, worker: usize) -> bool {
+        !self.workers[worker].http2_openings.lock().is_empty()
+    }
+
+    /// Opens a connection by `deadline`, and within `connect_timeout`. A failure is logged as `event`.
+    pub(super) async fn open(
+        self: Arc<Self>,
+        version: Version,
+        deadline: Moment,
+        event: &'static str,
+    ) -> Result<Connected, ConnectFailure> {
         let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
-        let deadline = deadline.min(clock::now() + self.config.connect_timeout);
-        let connected = self.connector.connect(&self.config, version, counted, deadline).await;
-        connected.map_err(|ConnectError { failure, cause }| {
-            let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
-            self.log(
-                "cannot connect to the upstream",
-                &*cause,
-                likely_cause.filter(|_| failure == ConnectFailure::Tls),
-            );
-            failure
-        })
+        let began = clock::now();
+        let under_way = self.handshakes.clone();
+        let queued = Arc::strong_count(&under_way).saturating_sub(QUICK_HANDSHAKES);
+        let deadline = deadline.min(began + self.config.connect_timeout + TIME_PER_QUEUED * queued as u32);
+        match self.connector.connect(&self.config, version, counted, deadline).await {
+            // A handshake that has queued says nothing about how far away the gateway is.
+            Ok(connected) if queued > 0 => Ok(connected),
+            Ok(connected) => {
+                self.pool.note_opening(connected.version(), Some(clock::now().saturating_sub(began)));
+                Ok(connected)
+            }
+            Err(ConnectError { failure, cause }) => {
+                self.pool.note_opening(version, None);
+                let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
+                self.log(event, &*cause, likely_cause.filter(|_| failure == ConnectFailure::Tls));
+                Err(failure)
+            }
+        }
     }
 
     /// Logging these errors is safe: hyper, rustls and the system describe a fault without quoting any traffic.
@@ -169,6 +281,6 @@ impl Upstream {
 
 impl Drop for Opening<'_> {
     fn drop(&mut self) {
-        self.pool.http2(self.worker).opened(&self.waiters);
+        self.openings.lock().opened(&self.waiters);
     }
 }
