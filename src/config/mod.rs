@@ -5,6 +5,8 @@
 //! 3. `resolve` fills in the defaults, compares settings with each other, and builds the types in `resolved`.
 //! 4. `source` loads a configuration for the rest of the program, and `show` prints it for `check`.
 
+mod budget;
+mod cost;
 mod document;
 mod file;
 mod files;
@@ -23,10 +25,11 @@ mod token;
 mod values;
 mod variables;
 
+pub use budget::Budget;
 pub use files::Files;
 pub use problem::{ConfigError, closest, toml_key};
 pub use resolve::{DEFAULT_ADMIN_LISTEN, DEFAULT_LISTEN};
-pub use resolved::{Config, FleetConfig, PlannedHold, ReconcileConfig, RouteConfig, UpstreamConfig};
+pub use resolved::{AnswerRule, Config, FleetConfig, PlannedHold, ReconcileConfig, RouteConfig, UpstreamConfig};
 pub use schema::schema;
 pub use show::{breaker_keys, settings};
 pub use source::{Origin, Source, admin_listen_in, admin_token_for, breakers_in, file_if_any};
