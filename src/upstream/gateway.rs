@@ -170,7 +170,8 @@ impl Upstream {
             let _turn = turn;
             opening.await
         });
-        match call.lease_during(&mut opening, has_room_for_spare).await {
+        let may_become_spare = || has_room_for_spare() && self.pool.may_adopt_opening(worker);
+        match call.lease_during(&mut opening, may_become_spare).await {
             Waited::Leased(lease) => {
                 self.pool.adopt_opening(worker);
                 tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, opening));

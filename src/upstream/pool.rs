@@ -95,20 +95,24 @@ impl Http1Call {
     pub async fn lease_during<T>(
         mut self,
         mut step: impl Future<Output = T> + Unpin,
-        may_lease: fn() -> bool,
+        may_lease: impl Fn() -> bool,
     ) -> Waited<T> {
         loop {
+            let has_idle = &self.pool.workers[self.worker].has_idle;
             tokio::select! {
                 biased;
                 output = &mut step => return Waited::Finished(self, output),
-                () = self.pool.workers[self.worker].has_idle.notified() => {}
+                () = has_idle.notified() => {}
             }
-            if may_lease() {
-                self = match self.lease() {
-                    Ok(lease) => return Waited::Leased(lease),
-                    Err(call) => call,
-                };
+            if !may_lease() {
+                // Another call may want the connection.
+                has_idle.notify_one();
+                return Waited::Finished(self, step.await);
             }
+            self = match self.lease() {
+                Ok(lease) => return Waited::Leased(lease),
+                Err(call) => call,
+            };
         }
     }
 
@@ -191,6 +195,10 @@ impl Pool {
             Some(took) => pool.note_handshake(took),
             None => pool.note_failure(clock::uptime()),
         });
+    }
+
+    pub(super) fn may_adopt_opening(&self, worker: usize) -> bool {
+        self.state.lock().http1.may_adopt_opening(worker)
     }
 
     /// Counts an HTTP/1.1 connection that is being opened as a spare, because its call no longer needs it.

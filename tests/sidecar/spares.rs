@@ -210,3 +210,19 @@ fn a_server_with_one_thread_is_not_kept_from_payments_by_idle_connections() {
         assert_eq!(sidecar.metric("breakerd_upstream_connections") > 0.0, has_spares);
     }
 }
+
+#[test]
+fn quick_callers_do_not_open_a_connection_for_each_call_while_handshakes_are_slow() {
+    let authority = Authority::generate();
+    let gateway = Gateway::https(authority.server("localhost"));
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), PATIENT);
+    assert_eq!(sidecar.post("/").status(), 200);
+    gateway.on_accept(|| Reply::default().pause(Duration::from_millis(500)));
+    gateway.always(Reply::default().pause(Duration::from_millis(1)).then(Reply::status(200)));
+    scope(|scope| {
+        for mut caller in [(); 8].map(|()| sidecar.connect()) {
+            scope.spawn(move || (0..50).for_each(|_| assert_eq!(caller.call(charge("/", &[])).status(), 200)));
+        }
+    });
+    assert!(gateway.connections() < 40, "{}", gateway.connections());
+}

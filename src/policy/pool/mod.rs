@@ -29,6 +29,7 @@ use super::{Moment, next_multiple};
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
 /// Deadlines that are closer together than this share one review.
 const CLOSEST_REVIEWS: Duration = Duration::from_millis(20);
+const MOST_ADOPTED: usize = 8;
 /// A pool that has no room for a spare looks again after this long.
 const LOOK_FOR_ROOM_AFTER: Duration = Duration::from_secs(1);
 
@@ -122,6 +123,12 @@ impl<C: Pooled> ConnectionPool<C> {
     pub fn note_handshake(&mut self, took: Duration) {
         self.lifetimes.note_handshake(took);
         self.tolerance.note_handshake(self.lifetimes.scouts().next().is_some());
+    }
+
+    /// Returns whether a call that is opening a connection may take another. Its caller's next call may then open one
+    /// more, so without a bound a few quick callers would open hundreds.
+    pub fn may_adopt_opening(&self, worker: usize) -> bool {
+        self.workers[worker].spares.opening < MOST_ADOPTED
     }
 
     /// Counts a connection as a spare that is being opened, because its call has found another meanwhile.
