@@ -22,25 +22,19 @@ const WAIT_PER_OVERFLOW: Duration = Duration::from_millis(4);
 /// A caller that has just connected gets at least this long to send its request.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 
-/// Accepts connections until the drain begins. It must run on the first worker. `address` is the listener's index
-/// among the configuration's addresses.
+/// Accepts connections until the drain begins. `address` is the listener's index among the configuration's addresses.
 pub async fn accept(listener: TcpListener, address: usize, proxy: Arc<Proxy>, workers: Vec<Handle>) {
     let mut accepted = 0;
-    let mut hand_over = |stream: TcpStream| {
+    let mut hand_over = |stream: std::net::TcpStream| {
         accepted += 1;
         let worker = accepted % workers.len();
         let permit = ConnectionPermit::take(proxy.clone(), worker, address);
-        let _ = stream.set_nodelay(true);
-        if worker == 0 {
-            tokio::spawn(h1::serve(stream, permit));
-        } else if let Ok(stream) = stream.into_std() {
-            // A socket belongs to one runtime, so it must leave this one and join the other.
-            workers[worker].spawn(async move {
-                if let Ok(stream) = TcpStream::from_std(stream) {
-                    h1::serve(stream, permit).await;
-                }
-            });
-        }
+        workers[worker].spawn(async move {
+            let ready = stream.set_nodelay(true).and_then(|()| stream.set_nonblocking(true));
+            if let Ok(stream) = ready.and_then(|()| TcpStream::from_std(stream)) {
+                h1::serve(stream, permit).await;
+            }
+        });
     };
     let mut queued_since = None;
     loop {
@@ -60,9 +54,7 @@ pub async fn accept(listener: TcpListener, address: usize, proxy: Arc<Proxy>, wo
     // The kernel has told those in the backlog that they are connected, and closing would reset them.
     if let Ok(listener) = listener.into_std() {
         for stream in listener.incoming().map_while(Result::ok).take(BACKLOG as usize) {
-            if let Ok(stream) = stream.set_nonblocking(true).and_then(|()| TcpStream::from_std(stream)) {
-                hand_over(stream);
-            }
+            hand_over(stream);
         }
     }
 }
@@ -75,7 +67,7 @@ async fn next_connection(
     listener: &TcpListener,
     proxy: &Proxy,
     queued_since: &mut Option<Moment>,
-) -> io::Result<TcpStream> {
+) -> io::Result<std::net::TcpStream> {
     while !has_room(proxy) {
         let now = clock::now();
         let overflow = proxy.overflow.limit();
@@ -92,7 +84,9 @@ async fn next_connection(
         queued_since.take_if(|_| accepted.is_pending());
         accepted
     });
-    Ok(coop::unconstrained(accept).await?.0)
+    // The stream joins a runtime anew even on this worker. tokio reads an accepted stream before it has heard whether
+    // the caller has closed it, and a write whose caller has left must not be sent.
+    coop::unconstrained(accept).await?.0.into_std()
 }
 
 fn has_room(proxy: &Proxy) -> bool {

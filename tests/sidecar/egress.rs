@@ -14,7 +14,7 @@ fn calls_share_a_tunnel_and_tls_runs_from_end_to_end() {
     let (tunnel, closed) = (Tunnel::to(&gateway), Port::reserve());
     let origin = format!("localhost:{}", closed.address.port());
     let proxy = format!("{PATIENT}egress_proxy = 'http://{CREDENTIALS}@{}'", tunnel.address);
-    let sidecar = Sidecar::trusting(&authority, &format!("{NO_SPARES}https://{origin}"), &proxy);
+    let sidecar = Sidecar::trusting(&authority, &format!("https://{origin}"), &[NO_SPARES, &proxy].concat());
     for _ in 0..2 {
         assert_eq!(sidecar.call(charge("/", &["Authorization: Bearer secret"])).status(), 200);
     }

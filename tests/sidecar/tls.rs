@@ -37,7 +37,8 @@ fn an_ip_address_is_verified_too_and_is_not_sent_as_sni() {
     let authority = Authority::generate();
     for (certified, status, names) in [("127.0.0.1", 200, vec![None]), ("localhost", 503, vec![])] {
         let gateway = Gateway::https(authority.server(certified));
-        let sidecar = Sidecar::trusting(&authority, &format!("{NO_SPARES}https://{}", gateway.port.address), PATIENT);
+        let sidecar =
+            Sidecar::trusting(&authority, &format!("https://{}", gateway.port.address), &[NO_SPARES, PATIENT].concat());
         assert_eq!(sidecar.post("/").status(), status);
         assert_eq!(gateway.server_names(), names);
     }
