@@ -137,18 +137,27 @@ fn large_responses_over_tls_take_turns_in_memory_and_ordinary_ones_pass_them() {
 
 #[test]
 fn a_response_that_waits_for_memory_until_its_timeout_is_unknown_and_blames_nobody() {
-    let (ends, responds, large) = (Gate::default(), Gate::default(), noise(60_000));
-    let head = Reply::head(200, &["Content-Length: 60000"]);
-    let others =
-        vec![("/brief", Reply::new(200, &[], &large).after(&responds)), ("/brief", head.wait(&responds).send(&large))];
-    let routes = "[routes.brief]\npath = '/brief'\ntimeout = '4s'\n[routes.gateway]";
-    let (_gateway, sidecar, _large, mut others) = fill_with_tls_records(routes, &ends, others);
-    responds.open();
-    assert_error(&others[0].answer(), "connection_lost", Some("brief"));
-    assert!(!others[1].answer().whole);
-    wait_until("both to be ignored", || sidecar.counts("brief") == [0, 0, 2, 0]);
-    ends.open();
-    wait_until("payments to flow", || sidecar.post("/brief").status() == 200);
+    // Each case has a sidecar of its own, or the first to time out would free the memory that the other waits for.
+    for has_head_passed in [false, true] {
+        let (ends, responds, large) = (Gate::default(), Gate::default(), noise(60_000));
+        let reply = if has_head_passed {
+            Reply::head(200, &["Content-Length: 60000"]).wait(&responds).send(&large)
+        } else {
+            Reply::new(200, &[], &large).after(&responds)
+        };
+        let routes = "[routes.brief]\npath = '/brief'\ntimeout = '4s'\n[routes.gateway]";
+        let (_gateway, sidecar, _large, mut others) = fill_with_tls_records(routes, &ends, vec![("/brief", reply)]);
+        responds.open();
+        let response = others[0].answer();
+        if has_head_passed {
+            assert!(!response.whole);
+        } else {
+            assert_error(&response, "connection_lost", Some("brief"));
+        }
+        wait_until("the call to be ignored", || sidecar.counts("brief") == [0, 0, 1, 0]);
+        ends.open();
+        wait_until("payments to flow", || sidecar.post("/brief").status() == 200);
+    }
 }
 
 #[test]
