@@ -22,6 +22,7 @@ use crate::policy::code::Code;
 use crate::policy::delivery::Relay;
 use crate::policy::health::CallOutcome;
 use crate::policy::memory::{LARGE_RESPONSE, ORDINARY, Priority};
+use crate::policy::pool::Loss;
 use crate::policy::retry::Conditions;
 use crate::route::Route;
 use crate::telemetry::trace::{SpanEnd, Wait};
@@ -144,10 +145,14 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
 /// Tells the pool whether the connection worked, so that it learns for how long a connection may be idle.
 fn tell_pool(route: &Route, origin: LeaseOrigin, sent: &Result<(Parts, UpstreamBody), NoResponse>) {
     match sent {
-        // Some servers write a 408 as they close an idle connection, and it may have crossed our request.
-        Ok((head, _)) if head.status == StatusCode::REQUEST_TIMEOUT => route.upstream.note_loss(origin),
+        Ok((head, _)) if head.status == StatusCode::REQUEST_TIMEOUT => {
+            route.upstream.note_loss(origin, Loss::RequestTimeout)
+        }
         Ok(_) => route.upstream.note_response(origin),
-        Err(NoResponse::MaybeSent(error)) if is_connections_fault(error) => route.upstream.note_loss(origin),
+        Err(NoResponse::MaybeSent(error)) if is_connections_fault(error) => {
+            let loss = if error.code() == Code::ConnectionLost { Loss::Ended } else { Loss::Silence };
+            route.upstream.note_loss(origin, loss);
+        }
         Err(_) => {}
     }
 }

@@ -22,6 +22,7 @@ use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::http::causes;
 use crate::policy::Moment;
+use crate::policy::pool::Loss;
 
 /// A cause of failure is logged once in this time, however many calls meet it.
 const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
@@ -210,9 +211,9 @@ impl Upstream {
     }
 
     /// Notes that a request had no response, which may be because its connection had been idle for too long.
-    pub fn note_loss(&self, origin: LeaseOrigin) {
+    pub fn note_loss(&self, origin: LeaseOrigin, loss: Loss) {
         let idle = origin.idle.unwrap_or_default();
-        if let Some(limit) = self.pool.note_loss(origin.version, idle) {
+        if let Some(limit) = self.pool.note_loss(origin.version, idle, loss) {
             tracing::warn!(
                 upstream = &*self.config.name,
                 idle_ms = idle.duration.as_millis() as u64,
@@ -249,25 +250,29 @@ impl Upstream {
         deadline: Moment,
         event: &'static str,
     ) -> Result<Connected, ConnectFailure> {
-        let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
-        let began = clock::now();
-        let deadline = deadline.min(began + self.config.connect_timeout);
-        // A handshake that queues behind others says nothing about how far away the gateway is.
-        let is_typical = self.handshakes.available_permits() > MOST_HANDSHAKES * 7 / 8;
-        match self.connector.connect(&self.config, version, counted, deadline).await {
-            Ok(connected) => {
-                let now = clock::now();
-                *self.latest_handshake.lock() = now;
-                if is_typical {
-                    self.pool.note_opening(connected.version(), Some(now.saturating_sub(began)));
-                }
-                Ok(connected)
-            }
-            Err(ConnectError { failure, cause }) => {
-                self.pool.note_opening(version, None);
+        let deadline = deadline.min(clock::now() + self.config.connect_timeout);
+        loop {
+            let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
+            let began = clock::now();
+            // A handshake that queues behind others says nothing about how far away the gateway is.
+            let is_typical = self.handshakes.available_permits() > MOST_HANDSHAKES * 7 / 8;
+            let ConnectError { failure, cause } =
+                match self.connector.connect(&self.config, version, counted, deadline).await {
+                    Err(error) => error,
+                    Ok(connected) => {
+                        let now = clock::now();
+                        *self.latest_handshake.lock() = now;
+                        if is_typical {
+                            self.pool.note_handshake(connected.version(), now.saturating_sub(began));
+                        }
+                        return Ok(connected);
+                    }
+                };
+            // This repeats once at most, since a refusal leaves no scouts.
+            if !self.pool.note_refusal(version) || failure == ConnectFailure::Timeout {
                 let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
                 self.log(event, &*cause, likely_cause.filter(|_| failure == ConnectFailure::Tls));
-                Err(failure)
+                return Err(failure);
             }
         }
     }

@@ -14,7 +14,7 @@ use super::http2::{Http2Connection, StreamLease};
 use crate::clock;
 use crate::config::UpstreamConfig;
 use crate::policy::Moment;
-use crate::policy::pool::{ConnectionPool, Idleness, Review};
+use crate::policy::pool::{ConnectionPool, Idleness, Loss, Review};
 
 /// Spares are not worth opening if the settings give them less time than this.
 const SHORTEST_SPARE: Duration = Duration::from_secs(1);
@@ -189,12 +189,13 @@ impl Pool {
         lease
     }
 
-    /// Notes how long a connection took to open, or that it failed to.
-    pub(super) fn note_opening(&self, version: Version, took: Option<Duration>) {
-        on_pool!(self.state.lock(), version, |pool| match took {
-            Some(took) => pool.note_handshake(took),
-            None => pool.note_failure(clock::uptime()),
-        });
+    pub(super) fn note_handshake(&self, version: Version, took: Duration) {
+        on_pool!(self.state.lock(), version, |pool| pool.note_handshake(took));
+    }
+
+    /// Notes that a connection could not be opened. Returns whether scouts were closed, in case they were the cause.
+    pub(super) fn note_refusal(&self, version: Version) -> bool {
+        on_pool!(self.state.lock(), version, |pool| pool.note_refusal(clock::uptime()))
     }
 
     pub(super) fn may_adopt_opening(&self, worker: usize) -> bool {
@@ -227,9 +228,9 @@ impl Pool {
         on_pool!(self.state.lock(), version, |pool| pool.note_response(idle));
     }
 
-    /// Notes a request that had no response. If that sets a new limit on idle time, it returns the limit.
-    pub(super) fn note_loss(&self, version: Version, idle: Idleness) -> Option<Duration> {
-        on_pool!(self.state.lock(), version, |pool| pool.note_loss(idle, clock::uptime()))
+    /// Notes a request that had no response. If that suggests a NAT, it returns the new limit on idle time.
+    pub(super) fn note_loss(&self, version: Version, idle: Idleness, loss: Loss) -> Option<Duration> {
+        on_pool!(self.state.lock(), version, |pool| pool.note_loss(idle, loss, clock::uptime()))
     }
 
     /// Reviews one worker's HTTP/1.1 and HTTP/2 connections. The task of `context` is woken when the gateway closes one,

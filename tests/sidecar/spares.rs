@@ -197,18 +197,37 @@ fn no_spare_is_opened_while_the_circuit_is_open() {
 }
 
 #[test]
-fn a_server_with_one_thread_is_not_kept_from_payments_by_idle_connections() {
-    for (headers, has_spares) in [(&["Connection: close"][..], false), (&[], true)] {
-        let gateway = Gateway::http();
-        gateway.serve_one_connection_at_a_time();
-        gateway.always(Reply::new(200, headers, "ok"));
-        let sidecar = Sidecar::start(&gateway.url(), &["idle_timeout = '10m'\n", ONE_ATTEMPT].concat());
-        for _ in 0..2 {
-            assert_eq!(sidecar.post("/").status(), 200);
-            sleep(Duration::from_secs(2));
+fn idle_connections_keep_no_payment_from_a_gateway_that_takes_few_connections() {
+    let authority = &Authority::generate();
+    let pay = |gateway: Gateway, settings: &str, gap: u64| {
+        let rest = [settings, "idle_timeout = '10m'\n", ONE_ATTEMPT].concat();
+        let has_tls = gateway.url().starts_with("https");
+        let sidecar = if has_tls {
+            Sidecar::trusting(authority, &gateway.url(), &rest)
+        } else {
+            Sidecar::start(&gateway.url(), &rest)
+        };
+        let pay_and_wait = |_| {
+            let call = sidecar.begin(charge("/", &[]));
+            sleep(Duration::from_millis(gap));
+            call
+        };
+        let calls: Vec<_> = (0..5).map(pay_and_wait).collect();
+        calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 200, "{settings} {has_tls} {gap}"));
+    };
+    scope(|scope| {
+        for (headers, gap) in [(&["Connection: close"][..], 2000), (&[], 2000), (&[], 900)] {
+            let gateway = Gateway::http();
+            gateway.serve_one_connection_at_a_time();
+            gateway.always(Reply::new(200, headers, "ok"));
+            scope.spawn(move || pay(gateway, "", gap));
         }
-        assert_eq!(sidecar.metric("breakerd_upstream_connections") > 0.0, has_spares);
-    }
+        for (most, settings) in [(1, PATIENT), (2, PATIENT), (1, NO_SPARES)] {
+            let gateway = Gateway::https(authority.server("localhost"));
+            gateway.refuse_connections_beyond(most);
+            scope.spawn(move || pay(gateway, settings, 2000));
+        }
+    });
 }
 
 #[test]

@@ -13,8 +13,12 @@ pub const ASSUMED: Duration = Duration::from_millis(750);
 const SHORTEST_LIMIT: Duration = Duration::from_millis(300);
 /// A limit that has been seen twice stands for this long, even if another of the gateway's servers waits longer.
 const REPEATED_LIMIT_STANDS: Duration = Duration::from_secs(600);
-/// A limit that was learned from a lost call stands for this long, since only another lost call could test it.
-const SILENT_LIMIT_STANDS: Duration = Duration::from_secs(86_400);
+/// Without scouts, a limit stands for this long. It may come from a restart, and nothing else would ever raise it.
+const UNTESTED_LIMIT_STANDS: Duration = Duration::from_secs(3600);
+/// A limit that was learned from one lost call stands only briefly, because a slow payment looks just the same. If
+/// another call is lost in that way within a day, the limit stands for a day.
+const SILENT_LIMIT_STANDS: Duration = Duration::from_secs(600);
+const DAY: Duration = Duration::from_secs(86_400);
 
 /// An idle time that no connection may pass, until the ceiling expires.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,9 +45,11 @@ pub struct CloseLimit {
 }
 
 impl CloseLimit {
-    /// Returns the idle time that is known to be safe, if anything is known.
-    pub fn safe(&self) -> Option<Duration> {
-        self.safe
+    /// Returns the idle time that is trusted. Without scouts nothing can be proved safe, so any is trusted unless the
+    /// gateway has closed a connection lately.
+    pub fn safe(&self, has_scouts: bool, now: Moment) -> Duration {
+        let has_closed_lately = self.latest_close.is_some_and(|(_, at)| now < at + UNTESTED_LIMIT_STANDS);
+        if has_scouts || has_closed_lately { self.safe.unwrap_or(ASSUMED) } else { Duration::MAX }
     }
 
     /// Lowers `idle` to a limit that the gateway has shown more than once.
@@ -120,7 +126,10 @@ impl SilentLimit {
             *longest_working = idle / 2;
             return None;
         }
-        *ceiling = Ceiling { idle: ASSUMED.max(*longest_working), expires: now + SILENT_LIMIT_STANDS };
+        // Calls that were lost together are one event, so a limit that still stands is not confirmed.
+        let is_confirmed = !ceiling.idle.is_zero() && (ceiling.expires..ceiling.expires + DAY).contains(&now);
+        let expires = ceiling.expires.max(now + if is_confirmed { DAY } else { SILENT_LIMIT_STANDS });
+        *ceiling = Ceiling { idle: ASSUMED.max(*longest_working), expires };
         Some(ceiling.idle)
     }
 }

@@ -5,8 +5,8 @@
 
 use std::time::Duration;
 
-use super::connection::{ConnectionAge, Pooled};
-use super::idle_limit::{ASSUMED, CloseLimit, SilentLimit};
+use super::connection::{ConnectionAge, Idleness, Pooled};
+use super::idle_limit::{CloseLimit, SilentLimit};
 use crate::policy::Moment;
 
 /// This is added to a handshake's time, to allow for late timers at both ends.
@@ -16,8 +16,7 @@ const BEFORE_RETIREMENT: Duration = Duration::from_secs(5);
 
 /// What is known of how long a gateway's connections last. Both arrays are indexed by [`ConnectionAge::was_used`].
 pub struct Lifetimes<C> {
-    /// This idle time is trusted until the gateway has shown anything.
-    first_trusted: Duration,
+    is_scouting: bool,
     scouts: [Option<C>; 2],
     closes: [CloseLimit; 2],
     pub silent: SilentLimit,
@@ -26,11 +25,9 @@ pub struct Lifetimes<C> {
 }
 
 impl<C: Pooled> Lifetimes<C> {
-    pub fn new(has_spares: bool) -> Self {
-        // Without spares, distrusting a connection would only make calls wait for a new one.
-        let first_trusted = if has_spares { ASSUMED } else { Duration::MAX };
+    pub fn new(is_scouting: bool) -> Self {
         let (scouts, closes, silent, handshake) = Default::default();
-        Self { first_trusted, scouts, closes, silent, handshake }
+        Self { is_scouting, scouts, closes, silent, handshake }
     }
 
     /// Takes over what was learned before a reload.
@@ -44,7 +41,7 @@ impl<C: Pooled> Lifetimes<C> {
     pub fn usable_until(&self, age: ConnectionAge, now: Moment) -> Moment {
         let Some(since) = age.idle_since else { return age.retires_at };
         let kind = usize::from(age.was_used);
-        let mut safe = self.closes[kind].safe().unwrap_or(self.first_trusted);
+        let mut safe = self.closes[kind].safe(self.is_scouting, now);
         // The scout's close must reach us in time to stop a request on this connection.
         let scout_since = self.scouts[kind].as_ref().and_then(|scout| scout.age().idle_since);
         if scout_since.is_some_and(|scout_since| scout_since + self.margin() <= since) {
@@ -70,15 +67,15 @@ impl<C: Pooled> Lifetimes<C> {
     }
 
     /// Notes that the gateway has closed a connection.
-    pub fn note_close(&mut self, age: ConnectionAge, now: Moment) {
+    pub fn note_close(&mut self, idle: Idleness, now: Moment) {
         let margin = self.margin();
-        self.closes[usize::from(age.was_used)].note_close(age.idle_for(now), margin, now);
+        self.closes[usize::from(idle.was_used)].note_close(idle.duration, margin, now);
     }
 
     /// Keeps a connection that is no longer usable as a scout, if one is needed and the settings let it stay open.
     pub fn offer_scout(&mut self, connection: C, now: Moment) {
         let age = connection.age();
-        if age.idle_since.is_some() && now < age.closes_at(now) {
+        if self.is_scouting && age.idle_since.is_some() && now < age.closes_at(now) {
             self.scouts[usize::from(age.was_used)].get_or_insert(connection);
         }
     }
@@ -94,6 +91,11 @@ impl<C: Pooled> Lifetimes<C> {
             }
         }
         closed
+    }
+
+    pub fn set_scouting(&mut self, is_scouting: bool) {
+        self.is_scouting = is_scouting;
+        self.retain_scouts(|_| is_scouting);
     }
 
     pub fn scouts(&self) -> impl Iterator<Item = ConnectionAge> {

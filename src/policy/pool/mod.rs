@@ -33,6 +33,17 @@ const MOST_ADOPTED: usize = 8;
 /// A pool that has no room for a spare looks again after this long.
 const LOOK_FOR_ROOM_AFTER: Duration = Duration::from_secs(1);
 
+/// How a request came to have no response.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// Nothing came back, as when a NAT has forgotten the connection.
+    Silence,
+    /// The connection ended. The gateway or a NAT may have done that.
+    Ended,
+    /// The gateway wrote a 408, as some do when they close an idle connection.
+    RequestTimeout,
+}
+
 /// What a [review](ConnectionPool::review) asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Review {
@@ -84,6 +95,9 @@ impl<C: Pooled> ConnectionPool<C> {
 
     /// Notes a call, which makes `in_flight` on this worker. Returns whether the pool should be reviewed at once.
     pub fn note_call(&mut self, worker: usize, in_flight: usize, now: Moment) -> bool {
+        if in_flight == 1 {
+            self.tolerance.end_wait();
+        }
         let own = &mut self.workers[worker];
         let is_new_peak = own.spares.note_call(in_flight, now);
         let is_due = is_new_peak && self.keeps_warm || own.next_review.is_none_or(|due| due > now + REVIEW_EVERY);
@@ -113,16 +127,16 @@ impl<C: Pooled> ConnectionPool<C> {
     }
 
     pub fn add(&mut self, worker: usize, connection: C) {
-        if connection.age().was_used {
-            self.tolerance.note_kept_connection();
+        let age = connection.age();
+        if !age.was_used || self.tolerance.may_keep(age.opened) {
+            self.workers[worker].connections.push_back(connection);
         }
-        self.workers[worker].connections.push_back(connection);
     }
 
     /// Notes how long it took to open a connection, for a call or as a spare.
     pub fn note_handshake(&mut self, took: Duration) {
         self.lifetimes.note_handshake(took);
-        self.tolerance.note_handshake(self.lifetimes.scouts().next().is_some());
+        self.tolerance.note_handshake(self.lifetimes.scouts().count());
     }
 
     /// Returns whether a call that is opening a connection may take another. Its caller's next call may then open one
@@ -145,15 +159,26 @@ impl<C: Pooled> ConnectionPool<C> {
         }
     }
 
-    /// Notes that a connection could not be opened, or broke. Spares are held back for a while.
+    /// Notes that a connection broke. Spares are held back for a while.
     pub fn note_failure(&mut self, now: Moment) {
         self.backoff.note_failure(now);
+    }
+
+    /// Notes that a connection could not be opened. Returns whether scouts were closed, in case they were the cause.
+    pub fn note_refusal(&mut self, now: Moment) -> bool {
+        self.backoff.note_failure(now);
+        let had_scouts = self.lifetimes.scouts().count() > 0;
+        if self.has_idle() {
+            self.tolerance.note_refusal(now);
+            self.lifetimes.set_scouting(false);
+        }
+        had_scouts
     }
 
     /// Notes that a request had a response.
     pub fn note_response(&mut self, idle: Idleness) {
         self.lifetimes.silent.note_response(idle.duration);
-        self.tolerance.note_response(self.lifetimes.scouts().next().is_some());
+        self.tolerance.note_response(self.lifetimes.scouts().count());
         self.backoff.is_suspended = false;
         // A gateway at its limit of connections still serves the old ones, so only a first response ends the backoff.
         if !idle.was_used {
@@ -161,9 +186,12 @@ impl<C: Pooled> ConnectionPool<C> {
         }
     }
 
-    /// Notes that a request had no response. If that sets a new limit on idle time, it returns the limit.
-    pub fn note_loss(&mut self, idle: Idleness, now: Moment) -> Option<Duration> {
-        self.lifetimes.silent.note_loss(idle.duration, now)
+    /// Notes that a request had no response. If that suggests a NAT, it returns the new limit on idle time.
+    pub fn note_loss(&mut self, idle: Idleness, loss: Loss, now: Moment) -> Option<Duration> {
+        if loss != Loss::Silence {
+            self.lifetimes.note_close(idle, now);
+        }
+        if loss == Loss::RequestTimeout { None } else { self.lifetimes.silent.note_loss(idle.duration, now) }
     }
 
     /// Opens no spare until a call gets a response.
@@ -198,12 +226,11 @@ impl<C: Pooled> ConnectionPool<C> {
         now: Moment,
         mut is_closed: impl FnMut(&mut C) -> bool,
     ) -> Review {
-        let has_long_call = in_flight > 0 && self.workers[worker].spares.has_long_call(now);
-        let may_be_blocked = has_long_call && self.keeps_warm && self.tolerance.may_be_blocked();
-        if may_be_blocked {
-            self.lifetimes.retain_scouts(|_| false);
-            self.workers[worker].connections.clear();
+        if self.keeps_warm && in_flight > 0 && self.tolerance.is_blocked(self.has_idle(), now) {
+            self.retain(|_| false);
         }
+        let is_limited = self.tolerance.is_limited(now);
+        self.lifetimes.set_scouting(self.keeps_warm && !is_limited);
         for closed in self.lifetimes.review_scouts(now, &mut is_closed) {
             self.note_close(closed, now);
         }
@@ -211,10 +238,12 @@ impl<C: Pooled> ConnectionPool<C> {
         deadlines.extend(self.lifetimes.scouts().map(|scout| scout.closes_at(now)));
 
         let own = &mut self.workers[worker];
-        let wants_spares =
-            self.keeps_warm && self.tolerance.allows_spares() && !self.backoff.is_suspended && !may_be_blocked;
+        let wants_spares = self.keeps_warm && self.tolerance.allows_spares() && !self.backoff.is_suspended;
         let missing = match &own.spares {
             _ if !wants_spares => 0,
+            spares if is_limited => {
+                spares.wanted(now).min(1).saturating_sub(own.connections.len() + in_flight + spares.opening)
+            }
             spares if C::IS_SHARED => usize::from(ready < spares.wanted(now) && spares.opening == 0),
             spares => spares.missing(ready, in_flight, now),
         };
@@ -240,12 +269,12 @@ impl<C: Pooled> ConnectionPool<C> {
         now: Moment,
         mut is_closed: impl FnMut(&mut C) -> bool,
     ) -> (usize, Vec<Moment>) {
-        let (mut ready, mut deadlines) = (0, Vec::new());
+        let (mut ready, mut deadlines, mut closed) = (0, Vec::new(), Vec::new());
         for mut connection in std::mem::take(&mut self.workers[worker].connections) {
             let age = connection.age();
             let usable_until = self.lifetimes.usable_until(age, now);
             if is_closed(&mut connection) {
-                self.note_close(age, now);
+                closed.push(age);
             } else if now < usable_until {
                 let replaced_at = self.lifetimes.replaced_at(age, usable_until);
                 ready += if now < replaced_at { connection.capacity() } else { 0 };
@@ -255,14 +284,23 @@ impl<C: Pooled> ConnectionPool<C> {
                 self.lifetimes.offer_scout(connection, now);
             }
         }
+        // These are noted last, because what a close means depends on which connections are still open.
+        for age in closed {
+            self.note_close(age, now);
+        }
         (ready, deadlines)
     }
 
     fn note_close(&mut self, age: ConnectionAge, now: Moment) {
-        self.lifetimes.note_close(age, now);
+        self.lifetimes.note_close(age.idleness(now), now);
         // A gateway that closes a spare this soon is refusing it.
         if !age.was_used && age.idle_for(now) < ASSUMED {
-            self.note_failure(now);
+            self.note_refusal(now);
         }
+    }
+
+    fn has_idle(&self) -> bool {
+        let mut connections = self.workers.iter().flat_map(|own| &own.connections);
+        self.lifetimes.scouts().count() > 0 || connections.any(|connection| connection.age().idle_since.is_some())
     }
 }

@@ -56,12 +56,8 @@ impl Spares {
     /// Returns how many idle HTTP/1.1 connections there should be while calls have `in_flight` others.
     pub fn wanted_idle(&self, in_flight: usize, now: Moment) -> usize {
         let wanted = self.wanted(now);
-        wanted.saturating_sub(in_flight).max(usize::from(wanted > 0 && self.has_long_call(now)))
-    }
-
-    /// Returns whether any call that is still in flight has taken long.
-    pub fn has_long_call(&self, now: Moment) -> bool {
-        self.latest_call.is_some_and(|latest| now >= latest + LONG_CALL)
+        let has_waited = self.latest_call.is_some_and(|latest| now >= latest + LONG_CALL);
+        wanted.saturating_sub(in_flight).max(usize::from(wanted > 0 && has_waited))
     }
 
     /// Returns how many HTTP/1.1 spares are missing when `ready` idle connections will last until a spare could be open.

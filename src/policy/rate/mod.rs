@@ -105,9 +105,7 @@ impl RateLimit {
 
     /// Returns the earliest moment at which an attempt may be sent without putting too many in one period.
     pub fn next_free(&mut self, now: Moment) -> Moment {
-        // Shares are rounded down, so that they add up to no more than the limit. A third of 60 must still be 20.
-        let most = (f64::from(self.rate.attempts.get()) * self.share.fraction + 1e-6) as u32;
-        self.sent.next_free(most.max(1), self.rate.guarded_period(), now)
+        self.sent.next_free(self.most_in_period(), self.rate.guarded_period(), now)
     }
 
     /// Counts an attempt that is sent at this moment.
@@ -117,7 +115,17 @@ impl RateLimit {
 
     /// Returns the attempts a second that this replica may make.
     pub fn a_second(&self) -> f64 {
-        self.rate.a_second() * self.share.fraction
+        let most = f64::from(self.most_in_period()) / f64::from(self.rate.attempts.get());
+        self.rate.a_second() * self.share.fraction.min(most)
+    }
+
+    /// Returns this replica's share of a period's attempts. It is rounded down, so that the shares add up to no more
+    /// than the limit, unless it is so small that over a tenth of it would be lost. The bucket then keeps its average.
+    fn most_in_period(&self) -> u32 {
+        let share = f64::from(self.rate.attempts.get()) * self.share.fraction;
+        // A third of 60 must come to 20, and not to just under it.
+        let whole = (share + 1e-6).floor();
+        (if whole >= share * 0.9 { whole } else { share.ceil() } as u32).max(1)
     }
 
     /// Returns this replica's demand, if it should be published in this gossip round.

@@ -32,6 +32,7 @@ struct State {
     requests: Vec<Message>,
     server_names: Vec<Option<String>>,
     has_one_thread: bool,
+    most_connections: usize,
     accepted: usize,
     ended: usize,
 }
@@ -55,6 +56,7 @@ impl Gateway {
             requests: Vec::new(),
             server_names: Vec::new(),
             has_one_thread: false,
+            most_connections: usize::MAX,
             accepted: 0,
             ended: 0,
         }));
@@ -77,6 +79,11 @@ impl Gateway {
     /// Makes each connection wait until the one before it has closed, as a server with one thread does.
     pub fn serve_one_connection_at_a_time(&self) {
         self.state.lock().has_one_thread = true;
+    }
+
+    /// Closes each new connection at once while this many are open.
+    pub fn refuse_connections_beyond(&self, most: usize) {
+        self.state.lock().most_connections = most;
     }
 
     /// Scripts what happens when a connection has waited this long for a request.
@@ -146,6 +153,14 @@ impl Gateway {
 }
 
 fn accept(socket: TcpStream, tls: Option<Arc<ServerConfig>>, state: Arc<Mutex<State>>) {
+    let is_full = |state: &State| state.accepted - state.ended >= state.most_connections;
+    if is_full(&state.lock()) {
+        // A connection that the client has just closed may not have been noticed yet.
+        thread::sleep(Duration::from_millis(100));
+        if is_full(&state.lock()) {
+            return;
+        }
+    }
     let greeting = (state.lock().on_accept)();
     state.lock().accepted += 1;
     let has_one_thread = state.lock().has_one_thread;

@@ -83,13 +83,13 @@ fn a_batch_leaves_only_a_few_connections_to_be_replaced_and_not_for_long() {
 }
 
 #[test]
-fn a_nat_costs_one_call_and_the_later_ones_still_flow() {
+fn a_nat_costs_one_call_and_then_one_more_that_confirms_it() {
     for (seed, nat_limit) in [1.0, 2.0, 5.0, 12.0, 25.0].into_iter().enumerate() {
         let network = Network { nat_limit: seconds(nat_limit), ..closing_after(60.0) };
         let gap = |share| TIMEOUT.as_secs_f64() + share * 40.0;
-        let counts = network.play(calls(seed as u64, 3000.0, gap), seconds(3000.0));
-        assert_eq!(counts.lost, 1, "{nat_limit}");
-        assert!(busiest_minute(&counts) <= 64);
+        let lost_until = |end| network.play(calls(seed as u64, end, gap), seconds(end + 20.0)).lost;
+        assert!(lost_until(600.0) <= 1, "{nat_limit}");
+        assert_eq!(lost_until(8000.0), 2, "{nat_limit}");
     }
 }
 
@@ -101,6 +101,19 @@ fn neither_a_hang_nor_a_restart_is_mistaken_for_a_short_idle_limit() {
         let counts = network.play(calls(1, 600.0, |_| 15.0), seconds(600.0));
         assert!(openings_between(&counts, 180.0, 600.0) <= 7 * 4, "{network:?}: {counts:?}");
     }
+}
+
+#[test]
+fn one_slow_payment_is_taken_for_a_nat_only_briefly() {
+    let network = Network { hangs: (seconds(4.0), seconds(6.0)), ..closing_after(60.0) };
+    let counts = network.play([1.0, 5.0, 30.0].map(seconds), seconds(1300.0));
+    assert!(openings_between(&counts, 700.0, 1300.0) <= 40, "{counts:?}");
+}
+
+#[test]
+fn a_limit_that_is_shorter_than_assumed_costs_one_call_of_each_kind_at_most() {
+    let network = Network { round_trip: seconds(0.02), ..closing_after(0.5) };
+    assert!(network.play(calls(1, 100.0, |share| 0.5 + share / 50.0), seconds(100.0)).lost <= 2);
 }
 
 #[test]

@@ -54,7 +54,7 @@ enum Event {
         is_spare: bool,
     },
     Responded(Connection, Idleness),
-    Lost(Idleness),
+    Lost(Idleness, Loss),
     /// The gateway may have closed a connection, which wakes the pool's keeper.
     Close,
 }
@@ -141,10 +141,10 @@ impl Run {
                 self.pool.add(0, Connection(age));
                 self.watch(age);
             }
-            Event::Lost(idle) => {
+            Event::Lost(idle, loss) => {
                 self.in_flight -= 1;
                 self.counts.lost += 1;
-                self.pool.note_loss(idle, now);
+                self.pool.note_loss(idle, loss, now);
                 self.pool.retain(|_| false);
                 return true;
             }
@@ -169,9 +169,9 @@ impl Run {
         let (hangs_from, hangs_until) = self.network.hangs;
         match self.network.close_seen_at(connection.0) {
             // The close and the request have crossed.
-            Some(close) if close <= responded => self.schedule(close.max(now), Event::Lost(idle)),
+            Some(close) if close <= responded => self.schedule(close.max(now), Event::Lost(idle, Loss::Ended)),
             _ if idle.duration >= self.network.nat_limit || (hangs_from..hangs_until).contains(&now) => {
-                self.schedule(now + TIMEOUT, Event::Lost(idle));
+                self.schedule(now + TIMEOUT, Event::Lost(idle, Loss::Silence));
             }
             _ => self.schedule(responded, Event::Responded(connection, idle)),
         }
