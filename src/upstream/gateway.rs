@@ -1,6 +1,5 @@
 //! One upstream at run time. It finds each attempt a connection of the right HTTP version, from the pool or anew.
 
-use std::collections::HashMap;
 use std::error::Error;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
@@ -10,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::{Semaphore, watch};
 
+use super::cause_log::CauseLog;
 use super::connect::{Connected, Connector, Version};
 use super::count::{OpenConnection, has_room_for_spare};
 use super::diagnosis::{self, Stage};
@@ -20,13 +20,9 @@ use super::lease::{Lease, LeaseOrigin};
 use super::pool::{Pool, Waited};
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
-use crate::http::causes;
 use crate::policy::Moment;
 use crate::policy::pool::Loss;
 
-/// A cause of failure is logged once in this time, however many calls meet it.
-const REPEAT_CAUSE_AFTER: Duration = Duration::from_secs(10);
-const MOST_CAUSES: usize = 8;
 /// Calls start at most this many HTTP/1.1 handshakes at once. A batch could otherwise start more than the gateway can
 /// finish within `connect_timeout`, and keep it from serving the connections that are open.
 const MOST_HANDSHAKES: usize = 256;
@@ -38,11 +34,12 @@ pub struct Upstream {
     pub pool: Arc<Pool>,
     connector: Connector,
     handshakes: Arc<Semaphore>,
+    /// The latest handshake that succeeded ended at this moment.
     latest_handshake: Mutex<Moment>,
     workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
-    logged_causes: Mutex<HashMap<String, Moment>>,
+    causes: CauseLog,
 }
 
 #[derive(Default)]
@@ -70,9 +67,9 @@ impl Upstream {
             handshakes: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
             latest_handshake: Mutex::default(),
             workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
-            config,
             declined_http2: Mutex::default(),
-            logged_causes: Mutex::default(),
+            causes: CauseLog::new(config.name.clone()),
+            config,
         }
     }
 
@@ -225,7 +222,7 @@ impl Upstream {
 
     /// Logs an error on an established connection, unless the same cause was logged a moment ago.
     pub fn log_cause(&self, event: &str, error: &(dyn Error + 'static)) {
-        self.log(event, error, diagnosis::likely_cause(error, Stage::Established));
+        self.causes.warn(event, error, diagnosis::likely_cause(error, Stage::Established));
     }
 
     fn lacks_http2(&self) -> bool {
@@ -271,23 +268,9 @@ impl Upstream {
             // This repeats once at most, since a refusal leaves no scouts.
             if !self.pool.note_refusal(version) || failure == ConnectFailure::Timeout {
                 let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
-                self.log(event, &*cause, likely_cause.filter(|_| failure == ConnectFailure::Tls));
+                self.causes.warn(event, &*cause, likely_cause.filter(|_| failure == ConnectFailure::Tls));
                 return Err(failure);
             }
-        }
-    }
-
-    /// Logging these errors is safe: hyper, rustls and the system describe a fault without quoting any traffic.
-    fn log(&self, event: &str, error: &(dyn Error + 'static), likely_cause: Option<String>) {
-        let cause = causes(error).map(ToString::to_string).collect::<Vec<_>>().join(": ");
-        let now = clock::now();
-        let mut logged = self.logged_causes.lock();
-        logged.retain(|_, at| now < *at + REPEAT_CAUSE_AFTER);
-        // rustls's message for an expired certificate changes every second, so it would never count as a repeat.
-        let key = likely_cause.as_ref().unwrap_or(&cause);
-        if logged.len() < MOST_CAUSES && !logged.contains_key(key) {
-            tracing::warn!(upstream = &*self.config.name, cause, likely_cause, "{event}");
-            logged.insert(key.clone(), now);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The way to a gateway: opening connections, sending requests on them, and keeping them for the next call.
 
 mod body;
+mod cause_log;
 mod connect;
 mod count;
 mod diagnosis;

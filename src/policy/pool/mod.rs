@@ -29,6 +29,7 @@ use super::{Moment, next_multiple};
 const REVIEW_EVERY: Duration = Duration::from_millis(250);
 /// Deadlines that are closer together than this share one review.
 const CLOSEST_REVIEWS: Duration = Duration::from_millis(20);
+/// A call may leave the connection that it is opening to the pool only while fewer spares than this are being opened.
 const MOST_ADOPTED: usize = 8;
 /// A pool that has no room for a spare looks again after this long.
 const LOOK_FOR_ROOM_AFTER: Duration = Duration::from_secs(1);
