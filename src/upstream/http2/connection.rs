@@ -199,19 +199,19 @@ impl StreamLease {
         sender.send_request(head, is_whole)
     }
 
-    /// Enlarges the connection's windows if `received` bytes fill one, and memory allows. Returns whether they filled one.
-    pub(super) fn grow_windows(&self, received: usize) -> bool {
+    pub(super) fn window(&self) -> u32 {
+        self.connection.wanted_window.load(Relaxed)
+    }
+
+    /// Enlarges the windows of all the connection's streams, if memory allows.
+    pub(super) fn grow_windows(&self) {
         let mut state = self.connection.state.lock();
-        if received < state.windows.size as usize {
-            return false;
-        }
         let used_by_others = memory::used().saturating_sub(state.grown_windows.bytes());
         if let Some(grown) = state.windows.grown(state.streams, used_by_others, memory::limit()) {
             state.windows = grown;
             state.grown_windows = Reservation::forced(grown.bytes());
             self.connection.wanted_window.store(grown.size, Relaxed);
         }
-        true
     }
 
     pub(super) fn note_heard(&self) {

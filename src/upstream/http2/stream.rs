@@ -4,7 +4,6 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use bytes::Bytes;
 use h2::Reason;
@@ -23,11 +22,8 @@ use crate::config::Url;
 use crate::http::http2::{Inflow, Outflow};
 use crate::http::payload::Payload;
 use crate::policy::Moment;
-use crate::policy::flow_control::FIRST_WINDOW;
+use crate::policy::flow_control::FlowMeter;
 use crate::upstream::error::{Broken, BrokenBy};
-
-/// A stream that moves a whole window within this time is held back by the window, since no round trip takes longer.
-const QUICK_WINDOW: Duration = Duration::from_secs(1);
 
 /// A stream whose response has not begun. Dropping it resets the stream.
 pub struct RequestStream {
@@ -49,8 +45,8 @@ pub enum StreamError {
 pub struct Download {
     pub body: Inflow,
     taken: usize,
-    /// `taken` had this value at this moment. What has come since then shows whether the window is too small.
-    measured_from: (usize, Moment),
+    /// This starts once the body has had to be waited for, which most small ones never are.
+    meter: Option<FlowMeter>,
     /// If this is set, the body ends after this many bytes. An HTTP/1.1 caller won't wait for the stream's own end.
     pub length: Option<u64>,
     upload: Option<BackgroundUpload>,
@@ -139,8 +135,8 @@ impl RequestStream {
 
     /// Turns the stream into its response body. A streaming request is returned too, if all of it has been sent.
     pub fn download(self, body: Inflow) -> (Download, Option<Box<StreamingRequest>>) {
-        let Self { mut sending, lease, sent, .. } = self;
-        let mut download = Download { body, taken: 0, measured_from: (0, sent), length: None, upload: None, lease };
+        let Self { mut sending, lease, .. } = self;
+        let mut download = Download { body, taken: 0, meter: None, length: None, upload: None, lease };
         if sending.progress == UploadProgress::Ended {
             return (download, sending.streaming);
         }
@@ -167,23 +163,22 @@ impl Download {
     }
 
     pub fn poll_frame(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Broken>>> {
-        let frame = ready!(self.body.poll_frame(context).map_err(|error| broken(error, &self.lease)));
-        let data = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref());
-        self.taken = self.taken.saturating_add(data.map_or(0, Bytes::len));
-        if self.taken - self.measured_from.0 >= FIRST_WINDOW as usize {
-            self.fit_window();
+        let Poll::Ready(frame) = self.body.poll_frame(context).map_err(|error| broken(error, &self.lease)) else {
+            let now = clock::now();
+            self.meter.get_or_insert(FlowMeter::new(now)).note_wait(now);
+            return Poll::Pending;
+        };
+        let bytes = frame.as_ref().and_then(|frame| frame.as_ref().ok()?.data_ref()).map_or(0, Bytes::len);
+        self.taken = self.taken.saturating_add(bytes);
+        if let Some(meter) = self.meter.as_mut().filter(|_| !self.body.is_end_stream()) {
+            let now = clock::now();
+            meter.note_data(bytes, now);
+            if meter.is_held_back(self.lease.window(), now) {
+                self.lease.grow_windows();
+                *meter = FlowMeter::new(now);
+            }
         }
         Poll::Ready(frame)
-    }
-
-    /// Asks for a larger window if this stream has moved a whole one quickly. A slow stream, such as a subscription,
-    /// has no use for more.
-    fn fit_window(&mut self) {
-        let (taken_then, then) = self.measured_from;
-        let now = clock::now();
-        if self.is_end_stream() || now > then + QUICK_WINDOW || self.lease.grow_windows(self.taken - taken_then) {
-            self.measured_from = (self.taken, now);
-        }
     }
 
     /// Returns the request's progress and when it last moved, if it was still being sent when the response began.

@@ -13,8 +13,8 @@ fn windows_and_heads_are_announced_to_both_sides() {
 }
 
 #[test]
-fn a_large_response_gets_a_large_window_unless_memory_is_short() {
-    let body = noise(4 << 20);
+fn a_large_response_from_far_away_gets_a_large_window_unless_memory_is_short() {
+    let body = noise(2 << 20);
     for (other_calls, grows) in [(0, true), (200, false)] {
         let gateway = Http2Gateway::http();
         let sidecar =
@@ -23,10 +23,21 @@ fn a_large_response_gets_a_large_window_unless_memory_is_short() {
         let others: Vec<_> = (0..other_calls).map(|_| in_flight(&caller, &gateway, "/")).collect();
         let (call, served) = in_flight(&caller, &gateway, "/");
         std::thread::scope(|scope| {
-            scope.spawn(|| served.answer(200, &[], &body));
+            scope.spawn(|| {
+                served.respond(200, &[]);
+                let mut rest = &body[..];
+                // The gateway sends one window in each round trip.
+                while !rest.is_empty() {
+                    std::thread::sleep(std::time::Duration::from_millis(40));
+                    let (piece, later) = rest.split_at(served.window().min(rest.len()));
+                    assert!(served.send(piece));
+                    rest = later;
+                }
+                served.finish("");
+            });
             assert!(call.whole().body == body);
         });
-        assert_eq!(served.connection.setting(Setting::Window) > Some(256 << 10), grows);
+        assert_eq!(served.connection.setting(Setting::Window) >= Some(256 << 10), grows);
         others.into_iter().for_each(approve);
     }
 }
