@@ -145,6 +145,7 @@ async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequ
 /// Tells the pool whether the connection worked, so that it learns for how long a connection may be idle.
 fn tell_pool(route: &Route, origin: LeaseOrigin, sent: &Result<(Parts, UpstreamBody), NoResponse>) {
     match sent {
+        // Some servers write a 408 as they close an idle connection, and it may have crossed our request.
         Ok((head, _)) if head.status == StatusCode::REQUEST_TIMEOUT => {
             route.upstream.note_loss(origin, Loss::RequestTimeout)
         }

@@ -34,7 +34,7 @@ struct Lists {
 
 struct Listed {
     since: Moment,
-    /// Dropping this wakes the connection.
+    /// Taking the entry off the list drops this, which tells the connection's task that it has been chosen to close.
     _wake: oneshot::Sender<()>,
 }
 

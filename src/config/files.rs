@@ -9,7 +9,7 @@ use super::budget::Budget;
 use super::limits::FILE_BYTES;
 use super::problem::{ConfigError, line_at};
 
-/// The files that one load has read.
+/// The files that were read to load one configuration, such as the TOML file and its certificates.
 #[derive(Clone, Debug, Default)]
 pub struct Files {
     /// Each file has a hash of its contents, or `None` if it couldn't be read. Contents are compared because file

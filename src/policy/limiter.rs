@@ -72,7 +72,7 @@ pub enum Full {
     Route,
     /// The shared permits that are still free are kept for the other routes.
     Share,
-    /// No shared permit is free.
+    /// All routes together have as many calls in flight as the process has room for.
     Process,
 }
 

@@ -48,7 +48,7 @@ impl Bound {
     }
 }
 
-/// What the process's [`Limits`] are worked out from.
+/// The memory, the descriptors and the settings from which [`Limits::within`] works out the process's limits.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Resources {
     pub memory: Plan,

@@ -20,9 +20,10 @@ pub async fn keep(upstream: Arc<Upstream>, worker: usize) {
     let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
     let keeping = poll_fn(|context| {
         loop {
+            let has_room = has_room_for_spare();
             // An HTTP/2 connection that a call is opening will serve the next calls too.
-            let has_room = [has_room_for_spare(), has_room_for_spare() && !upstream.is_opening_http2(worker)];
-            let Some(reviews) = upstream.pool.review(worker, has_room, context) else { return Poll::Ready(()) };
+            let may_open = [has_room, has_room && !upstream.is_opening_http2(worker)];
+            let Some(reviews) = upstream.pool.review(worker, may_open, context) else { return Poll::Ready(()) };
             for (review, version) in reviews.iter().zip([Version::Http1, Version::Http2]) {
                 for _ in 0..review.spares {
                     let opening = upstream.clone().open(version, Moment::MAX, "cannot open a spare connection");

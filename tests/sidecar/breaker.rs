@@ -188,8 +188,7 @@ fn a_call_still_uploading_or_connecting_when_the_circuit_opens_is_not_sent() {
     let mut failing = sidecar.begin(request("POST /failing", &[], "a=1"));
     gateway.wait_for_requests(1);
 
-    let stall = Reply::default().wait(&handshake);
-    gateway.on_accept(move || stall.clone());
+    gateway.hold_new_connections(&handshake);
     let mut connecting = sidecar.begin(request("POST /connecting", &[], "a=1"));
     wait_until("a second connection", || gateway.connections() == 2);
     let mut uploading = sidecar.connect();

@@ -161,8 +161,7 @@ fn a_sent_call_whose_caller_left_still_times_out() {
 fn a_call_whose_caller_leaves_while_it_connects_is_never_sent() {
     let (authority, handshake) = (Authority::generate(), Gate::default());
     let gateway = Gateway::https(authority.server("localhost"));
-    let stall = Reply::default().wait(&handshake);
-    gateway.on_accept(move || stall.clone());
+    gateway.hold_new_connections(&handshake);
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), "connect_timeout = '1m'");
     let client = sidecar.begin(request("POST /abandoned", &[], "a=1"));
     wait_until("a connection", || gateway.connections() == 1);
@@ -233,8 +232,7 @@ fn a_pipelined_call_is_not_sent_once_its_caller_has_left() {
 fn a_stray_line_break_does_not_hide_that_the_caller_has_left() {
     let (authority, handshake) = (Authority::generate(), Gate::default());
     let gateway = Gateway::https(authority.server("localhost"));
-    let stall = Reply::default().wait(&handshake);
-    gateway.on_accept(move || stall.clone());
+    gateway.hold_new_connections(&handshake);
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), "connect_timeout = '1m'");
     let mut client = sidecar.begin([&request("POST /abandoned", &[], "a=1")[..], b"\r\n"].concat());
     wait_until("a connection", || gateway.connections() == 1);

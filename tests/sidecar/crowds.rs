@@ -125,8 +125,7 @@ fn calls_that_queue_for_a_dead_gateways_handshakes_fail_unsent_and_the_next_paym
     raise_descriptor_limit();
     let (authority, never) = (Authority::generate(), Gate::default());
     let gateway = Gateway::https(authority.server("localhost"));
-    let hang = Reply::default().wait(&never);
-    gateway.on_accept(move || hang.clone());
+    gateway.hold_new_connections(&never);
     let settings =
         format!("connect_timeout = '2s'\n[defaults]\nretry.max_attempts = 1\n{NEVER_OPENS}wait_on_silence = false");
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), &settings);

@@ -31,8 +31,7 @@ fn answers_that_arrived_in_a_pause_are_relayed_and_teach_the_breaker_nothing() {
 fn a_pause_does_not_use_up_the_time_for_an_upload_or_a_handshake() {
     let (authority, handshake) = (Authority::generate(), Gate::default());
     let gateway = Gateway::https(authority.server("localhost"));
-    let stall = Reply::default().wait(&handshake);
-    gateway.on_accept(move || stall.clone());
+    gateway.hold_new_connections(&handshake);
     let rest = "connect_timeout = '2s'\n[defaults]\ntimeout = '2s'\nretry.max_attempts = 1";
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[NO_SPARES, rest].concat());
     let mut upload = sidecar.begin(request("POST /", &["Content-Length: 3", "Expect: 100-continue"], ""));

@@ -102,8 +102,7 @@ fn check_shows_a_limit_and_refuses_a_wrong_one_with_its_line() {
 fn no_period_has_more_than_the_limit_even_when_calls_have_waited_for_a_handshake_together() {
     let (authority, handshakes) = (Authority::generate(), Gate::default());
     let gateway = Gateway::https(authority.server("localhost"));
-    let stall = Reply::default().wait(&handshakes);
-    gateway.on_accept(move || stall.clone());
+    gateway.hold_new_connections(&handshakes);
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), &[PATIENT, "rate_limit = '10/s'"].concat());
     let mut calls = Vec::new();
     for _ in 0..15 {

@@ -16,8 +16,7 @@ const IDLE_LIMIT: Duration = Duration::from_millis(1500);
 /// Makes the gateway's handshakes hang from now on, so that a payment can succeed only on a connection that is ready.
 fn stop_handshakes(gateway: &Gateway) -> Gate {
     let never = Gate::default();
-    let hang = Reply::default().wait(&never);
-    gateway.on_accept(move || hang.clone());
+    gateway.hold_new_connections(&never);
     never
 }
 

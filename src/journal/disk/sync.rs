@@ -46,7 +46,7 @@ impl Syncer {
         self.note_work();
     }
 
-    /// Makes the syncing thread run within [`SYNC_EVERY`].
+    /// Notes that the log or the status needs attention, and wakes the syncing thread if it sleeps with no deadline.
     pub fn note_work(&self) {
         self.has_had_work.store(true, SeqCst);
         if self.is_asleep.swap(false, SeqCst) {

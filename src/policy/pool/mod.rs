@@ -176,7 +176,7 @@ impl<C: Pooled> ConnectionPool<C> {
         had_scouts
     }
 
-    /// Notes that a request had a response.
+    /// Notes that a request had a response, which shows that the gateway works and that this idle time is safe.
     pub fn note_response(&mut self, idle: Idleness) {
         self.lifetimes.silent.note_response(idle.duration);
         self.tolerance.note_response(self.lifetimes.scouts().count());

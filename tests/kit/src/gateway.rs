@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use rustls::{ServerConfig, StreamOwned};
 
 use super::server::{Acceptor, Port, handshake};
-use super::{Message, Reply, wait_until};
+use super::{Gate, Message, Reply, wait_until};
 
 /// A scripted gateway. It responds with 200 to every request until a test tells it otherwise.
 pub struct Gateway {
@@ -74,6 +74,12 @@ impl Gateway {
     /// Scripts what happens on a new connection, before TLS and before anything is read.
     pub fn on_accept(&self, script: impl FnMut() -> Reply + Send + 'static) {
         self.state.lock().on_accept = Box::new(script);
+    }
+
+    /// Makes each new connection wait, before its TLS handshake, until the gate opens.
+    pub fn hold_new_connections(&self, gate: &Gate) {
+        let wait = Reply::default().wait(gate);
+        self.on_accept(move || wait.clone());
     }
 
     /// Makes each connection wait until the one before it has closed, as a server with one thread does.
