@@ -1,6 +1,7 @@
 //! Opens a connection: DNS, TCP and TLS. No byte of a request is written here, so every failure means that nothing was sent.
 
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +29,9 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 const STALE_ADDRESS_AGE: Duration = Duration::from_secs(10);
 /// At most this many encrypted bytes wait in memory for a gateway that isn't reading.
 const TLS_RECORD: usize = 16 << 10;
+
+/// Returns the moment by which a connection must be open. It is asked again at that moment, and may then name a later one.
+type Deadline<'a> = &'a (dyn Fn() -> Moment + Sync);
 
 /// The HTTP version that a call needs from its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +87,7 @@ impl Connector {
         config: &UpstreamConfig,
         version: Version,
         counted: OpenConnection,
-        deadline: Moment,
+        deadline: Deadline<'_>,
     ) -> Result<Connected, ConnectError> {
         let certificate_ends = client_certificate_ends(config)?;
         let resolved = self.resolve(config, deadline).await?;
@@ -130,8 +134,8 @@ impl Connector {
         Ok(Connected::Http1(connection))
     }
 
-    async fn resolve(&self, config: &UpstreamConfig, deadline: Moment) -> Result<Resolved, ConnectError> {
-        let timeout = LOOKUP_TIMEOUT.min(deadline.saturating_sub(clock::now()) / 3);
+    async fn resolve(&self, config: &UpstreamConfig, deadline: Deadline<'_>) -> Result<Resolved, ConnectError> {
+        let timeout = LOOKUP_TIMEOUT.min(deadline().saturating_sub(clock::now()) / 3);
         let resolving = self.resolver.resolve(&config.name, timeout);
         let resolved = within(deadline, "timed out resolving the name", resolving).await?;
         resolved.map_err(|error| match config.egress_proxy {
@@ -155,7 +159,7 @@ fn alpn(version: Version) -> Vec<Vec<u8>> {
 async fn open(
     config: &UpstreamConfig,
     Resolved { addresses, pending }: Resolved,
-    deadline: Moment,
+    deadline: Deadline<'_>,
 ) -> Result<(Tcp, Duration), ConnectError> {
     let stage = match config.egress_proxy {
         Some(_) => "timed out waiting for the egress proxy",
@@ -167,7 +171,7 @@ async fn open(
     };
     // The gateway may have moved, which the slow look-up will tell.
     let Some(mut lookup) = pending else { return Err(error) };
-    let Ok(Ok(newer)) = timeout_at(clock::instant(deadline), lookup.result()).await else { return Err(error) };
+    let Ok(Ok(newer)) = within(deadline, stage, lookup.result()).await else { return Err(error) };
     Ok((within(deadline, stage, tcp::open(config, &newer.list)).await??, newer.as_of))
 }
 
@@ -181,6 +185,19 @@ fn client_certificate_ends(config: &UpstreamConfig) -> Result<Duration, ConnectE
     Ok(clock::uptime() + identity.leaf.not_after.duration_since(now).unsigned_abs())
 }
 
-async fn within<T>(deadline: Moment, stage: &'static str, step: impl Future<Output = T>) -> Result<T, ConnectError> {
-    timeout_at(clock::instant(deadline), step).await.map_err(|_| ConnectFailure::Timeout.because(stage))
+async fn within<T>(
+    deadline: Deadline<'_>,
+    stage: &'static str,
+    step: impl Future<Output = T>,
+) -> Result<T, ConnectError> {
+    let mut step = pin!(step);
+    loop {
+        let due = deadline();
+        if let Ok(output) = timeout_at(clock::instant(due), &mut step).await {
+            return Ok(output);
+        }
+        if deadline() <= due {
+            return Err(ConnectFailure::Timeout.because(stage));
+        }
+    }
 }

@@ -21,11 +21,13 @@ use super::pool::{Pool, Waited};
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::policy::Moment;
-use crate::policy::pool::Loss;
+use crate::policy::pool::{HandshakeProgress, Loss};
 
-/// Calls start at most this many HTTP/1.1 handshakes at once. A batch could otherwise start more than the gateway can
-/// finish within `connect_timeout`, and keep it from serving the connections that are open.
+/// Calls start at most this many HTTP/1.1 handshakes at once. A batch could otherwise start so many that the gateway
+/// has no time for the connections that are open.
 const MOST_HANDSHAKES: usize = 256;
+/// A handshake that begins while this many are under way is taken to be waiting in a queue at the gateway.
+const QUEUE_OF_HANDSHAKES: usize = 32;
 const CALL_FAILED: &str = "cannot connect to the upstream";
 
 /// A gateway's settings and connections. A reload keeps it for as long as the settings stay the same.
@@ -33,9 +35,11 @@ pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
-    handshakes: Arc<Semaphore>,
-    /// The latest handshake that succeeded ended at this moment.
-    latest_handshake: Mutex<Moment>,
+    /// A call needs one of these permits to start an HTTP/1.1 handshake.
+    turns: Arc<Semaphore>,
+    /// Each handshake of any kind holds a clone of this, so the reference count gives the number under way.
+    handshakes: Arc<()>,
+    progress: Mutex<HandshakeProgress>,
     workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
@@ -64,8 +68,9 @@ impl Upstream {
         Self {
             pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
-            handshakes: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
-            latest_handshake: Mutex::default(),
+            turns: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
+            handshakes: Arc::default(),
+            progress: Mutex::new(HandshakeProgress::new(config.connect_timeout)),
             workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             declined_http2: Mutex::default(),
             causes: CauseLog::new(config.name.clone()),
@@ -139,8 +144,9 @@ impl Upstream {
         if version == Version::Http1 {
             return self.connect_http1(worker, deadline).await;
         }
-        let has_full_time = deadline >= clock::now() + self.config.connect_timeout;
-        match self.clone().open(version, deadline, CALL_FAILED).await {
+        let now = clock::now();
+        let has_full_time = deadline >= now + self.config.connect_timeout;
+        match self.clone().open(version, now, deadline, CALL_FAILED).await {
             Ok(connected) => Ok(self.adopt(worker, version, connected)),
             Err(failure) => {
                 // If this call only ran out of its own time, the calls that wait should still try for themselves.
@@ -155,15 +161,13 @@ impl Upstream {
     /// Opens an HTTP/1.1 connection. If another becomes idle first, the call takes that, and its own becomes a spare.
     async fn connect_http1(self: &Arc<Self>, worker: usize, deadline: Moment) -> Result<Lease, ConnectFailure> {
         let arrived = clock::now();
-        let turn = pin!(clock::before(deadline, self.handshakes.clone().acquire_owned()));
+        let last_deadline = self.progress.lock().last_deadline(arrived, deadline);
+        let turn = pin!(clock::before(last_deadline, self.turns.clone().acquire_owned()));
         let (call, turn) = match self.pool.begin_http1_call(worker).lease_during(turn, || true).await {
             Waited::Leased(lease) => return Ok(Lease::Http1(lease)),
             Waited::Finished(call, turn) => (call, turn.ok_or(ConnectFailure::Timeout)?),
         };
-        // The wait for a turn counts against `connect_timeout` only while no handshake has succeeded, so the calls that
-        // queue for a dead gateway all fail together.
-        let deadline = deadline.min(arrived.max(*self.latest_handshake.lock()) + self.config.connect_timeout);
-        let opening = self.clone().open(Version::Http1, deadline, CALL_FAILED);
+        let opening = self.clone().open(Version::Http1, arrived, deadline, CALL_FAILED);
         let mut opening = Box::pin(async move {
             let _turn = turn;
             opening.await
@@ -240,26 +244,33 @@ impl Upstream {
         !self.workers[worker].http2_openings.lock().is_empty()
     }
 
-    /// Opens a connection by `deadline`, and within `connect_timeout`. A failure is logged as `event`.
+    /// Opens a connection that has been wanted since `arrived`, by `deadline` and within `connect_timeout`. A failure is
+    /// logged as `event`.
     pub(super) async fn open(
         self: Arc<Self>,
         version: Version,
+        arrived: Moment,
         deadline: Moment,
         event: &'static str,
     ) -> Result<Connected, ConnectFailure> {
-        let deadline = deadline.min(clock::now() + self.config.connect_timeout);
+        let last_deadline = self.progress.lock().last_deadline(arrived, deadline);
         loop {
             let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
             let began = clock::now();
-            // A handshake that queues behind others says nothing about how far away the gateway is.
-            let is_typical = self.handshakes.available_permits() > MOST_HANDSHAKES * 7 / 8;
+            let is_queued = Arc::strong_count(&self.handshakes) > QUEUE_OF_HANDSHAKES;
+            let _under_way = self.handshakes.clone();
+            let present_deadline = || last_deadline.min(self.progress.lock().deadline(arrived, began));
+            // Outside a queue the deadline stays put, so that a gateway whose handshakes grow ever slower is noticed.
+            let first_deadline = present_deadline();
+            let due = || if is_queued { present_deadline() } else { first_deadline };
             let ConnectError { failure, cause } =
-                match self.connector.connect(&self.config, version, counted, deadline).await {
+                match self.connector.connect(&self.config, version, counted, &due).await {
                     Err(error) => error,
                     Ok(connected) => {
                         let now = clock::now();
-                        *self.latest_handshake.lock() = now;
-                        if is_typical {
+                        self.progress.lock().note_success(began, now);
+                        // The time in a queue says nothing about how far away the gateway is.
+                        if !is_queued {
                             self.pool.note_handshake(connected.version(), now.saturating_sub(began));
                         }
                         return Ok(connected);

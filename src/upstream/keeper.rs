@@ -15,6 +15,8 @@ use super::gateway::Upstream;
 use crate::clock;
 use crate::policy::Moment;
 
+const SPARE_FAILED: &str = "cannot open a spare connection";
+
 /// Runs until a reload retires the upstream.
 pub async fn keep(upstream: Arc<Upstream>, worker: usize) {
     let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
@@ -26,7 +28,7 @@ pub async fn keep(upstream: Arc<Upstream>, worker: usize) {
             let Some(reviews) = upstream.pool.review(worker, may_open, context) else { return Poll::Ready(()) };
             for (review, version) in reviews.iter().zip([Version::Http1, Version::Http2]) {
                 for _ in 0..review.spares {
-                    let opening = upstream.clone().open(version, Moment::MAX, "cannot open a spare connection");
+                    let opening = upstream.clone().open(version, clock::now(), Moment::MAX, SPARE_FAILED);
                     tokio::spawn(finish_spare(upstream.clone(), worker, version, opening));
                 }
             }

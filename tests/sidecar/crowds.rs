@@ -103,12 +103,15 @@ fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
     raise_descriptor_limit();
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));
-    // The gateway finishes 100 handshakes a second, so the last of 500 is over a second past `connect_timeout`.
+    // The gateway finishes a handshake every 15 ms, and its queue holds 300. Both the 256 handshakes that breakerd starts
+    // at once and the wait for a turn to start one then take longer than `connect_timeout`.
+    const PACE: Duration = Duration::from_millis(15);
     let mut next = None;
     gateway.on_accept(move || {
         let due = next.get_or_insert_with(Instant::now);
-        *due += Duration::from_millis(10);
-        Reply::default().pause(due.saturating_duration_since(Instant::now()))
+        *due += PACE;
+        let wait = due.saturating_duration_since(Instant::now());
+        if wait > PACE * 300 { Reply::default().reset() } else { Reply::default().pause(wait) }
     });
     let responses = Gate::default();
     gateway.always(Reply::status(201).after(&responses));
