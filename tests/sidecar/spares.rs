@@ -11,7 +11,6 @@ use crate::support::http2::Http2Gateway;
 use crate::support::*;
 
 const ONE_ATTEMPT: &str = "[defaults.retry]\nmax_attempts = 1\n";
-const IDLE_LIMIT: Duration = Duration::from_millis(1500);
 
 /// Makes the gateway's handshakes hang from now on, so that a payment can succeed only on a connection that is ready.
 fn stop_handshakes(gateway: &Gateway) -> Gate {
@@ -66,6 +65,10 @@ fn an_http2_connection_is_replaced_with_no_request_and_no_ping() {
 
 #[test]
 fn no_payment_is_written_to_a_connection_that_the_gateway_is_closing() {
+    // breakerd allows a close as long as a handshake to arrive. These times are long so that a machine that stalls for
+    // most of a second doesn't delay a close by more than that.
+    const HANDSHAKE: Duration = Duration::from_millis(1400);
+    const IDLE_LIMIT: Duration = Duration::from_secs(3);
     let authority = &Authority::generate();
     // The gateway reads nothing once it has decided to close, and its close takes this long to arrive.
     let on_its_way = Reply::default().pause(Duration::from_millis(200));
@@ -73,13 +76,14 @@ fn no_payment_is_written_to_a_connection_that_the_gateway_is_closing() {
     scope(|scope| {
         for ending in [Reply::default().cut(), Reply::default().reset(), timeout.cut()] {
             let gateway = Gateway::https(authority.server("localhost"));
-            gateway.on_accept(|| Reply::default().pause(Duration::from_millis(400)));
+            gateway.on_accept(|| Reply::default().pause(HANDSHAKE));
             gateway.on_idle(IDLE_LIMIT, on_its_way.clone().then(ending));
             scope.spawn(move || {
                 let sidecar = Sidecar::trusting(authority, &gateway.url(), &[PATIENT, ONE_ATTEMPT].concat());
-                for _ in 0..4 {
-                    assert_eq!(sidecar.post("/").status(), 200);
+                assert_eq!(sidecar.post("/").status(), 200);
+                for _ in 0..3 {
                     sleep(IDLE_LIMIT + Duration::from_millis(50));
+                    assert_eq!(sidecar.post("/").status(), 200);
                 }
                 assert_eq!((sidecar.counts("gateway"), sidecar.list_doubts().len()), ([4, 0, 0, 0], 0));
             });
@@ -89,12 +93,13 @@ fn no_payment_is_written_to_a_connection_that_the_gateway_is_closing() {
 
 #[test]
 fn a_nat_that_drops_idle_connections_silently_costs_one_payment_and_no_more() {
+    const IDLE_LIMIT: Duration = Duration::from_millis(1500);
     let (gateway, never) = (Gateway::http(), Gate::default());
     gateway.on_idle(IDLE_LIMIT, Reply::default().wait(&never));
     let sidecar = Sidecar::start(&gateway.url(), "[defaults]\ntimeout = '1s'");
     assert_eq!(sidecar.post("/").status(), 200);
     wait_until("two spares", || gateway.connections() >= 3);
-    sleep(IDLE_LIMIT * 3 / 2);
+    sleep(IDLE_LIMIT * 2);
     assert_error(&sidecar.post("/"), "timeout", Some("gateway"));
     sidecar.wait_for_log("connections are now replaced sooner");
     for _ in 0..2 {
