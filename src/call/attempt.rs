@@ -17,16 +17,16 @@ use super::state::Call;
 use crate::clock;
 use crate::http::payload::Payload;
 use crate::memory::Reservation;
+use crate::policy::Moment;
 use crate::policy::code::Code;
 use crate::policy::delivery::Relay;
 use crate::policy::health::CallOutcome;
 use crate::policy::memory::{LARGE_RESPONSE, ORDINARY, Priority};
 use crate::policy::pool::Loss;
 use crate::policy::retry::Conditions;
-use crate::policy::{Moment, halfway};
 use crate::route::Route;
 use crate::telemetry::trace::{SpanEnd, Wait};
-use crate::upstream::{ConnectFailure, Lease, LeaseOrigin, UpstreamBody};
+use crate::upstream::{Lease, LeaseOrigin, UpstreamBody};
 
 /// This many refused HTTP/2 streams don't count as attempts. A gateway that restarts refuses every stream that is on
 /// its way, which is more than the retry budget has room for.
@@ -88,7 +88,7 @@ fn reserve_to_keep(result: &Result<HeldResponse, Error>) -> Option<Reservation> 
 
 async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<HeldResponse, Error> {
     let started = request.now;
-    let latest = halfway(request.deadline, started);
+    let latest = rate_limit::halfway(request.deadline, started);
     let mut booked = None;
     // This loop replaces a connection that provably did not process the request, which costs no attempt.
     loop {
@@ -182,15 +182,11 @@ fn replace_connection(request: &mut OutgoingRequest, cause: &NoResponse, was_new
 
 async fn connect(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<Lease, Error> {
     call.trace.wait(Wait::Connect);
-    call.caller.proxy.make_room_to_connect(call.upstream_version(route).connection_memory());
-    let mut lease = loop {
-        let began = clock::read();
-        match route.upstream.connect(call.caller.worker, call.upstream_version(route), request.deadline).await {
-            // The time ran out while breakerd itself was frozen, so the gateway gets another chance.
-            Err(ConnectFailure::Timeout) if clock::read().paused_since(began).as_millis() > 100 => {}
-            connected => break connected?,
-        }
-    };
+    let version = call.upstream_version(route);
+    call.caller.proxy.make_room_to_connect(version.connection_memory());
+    // This is the same for every attempt, so that retries can't use up the half of the time that is the gateway's.
+    let leaves_queue_at = request.deadline.saturating_sub(route.config.timeout / 2);
+    let mut lease = route.upstream.connect(call.caller.worker, version, leaves_queue_at, request.deadline).await?;
     call.trace.end_wait();
     // If we find the connection closed now, we know that the close came before the request.
     if lease.origin().is_new_connection()
@@ -271,7 +267,7 @@ async fn wait_to_retry(call: &mut Call, route: &Route, request: &OutgoingRequest
     tokio::time::sleep(wait).await;
     call.trace.wait(Wait::RateLimit);
     let now = clock::now();
-    let now = rate_limit::take_tokens(route, halfway(request.deadline, now), now).await.ok()?;
+    let now = rate_limit::take_tokens(route, rate_limit::halfway(request.deadline, now), now).await.ok()?;
     (!call.caller_has_left() && route.may_retry(permit, now)).then_some(now)
 }
 

@@ -112,6 +112,8 @@ errors! {
         "This route refuses repeats, and the journal's disk did not take the request's key in time (2s at most), so the request was not sent.";
     Stopping: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is stopping and could not wait for an answer, so the request was not sent.";
+    QueuedToConnect: Overloaded, Ignored, "connection_limit_reached",
+        "This request waited for half of its route's timeout behind others that needed a new connection to the upstream, so it was not sent.";
     OutOfResources: Overloaded, Ignored, "proxy_internal_error",
         "The system refused breakerd a connection to the upstream (breakerd's log says what it lacks), so the request was not sent.";
     DnsFailed: ConnectFailed, Failure, "dns_error",
@@ -218,6 +220,7 @@ impl From<ConnectFailure> for Error {
             ConnectFailure::Tls => ErrorKind::TlsFailed,
             ConnectFailure::Http2 => ErrorKind::NoHttp2,
             ConnectFailure::Timeout => ErrorKind::ConnectTimedOut,
+            ConnectFailure::Queue => ErrorKind::QueuedToConnect,
             ConnectFailure::Memory => ErrorKind::OutOfMemory,
             ConnectFailure::Resources => ErrorKind::OutOfResources,
         })

@@ -37,12 +37,6 @@ pub fn next_multiple(period: std::time::Duration, now: Moment) -> Moment {
     now + period - Moment::from_nanos((now.as_nanos() % period.as_nanos()) as u64)
 }
 
-/// Returns the moment by which an attempt must stop waiting in breakerd: halfway to its deadline. If it waited longer,
-/// the gateway could be blamed for a timeout although it had little of the time.
-pub fn halfway(deadline: Moment, now: Moment) -> Moment {
-    now + deadline.saturating_sub(now) / 2
-}
-
 /// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.
 #[cfg(test)]
 pub(crate) fn seeded() -> proptest::test_runner::Config {

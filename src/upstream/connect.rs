@@ -1,17 +1,16 @@
 //! Opens a connection: DNS, TCP and TLS. No byte of a request is written here, so every failure means that nothing was sent.
 
 use std::io;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
 use rustls::ProtocolVersion;
-use tokio::time::timeout_at;
 use tokio_rustls::TlsConnector;
 
 use super::count::OpenConnection;
 use super::error::{ConnectError, ConnectFailure};
+use super::handshakes::Handshake;
 use super::http1::Http1Connection;
 use super::resolver::{Resolved, Resolver};
 use super::socket::{Transport, UpstreamSocket};
@@ -19,7 +18,6 @@ use super::tls_buffers::EncryptedSocket;
 use super::{http2, tcp};
 use crate::config::UpstreamConfig;
 use crate::net::Tcp;
-use crate::policy::Moment;
 use crate::policy::memory::{BUSY_HTTP2_CONNECTION, GATEWAY_SIDE, HTTP2_CONNECTION};
 use crate::{clock, tls};
 
@@ -29,9 +27,6 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 const STALE_ADDRESS_AGE: Duration = Duration::from_secs(10);
 /// At most this many encrypted bytes wait in memory for a gateway that isn't reading.
 const TLS_RECORD: usize = 16 << 10;
-
-/// Returns the moment by which a connection must be open. It is asked again at that moment, and may then name a later one.
-type Deadline<'a> = &'a (dyn Fn() -> Moment + Sync);
 
 /// The HTTP version that a call needs from its connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,11 +82,11 @@ impl Connector {
         config: &UpstreamConfig,
         version: Version,
         counted: OpenConnection,
-        deadline: Deadline<'_>,
+        handshake: &Handshake<'_>,
     ) -> Result<Connected, ConnectError> {
         let certificate_ends = client_certificate_ends(config)?;
-        let resolved = self.resolve(config, deadline).await?;
-        let (tcp, resolved_at) = open(config, resolved, deadline).await?;
+        let resolved = self.resolve(config, handshake).await?;
+        let (tcp, resolved_at) = open(config, resolved, handshake).await?;
         let mut is_tls13 = false;
         let mut tls_buffers = None;
         let mut is_http2 = version.is_http2();
@@ -99,9 +94,9 @@ impl Connector {
             None => Box::new(tcp),
             Some((connector, tls)) => {
                 let socket = EncryptedSocket::new(tcp);
-                let handshake = connector.with_alpn(alpn(version)).connect(tls.server_name.clone(), socket);
-                let handshake = within(deadline, "timed out in the TLS handshake", handshake).await?;
-                let mut stream = handshake.map_err(|error| ConnectFailure::Tls.because(error))?;
+                let starting = connector.with_alpn(alpn(version)).connect(tls.server_name.clone(), socket);
+                let started = handshake.step("timed out in the TLS handshake", starting).await?;
+                let mut stream = started.map_err(|error| ConnectFailure::Tls.because(error))?;
                 stream.get_mut().1.set_buffer_limit(Some(TLS_RECORD));
                 is_tls13 = stream.get_ref().1.protocol_version() == Some(ProtocolVersion::TLSv1_3);
                 is_http2 |= stream.get_ref().1.alpn_protocol() == Some(b"h2");
@@ -113,13 +108,13 @@ impl Connector {
         let address_ends = (resolved_at + config.max_connection_age).max(clock::uptime() + STALE_ADDRESS_AGE);
         let retires_at = (clock::uptime() + config.max_connection_age).min(address_ends).min(certificate_ends);
         if is_http2 {
-            let handshake = http2::Http2Connection::over(
+            let starting = http2::Http2Connection::over(
                 UpstreamSocket::http2(transport),
                 retires_at,
                 config.idle_timeout,
                 counted,
             );
-            let connection = within(deadline, "timed out waiting for HTTP/2's settings", handshake).await?;
+            let connection = handshake.step("timed out waiting for HTTP/2's settings", starting).await?;
             return connection.map(Connected::Http2).map_err(|error| match error.kind() {
                 // This is a TLS alert. Under TLS 1.3, the gateway refuses a client certificate only now.
                 io::ErrorKind::InvalidData => ConnectFailure::Tls.because(error),
@@ -134,10 +129,10 @@ impl Connector {
         Ok(Connected::Http1(connection))
     }
 
-    async fn resolve(&self, config: &UpstreamConfig, deadline: Deadline<'_>) -> Result<Resolved, ConnectError> {
-        let timeout = LOOKUP_TIMEOUT.min(deadline().saturating_sub(clock::now()) / 3);
+    async fn resolve(&self, config: &UpstreamConfig, handshake: &Handshake<'_>) -> Result<Resolved, ConnectError> {
+        let timeout = LOOKUP_TIMEOUT.min(handshake.time_left() / 3);
         let resolving = self.resolver.resolve(&config.name, timeout);
-        let resolved = within(deadline, "timed out resolving the name", resolving).await?;
+        let resolved = handshake.step("timed out resolving the name", resolving).await?;
         resolved.map_err(|error| match config.egress_proxy {
             _ if error.is_shortage() => ConnectFailure::Resources.because(error),
             Some(_) => ConnectFailure::Tunnel.because(error),
@@ -159,20 +154,20 @@ fn alpn(version: Version) -> Vec<Vec<u8>> {
 async fn open(
     config: &UpstreamConfig,
     Resolved { addresses, pending }: Resolved,
-    deadline: Deadline<'_>,
+    handshake: &Handshake<'_>,
 ) -> Result<(Tcp, Duration), ConnectError> {
     let stage = match config.egress_proxy {
         Some(_) => "timed out waiting for the egress proxy",
         None => "timed out opening TCP",
     };
-    let error = match within(deadline, stage, tcp::open(config, &addresses.list)).await? {
+    let error = match handshake.step(stage, tcp::open(config, &addresses.list)).await? {
         Ok(tcp) => return Ok((tcp, addresses.as_of)),
         Err(error) => error,
     };
     // The gateway may have moved, which the slow look-up will tell.
     let Some(mut lookup) = pending else { return Err(error) };
-    let Ok(Ok(newer)) = within(deadline, stage, lookup.result()).await else { return Err(error) };
-    Ok((within(deadline, stage, tcp::open(config, &newer.list)).await??, newer.as_of))
+    let Ok(Ok(newer)) = handshake.step(stage, lookup.result()).await else { return Err(error) };
+    Ok((handshake.step(stage, tcp::open(config, &newer.list)).await??, newer.as_of))
 }
 
 /// Returns the uptime at which the client certificate expires, or an error if it is out of date now.
@@ -183,21 +178,4 @@ fn client_certificate_ends(config: &UpstreamConfig) -> Result<Duration, ConnectE
     let now = Timestamp::now();
     identity.check_dates(now).map_err(|cause| ConnectFailure::Tls.because(cause))?;
     Ok(clock::uptime() + identity.leaf.not_after.duration_since(now).unsigned_abs())
-}
-
-async fn within<T>(
-    deadline: Deadline<'_>,
-    stage: &'static str,
-    step: impl Future<Output = T>,
-) -> Result<T, ConnectError> {
-    let mut step = pin!(step);
-    loop {
-        let due = deadline();
-        if let Ok(output) = timeout_at(clock::instant(due), &mut step).await {
-            return Ok(output);
-        }
-        if deadline() <= due {
-            return Err(ConnectFailure::Timeout.because(stage));
-        }
-    }
 }

@@ -17,6 +17,8 @@ pub enum ConnectFailure {
     /// The gateway did not begin with HTTP/2's settings.
     Http2,
     Timeout,
+    /// Half of the call's time passed behind other handshakes. Those were succeeding, so the gateway is not at fault.
+    Queue,
     /// This machine is out of descriptors, local ports, threads or memory, which is not the gateway's fault.
     Resources,
     /// Another connection would not fit within `max_memory`.

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
 use super::cause_log::CauseLog;
 use super::connect::{Connected, Connector, Version};
 use super::count::{OpenConnection, has_room_for_spare};
 use super::diagnosis::{self, Stage};
 use super::error::{ConnectError, ConnectFailure};
+use super::handshakes::Handshakes;
 use super::http2::{Openings, Vacancy};
 use super::keeper;
 use super::lease::{Lease, LeaseOrigin};
@@ -21,13 +22,11 @@ use super::pool::{Pool, Waited};
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::policy::Moment;
-use crate::policy::pool::{HandshakeProgress, Loss};
+use crate::policy::pool::{ConnectWait, Loss};
 
-/// Calls start at most this many HTTP/1.1 handshakes at once. A batch could otherwise start so many that the gateway
-/// has no time for the connections that are open.
-const MOST_HANDSHAKES: usize = 256;
-/// A handshake that begins while this many are under way is taken to be waiting in a queue at the gateway.
-const QUEUE_OF_HANDSHAKES: usize = 32;
+/// A call that is opening a connection may have to pass over those that become idle, but only for this long. That is less
+/// than the time for which any idle connection is trusted, so the one that it passed over is still there.
+const PASS_OVER_FOR: Duration = Duration::from_millis(500);
 const CALL_FAILED: &str = "cannot connect to the upstream";
 
 /// A gateway's settings and connections. A reload keeps it for as long as the settings stay the same.
@@ -35,11 +34,7 @@ pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
-    /// A call needs one of these permits to start an HTTP/1.1 handshake.
-    turns: Arc<Semaphore>,
-    /// Each handshake of any kind holds a clone of this, so the reference count gives the number under way.
-    handshakes: Arc<()>,
-    progress: Mutex<HandshakeProgress>,
+    pub(super) handshakes: Handshakes,
     workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
@@ -68,9 +63,7 @@ impl Upstream {
         Self {
             pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
-            turns: Arc::new(Semaphore::new(MOST_HANDSHAKES)),
-            handshakes: Arc::default(),
-            progress: Mutex::new(HandshakeProgress::new(config.connect_timeout)),
+            handshakes: Handshakes::new(config.connect_timeout),
             workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             declined_http2: Mutex::default(),
             causes: CauseLog::new(config.name.clone()),
@@ -116,10 +109,12 @@ impl Upstream {
     }
 
     /// Opens a connection, unless another becomes free first, or another call is opening one that they can share.
+    /// If the call is in a moving queue of handshakes, it gives up at `leaves_queue_at`.
     pub async fn connect(
         self: &Arc<Self>,
         worker: usize,
         mut version: Version,
+        leaves_queue_at: Moment,
         deadline: Moment,
     ) -> Result<Lease, ConnectFailure> {
         self.start_keeper(worker, &Handle::current());
@@ -141,16 +136,17 @@ impl Upstream {
                 }
             }
         }
+        let wait = self.handshakes.arrive(leaves_queue_at, deadline);
         if version == Version::Http1 {
-            return self.connect_http1(worker, deadline).await;
+            return self.connect_http1(worker, wait).await;
         }
-        let now = clock::now();
-        let has_full_time = deadline >= now + self.config.connect_timeout;
-        match self.clone().open(version, now, deadline, CALL_FAILED).await {
+        let has_full_time = deadline >= wait.arrived + self.config.connect_timeout;
+        match self.clone().open(version, wait, CALL_FAILED).await {
             Ok(connected) => Ok(self.adopt(worker, version, connected)),
             Err(failure) => {
                 // If this call only ran out of its own time, the calls that wait should still try for themselves.
-                if let Some(opening) = opening.filter(|_| has_full_time || failure != ConnectFailure::Timeout) {
+                let is_own = failure == ConnectFailure::Queue || failure == ConnectFailure::Timeout && !has_full_time;
+                if let Some(opening) = opening.filter(|_| !is_own) {
                     opening.waiters.send_replace(Some(failure));
                 }
                 Err(failure)
@@ -159,24 +155,27 @@ impl Upstream {
     }
 
     /// Opens an HTTP/1.1 connection. If another becomes idle first, the call takes that, and its own becomes a spare.
-    async fn connect_http1(self: &Arc<Self>, worker: usize, deadline: Moment) -> Result<Lease, ConnectFailure> {
-        let arrived = clock::now();
-        let last_deadline = self.progress.lock().last_deadline(arrived, deadline);
-        let turn = pin!(clock::before(last_deadline, self.turns.clone().acquire_owned()));
-        let (call, turn) = match self.pool.begin_http1_call(worker).lease_during(turn, || true).await {
+    async fn connect_http1(self: &Arc<Self>, worker: usize, wait: ConnectWait) -> Result<Lease, ConnectFailure> {
+        let permit = pin!(self.handshakes.permit(wait));
+        let (call, permit) = match self.pool.begin_http1_call(worker).lease_during(permit, || None).await {
             Waited::Leased(lease) => return Ok(Lease::Http1(lease)),
-            Waited::Finished(call, turn) => (call, turn.ok_or(ConnectFailure::Timeout)?),
+            Waited::Finished(call, permit) => (call, permit?),
         };
-        let opening = self.clone().open(Version::Http1, arrived, deadline, CALL_FAILED);
+        let opening = self.clone().open(Version::Http1, wait, CALL_FAILED);
         let mut opening = Box::pin(async move {
-            let _turn = turn;
+            let _permit = permit;
             opening.await
         });
-        let may_become_spare = || has_room_for_spare() && self.pool.may_adopt_opening(worker);
-        match call.lease_during(&mut opening, may_become_spare).await {
+        let passes_over_until = || {
+            let until = wait.arrived + PASS_OVER_FOR;
+            (clock::now() < until && !self.pool.may_adopt_opening(worker)).then_some(until)
+        };
+        match call.lease_during(&mut opening, passes_over_until).await {
             Waited::Leased(lease) => {
-                self.pool.adopt_opening(worker);
-                tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, opening));
+                if has_room_for_spare() {
+                    self.pool.adopt_opening(worker);
+                    tokio::spawn(keeper::finish_spare(self.clone(), worker, Version::Http1, opening));
+                }
                 Ok(Lease::Http1(lease))
             }
             Waited::Finished(call, connected) => {
@@ -244,40 +243,29 @@ impl Upstream {
         !self.workers[worker].http2_openings.lock().is_empty()
     }
 
-    /// Opens a connection that has been wanted since `arrived`, by `deadline` and within `connect_timeout`. A failure is
-    /// logged as `event`.
+    /// Opens a connection within the time that `wait` allows. A failure is logged as `event`.
     pub(super) async fn open(
         self: Arc<Self>,
         version: Version,
-        arrived: Moment,
-        deadline: Moment,
+        wait: ConnectWait,
         event: &'static str,
     ) -> Result<Connected, ConnectFailure> {
-        let last_deadline = self.progress.lock().last_deadline(arrived, deadline);
         loop {
             let counted = OpenConnection::new(version.connection_memory()).ok_or(ConnectFailure::Memory)?;
-            let began = clock::now();
-            let is_queued = Arc::strong_count(&self.handshakes) > QUEUE_OF_HANDSHAKES;
-            let _under_way = self.handshakes.clone();
-            let present_deadline = || last_deadline.min(self.progress.lock().deadline(arrived, began));
-            // Outside a queue the deadline stays put, so that a gateway whose handshakes grow ever slower is noticed.
-            let first_deadline = present_deadline();
-            let due = || if is_queued { present_deadline() } else { first_deadline };
+            let handshake = self.handshakes.begin(wait);
             let ConnectError { failure, cause } =
-                match self.connector.connect(&self.config, version, counted, &due).await {
+                match self.connector.connect(&self.config, version, counted, &handshake).await {
                     Err(error) => error,
                     Ok(connected) => {
-                        let now = clock::now();
-                        self.progress.lock().note_success(began, now);
-                        // The time in a queue says nothing about how far away the gateway is.
-                        if !is_queued {
-                            self.pool.note_handshake(connected.version(), now.saturating_sub(began));
+                        if let Some(took) = handshake.succeed() {
+                            self.pool.note_handshake(connected.version(), took);
                         }
                         return Ok(connected);
                     }
                 };
             // This repeats once at most, since a refusal leaves no scouts.
-            if !self.pool.note_refusal(version) || failure == ConnectFailure::Timeout {
+            let has_closed_scouts = failure != ConnectFailure::Queue && self.pool.note_refusal(version);
+            if !has_closed_scouts || failure == ConnectFailure::Timeout {
                 let likely_cause = diagnosis::likely_cause(&*cause, Stage::Handshake);
                 self.causes.warn(event, &*cause, likely_cause.filter(|_| failure == ConnectFailure::Tls));
                 return Err(failure);

@@ -15,20 +15,31 @@ use super::gateway::Upstream;
 use crate::clock;
 use crate::policy::Moment;
 
-const SPARE_FAILED: &str = "cannot open a spare connection";
-
 /// Runs until a reload retires the upstream.
 pub async fn keep(upstream: Arc<Upstream>, worker: usize) {
     let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
+    let mut was_limited = false;
     let keeping = poll_fn(|context| {
         loop {
             let has_room = has_room_for_spare();
             // An HTTP/2 connection that a call is opening will serve the next calls too.
             let may_open = [has_room, has_room && !upstream.is_opening_http2(worker)];
-            let Some(reviews) = upstream.pool.review(worker, may_open, context) else { return Poll::Ready(()) };
+            let is_connecting = upstream.handshakes.count() > 0;
+            let Some(reviews) = upstream.pool.review(worker, may_open, is_connecting, context) else {
+                return Poll::Ready(());
+            };
+            let is_limited = reviews.iter().any(|review| review.is_limited);
+            if is_limited && !was_limited {
+                tracing::warn!(
+                    upstream = &*upstream.config.name,
+                    "the upstream seems to allow only a few connections, so fewer are kept ready for ten minutes"
+                );
+            }
+            was_limited = is_limited;
             for (review, version) in reviews.iter().zip([Version::Http1, Version::Http2]) {
                 for _ in 0..review.spares {
-                    let opening = upstream.clone().open(version, clock::now(), Moment::MAX, SPARE_FAILED);
+                    let wait = upstream.handshakes.arrive(Moment::MAX, Moment::MAX);
+                    let opening = upstream.clone().open(version, wait, "cannot open a spare connection");
                     tokio::spawn(finish_spare(upstream.clone(), worker, version, opening));
                 }
             }

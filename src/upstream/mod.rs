@@ -8,6 +8,7 @@ mod diagnosis;
 mod error;
 mod framing;
 mod gateway;
+mod handshakes;
 mod http1;
 pub mod http2;
 mod keeper;

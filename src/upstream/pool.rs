@@ -91,11 +91,12 @@ impl Http1Call {
         }
     }
 
-    /// Runs `step` to its end, unless a connection becomes idle first and `may_lease` allows the call to take it.
+    /// Runs `step` to its end, unless a connection becomes idle first. If `passes_over_until` then returns a moment, the
+    /// call leaves that connection to others, and looks for one again at that moment.
     pub async fn lease_during<T>(
         mut self,
         mut step: impl Future<Output = T> + Unpin,
-        may_lease: impl Fn() -> bool,
+        passes_over_until: impl Fn() -> Option<Moment>,
     ) -> Waited<T> {
         loop {
             let has_idle = &self.pool.workers[self.worker].has_idle;
@@ -104,10 +105,11 @@ impl Http1Call {
                 output = &mut step => return Waited::Finished(self, output),
                 () = has_idle.notified() => {}
             }
-            if !may_lease() {
-                // Another call may want the connection.
+            if let Some(until) = passes_over_until() {
                 has_idle.notify_one();
-                return Waited::Finished(self, step.await);
+                if let Some(output) = clock::before(until, &mut step).await {
+                    return Waited::Finished(self, output);
+                }
             }
             self = match self.lease() {
                 Ok(lease) => return Waited::Leased(lease),
@@ -235,7 +237,13 @@ impl Pool {
 
     /// Reviews one worker's HTTP/1.1 and HTTP/2 connections. The task of `context` is woken when the gateway closes one,
     /// or another review is needed early. Returns `None` once the pool is retired.
-    pub(super) fn review(&self, worker: usize, has_room: [bool; 2], context: &mut Context<'_>) -> Option<[Review; 2]> {
+    pub(super) fn review(
+        &self,
+        worker: usize,
+        has_room: [bool; 2],
+        is_connecting: bool,
+        context: &mut Context<'_>,
+    ) -> Option<[Review; 2]> {
         let now = clock::uptime();
         let mut state = self.state.lock();
         if state.is_retired {
@@ -244,8 +252,12 @@ impl Pool {
         state.keepers[worker] = Some(context.waker().clone());
         let (calls, streams) = (self.http1_calls(worker), state.streams(worker, now));
         Some([
-            state.http1.review(worker, calls, has_room[0], now, |connection| connection.poll_closed(context)),
-            state.http2.review(worker, streams, has_room[1], now, |connection| connection.poll_closed(context)),
+            state
+                .http1
+                .review(worker, calls, has_room[0], is_connecting, now, |connection| connection.poll_closed(context)),
+            state
+                .http2
+                .review(worker, streams, has_room[1], is_connecting, now, |connection| connection.poll_closed(context)),
         ])
     }
 

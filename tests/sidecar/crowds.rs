@@ -98,27 +98,72 @@ fn a_newcomer_takes_the_permit_of_a_silent_connection_before_that_of_an_establis
     assert_each_is_served(&mut established);
 }
 
+/// Makes the gateway finish one handshake in each `pace`, and reset a connection that has 300 others ahead of it.
+fn queue_handshakes(gateway: &Gateway, pace: Duration) {
+    let mut next = None;
+    gateway.on_accept(move || {
+        let due = next.get_or_insert_with(Instant::now);
+        *due += pace;
+        let wait = due.saturating_duration_since(Instant::now());
+        if wait > pace * 300 { Reply::default().reset() } else { Reply::default().pause(wait) }
+    });
+}
+
 #[test]
 fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
     raise_descriptor_limit();
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));
-    // The gateway finishes a handshake every 15 ms, and its queue holds 300. Both the 256 handshakes that breakerd starts
-    // at once and the wait for a turn to start one then take longer than `connect_timeout`.
-    const PACE: Duration = Duration::from_millis(15);
-    let mut next = None;
-    gateway.on_accept(move || {
-        let due = next.get_or_insert_with(Instant::now);
-        *due += PACE;
-        let wait = due.saturating_duration_since(Instant::now());
-        if wait > PACE * 300 { Reply::default().reset() } else { Reply::default().pause(wait) }
-    });
+    // Both the 256 handshakes that breakerd starts at once and the wait to start one take longer than `connect_timeout`.
+    queue_handshakes(&gateway, Duration::from_millis(15));
     let responses = Gate::default();
     gateway.always(Reply::status(201).after(&responses));
     let settings = "connect_timeout = '3500ms'\n[defaults]\nretry.max_attempts = 1\nbreaker.wait_on_silence = false";
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), settings);
     let calls: Vec<_> = (0..500).map(|_| sidecar.begin(charge("/", &[]))).collect();
     gateway.wait_for_requests(500);
+    responses.open();
+    calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 201));
+}
+
+#[test]
+fn calls_leave_a_moving_queue_unsent_after_half_of_their_timeout_and_the_gateway_is_not_blamed() {
+    raise_descriptor_limit();
+    let (authority, responses) = (Authority::generate(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    queue_handshakes(&gateway, Duration::from_millis(30));
+    gateway.always(Reply::status(201).after(&responses));
+    let settings = format!("{PATIENT}[defaults]\ntimeout = '8s'\n{NEVER_WAITS}");
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &settings);
+    let calls: Vec<_> = (0..300).map(|_| sidecar.begin(charge("/", &[]))).collect();
+    wait_until("each call to be sent or refused", || {
+        gateway.requests().len() + sidecar.counts("gateway")[2] as usize == 300
+    });
+    responses.open();
+    let (paid, refused): (Vec<_>, Vec<_>) =
+        calls.into_iter().map(|mut call| call.answer()).partition(|answer| answer.status() == 201);
+    for refusal in &refused {
+        assert_mentions(&assert_error(refusal, "overloaded", Some("gateway")), &["half of its route's timeout"]);
+    }
+    assert!(paid.len() >= 32 && refused.len() >= 100, "{} paid, {} refused", paid.len(), refused.len());
+    assert_eq!(sidecar.counts("gateway"), [paid.len() as u64, 0, refused.len() as u64, 0]);
+    assert_eq!(sidecar.post("/").status(), 201);
+}
+
+#[test]
+fn a_batch_is_served_by_the_few_connections_whose_handshakes_the_gateway_finishes() {
+    raise_descriptor_limit();
+    let (authority, never, responses) = (Authority::generate(), Gate::default(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    gateway.always(Reply::status(201).after(&responses));
+    let settings = [PATIENT, NO_SPARES, NEVER_WAITS, "[defaults.retry]\nmax_attempts = 1"].concat();
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &settings);
+    let begin = |_| sidecar.begin(charge("/", &[]));
+    let mut calls: Vec<_> = (0..4).map(begin).collect();
+    gateway.wait_for_requests(4);
+    gateway.hold_new_connections(&never);
+    calls.extend((0..96).map(begin));
+    wait_until("each call to start a handshake", || gateway.connections() == 100);
     responses.open();
     calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 201));
 }

@@ -235,6 +235,20 @@ fn idle_connections_keep_no_payment_from_a_gateway_that_takes_few_connections() 
 }
 
 #[test]
+fn a_slow_first_response_over_tls_is_not_mistaken_for_a_shortage_of_connections() {
+    let (authority, response) = (Authority::generate(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    gateway.once(Reply::status(201).after(&response));
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), PATIENT);
+    let mut first = sidecar.begin(charge("/", &[]));
+    gateway.wait_for_requests(1);
+    sleep(Duration::from_secs(3));
+    wait_until("a scout and a spare beside the call's connection", || gateway.open_connections() >= 3);
+    response.open();
+    assert_eq!(first.answer().status(), 201);
+}
+
+#[test]
 fn quick_callers_do_not_open_a_connection_for_each_call_while_handshakes_are_slow() {
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));

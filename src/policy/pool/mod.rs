@@ -19,7 +19,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use connection::{ConnectionAge, Idleness, Pooled};
-pub use handshakes::HandshakeProgress;
+pub use handshakes::{ConnectWait, HandshakeProgress};
 use idle_limit::ASSUMED;
 use lifetimes::Lifetimes;
 use spares::{Backoff, Spares};
@@ -54,6 +54,8 @@ pub struct Review {
     pub spares: usize,
     /// The next review is due at this moment, or sooner if a connection is closed or opened.
     pub next: Option<Moment>,
+    /// The gateway seems to allow only a few connections, so the pool keeps fewer.
+    pub is_limited: bool,
 }
 
 /// One upstream's connections of one HTTP version. Each worker has its own, and all share what is learned.
@@ -220,16 +222,17 @@ impl<C: Pooled> ConnectionPool<C> {
     }
 
     /// Learns from the connections that the gateway has closed, closes those that have expired, and decides on spares.
-    /// `has_room` says that there is memory and a descriptor for a spare.
+    /// `has_room` says that there is memory and a descriptor for a spare, and `is_connecting` that a handshake is under way.
     pub fn review(
         &mut self,
         worker: usize,
         in_flight: usize,
         has_room: bool,
+        is_connecting: bool,
         now: Moment,
         mut is_closed: impl FnMut(&mut C) -> bool,
     ) -> Review {
-        if self.keeps_warm && in_flight > 0 && self.tolerance.is_blocked(self.has_idle(), now) {
+        if self.keeps_warm && in_flight > 0 && self.tolerance.is_blocked(self.has_idle(), is_connecting, now) {
             self.retain(|_| false);
         }
         let is_limited = self.tolerance.is_limited(now);
@@ -261,7 +264,7 @@ impl<C: Pooled> ConnectionPool<C> {
         let soonest = deadlines.into_iter().min().map(|due| due.max(now + CLOSEST_REVIEWS));
         // A busy pool's deadlines can wait for its regular review, since its connections are mostly taken before them.
         own.next_review = if in_flight > 0 { Some(next_multiple(REVIEW_EVERY, now)) } else { soonest };
-        Review { spares, next: own.next_review }
+        Review { spares, next: own.next_review, is_limited }
     }
 
     /// Removes a worker's connections that are closed or no longer usable. Returns how many calls the others can carry

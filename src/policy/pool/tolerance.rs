@@ -51,8 +51,10 @@ impl Tolerance {
     }
 
     /// Notes that calls are waiting, and whether other connections are idle. Returns true if those should be closed.
-    pub fn is_blocked(&mut self, has_idle: bool, now: Moment) -> bool {
-        let may_be_blocked = has_idle && !self.is_concurrent && !self.is_limited(now);
+    pub fn is_blocked(&mut self, has_idle: bool, is_connecting: bool, now: Moment) -> bool {
+        // A server that has finished a TLS handshake is attending to that connection, so a call on it is merely slow.
+        let may_be_unattended = is_connecting || !self.has_tls;
+        let may_be_blocked = has_idle && may_be_unattended && !self.is_concurrent && !self.is_limited(now);
         self.waiting_since = may_be_blocked.then(|| self.waiting_since.unwrap_or(now));
         let is_blocked = self.waiting_since.is_some_and(|since| now >= since + BLOCKED_AFTER);
         if is_blocked {
@@ -81,6 +83,8 @@ impl Tolerance {
 
     /// Notes a finished handshake. The kernel accepts TCP by itself, so only a TLS handshake shows anything.
     pub fn note_handshake(&mut self, scouts: usize) {
-        self.is_concurrent |= scouts > 1 && self.has_tls;
+        if self.has_tls {
+            self.note_response(scouts);
+        }
     }
 }

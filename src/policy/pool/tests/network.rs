@@ -180,7 +180,7 @@ impl Run {
     fn review(&mut self, now: Moment) {
         let is_closed =
             |connection: &mut Connection| self.network.close_seen_at(connection.0).is_some_and(|at| at <= now);
-        let review = self.pool.review(0, self.in_flight, true, now, is_closed);
+        let review = self.pool.review(0, self.in_flight, true, false, now, is_closed);
         self.counts.reviews += 1;
         self.next_review = review.next;
         for _ in 0..review.spares {
