@@ -141,7 +141,8 @@ impl Upstream {
             return self.connect_http1(worker, wait).await;
         }
         let has_full_time = deadline >= wait.arrived + self.config.connect_timeout;
-        match self.clone().open(version, wait, CALL_FAILED).await {
+        // This is boxed so that the calls that only wait in a queue don't carry a TLS handshake's state.
+        match Box::pin(self.clone().open(version, wait, CALL_FAILED)).await {
             Ok(connected) => Ok(self.adopt(worker, version, connected)),
             Err(failure) => {
                 // If this call only ran out of its own time, the calls that wait should still try for themselves.
@@ -161,10 +162,10 @@ impl Upstream {
             Waited::Leased(lease) => return Ok(Lease::Http1(lease)),
             Waited::Finished(call, permit) => (call, permit?),
         };
-        let opening = self.clone().open(Version::Http1, wait, CALL_FAILED);
+        let upstream = self.clone();
         let mut opening = Box::pin(async move {
             let _permit = permit;
-            opening.await
+            upstream.open(Version::Http1, wait, CALL_FAILED).await
         });
         let passes_over_until = || {
             let until = wait.arrived + PASS_OVER_FOR;

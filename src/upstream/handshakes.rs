@@ -55,7 +55,7 @@ impl Handshakes {
     /// Waits for a permit to start an HTTP/1.1 handshake.
     pub async fn permit(&self, wait: ConnectWait) -> Result<OwnedSemaphorePermit, ConnectFailure> {
         // Every handshake is ahead of one that has yet to begin.
-        let permit = self.in_time(wait, Moment::MAX, self.permits.clone().acquire_owned()).await?;
+        let permit = self.in_time(wait, Moment::MAX, pin!(self.permits.clone().acquire_owned())).await?;
         permit.map_err(|_| ConnectFailure::Resources)
     }
 
@@ -68,9 +68,8 @@ impl Handshakes {
         &self,
         wait: ConnectWait,
         began: Moment,
-        step: impl Future<Output = T>,
+        mut step: impl Future<Output = T> + Unpin,
     ) -> Result<T, ConnectFailure> {
-        let mut step = pin!(step);
         loop {
             let now = clock::now();
             let due = self.progress.lock().deadline(wait, began, now);
@@ -88,7 +87,7 @@ impl Handshakes {
 impl Handshake<'_> {
     /// Runs one step of the handshake. If time runs out, `stage` is the cause that is logged.
     pub async fn step<T>(&self, stage: &'static str, step: impl Future<Output = T>) -> Result<T, ConnectError> {
-        self.all.in_time(self.wait, self.began, step).await.map_err(|failure| match failure {
+        self.all.in_time(self.wait, self.began, pin!(step)).await.map_err(|failure| match failure {
             ConnectFailure::Queue => failure.because("half of the call's timeout passed in a queue of handshakes"),
             _ => failure.because(stage),
         })
