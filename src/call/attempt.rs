@@ -184,9 +184,15 @@ async fn connect(call: &mut Call, route: &Route, request: &mut OutgoingRequest) 
     call.trace.wait(Wait::Connect);
     let version = call.upstream_version(route);
     call.caller.proxy.make_room_to_connect(version.connection_memory());
-    // This is the same for every attempt, so that retries can't use up the half of the time that is the gateway's.
-    let leaves_queue_at = request.deadline.saturating_sub(route.config.timeout / 2);
-    let mut lease = route.upstream.connect(call.caller.worker, version, leaves_queue_at, request.deadline).await?;
+    let start = request.deadline.saturating_sub(route.config.timeout);
+    let mut lease = loop {
+        let began = clock::read();
+        match route.upstream.connect(call.caller.worker, version, start, request.deadline).await {
+            // The gateway may have given up on the handshake while breakerd itself was frozen, so it gets another chance.
+            Err(_) if clock::read().paused_since(began).as_millis() > 100 => {}
+            connected => break connected?,
+        }
+    };
     call.trace.end_wait();
     // If we find the connection closed now, we know that the close came before the request.
     if lease.origin().is_new_connection()

@@ -113,7 +113,7 @@ errors! {
     Stopping: Overloaded, Ignored, "proxy_internal_error",
         "breakerd is stopping and could not wait for an answer, so the request was not sent.";
     QueuedToConnect: Overloaded, Ignored, "connection_limit_reached",
-        "This request waited for half of its route's timeout behind others that needed a new connection to the upstream, so it was not sent.";
+        "Half of the route's timeout had passed, and this request was still behind others that needed a new connection to the upstream, so it was not sent.";
     OutOfResources: Overloaded, Ignored, "proxy_internal_error",
         "The system refused breakerd a connection to the upstream (breakerd's log says what it lacks), so the request was not sent.";
     DnsFailed: ConnectFailed, Failure, "dns_error",
@@ -332,6 +332,7 @@ impl Error {
             let value = match limit {
                 Limit::MaxInFlight(calls) => calls.to_string(),
                 Limit::MaxConnections(count) | Limit::Descriptors(count) => count.to_string(),
+                Limit::Timeout(timeout) => units::duration(timeout),
                 Limit::MaxBuffered(bytes) | Limit::MaxMemory(bytes) => units::size(bytes as u64),
             };
             sentence = format!("{sentence} It was refused by {}, which is {value}.", limit.name()).into();

@@ -74,6 +74,7 @@ fn limit_reached(call: &Call, kind: ErrorKind) -> Option<Limit> {
         ErrorKind::TooManyConnections => proxy.limits().callers.limit,
         ErrorKind::TooMuchBuffered | ErrorKind::BodyNeverFits => proxy.limits().buffered.limit,
         ErrorKind::OutOfMemory | ErrorKind::TooManyClaims => proxy.limits().max_memory(),
+        ErrorKind::QueuedToConnect => Limit::Timeout(call.route.as_ref()?.config.timeout),
         _ => return None,
     })
 }

@@ -20,6 +20,7 @@ pub enum Limit {
     MaxBuffered(usize),
     MaxMemory(usize),
     Descriptors(usize),
+    Timeout(std::time::Duration),
 }
 
 impl Limit {
@@ -30,6 +31,7 @@ impl Limit {
             Self::MaxBuffered(_) => "max_buffered",
             Self::MaxMemory(_) => "max_memory",
             Self::Descriptors(_) => "the descriptor limit",
+            Self::Timeout(_) => "timeout",
         }
     }
 }

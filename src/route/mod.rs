@@ -129,11 +129,7 @@ impl Routing {
         if let Some(unchanged) = earlier.filter(|earlier| earlier.config == *config) {
             return unchanged.clone();
         }
-        let upstream = Arc::new(Upstream::new(config.clone(), workers));
-        if let Some(earlier) = earlier {
-            upstream.succeed(earlier);
-        }
-        upstream
+        Upstream::new(config.clone(), workers, earlier.map(Arc::as_ref))
     }
 
     /// Returns the rate limit for `topic`. The first route to ask takes it over from `previous`, or creates it.

@@ -34,7 +34,8 @@ pub struct Upstream {
     pub config: UpstreamConfig,
     pub pool: Arc<Pool>,
     connector: Connector,
-    pub(super) handshakes: Handshakes,
+    /// The upstream that a reload replaced shares these, because its handshakes may still be queued at the gateway.
+    pub(super) handshakes: Arc<Handshakes>,
     workers: Box<[UpstreamWorker]>,
     /// This is the uptime at which the gateway last chose HTTP/1.1 when it was offered HTTP/2 as well.
     declined_http2: Mutex<Option<Duration>>,
@@ -55,30 +56,33 @@ struct Opening<'a> {
 }
 
 impl Upstream {
-    pub fn new(config: UpstreamConfig, workers: usize) -> Self {
+    /// Makes an upstream, which replaces `earlier` in a reload.
+    pub fn new(config: UpstreamConfig, workers: usize, earlier: Option<&Self>) -> Arc<Self> {
         let identity = config.tls.as_ref().and_then(|tls| tls.identity.as_ref());
         if let Some(Err(cause)) = identity.map(|identity| identity.check_chain_dates(jiff::Timestamp::now())) {
             tracing::error!(upstream = &*config.name, cause, "client_cert is not valid at this time");
         }
-        Self {
+        let earlier = earlier.filter(|Self { config: old, .. }| {
+            (&config.url, &config.egress_proxy, config.protocol) == (&old.url, &old.egress_proxy, old.protocol)
+        });
+        let upstream = Arc::new(Self {
             pool: Arc::new(Pool::new(&config, workers)),
             connector: Connector::new(&config),
-            handshakes: Handshakes::new(config.connect_timeout),
+            handshakes: earlier.map(|earlier| earlier.handshakes.clone()).unwrap_or_default(),
             workers: (0..workers).map(|_| UpstreamWorker::default()).collect(),
             declined_http2: Mutex::default(),
             causes: CauseLog::new(config.name.clone()),
             config,
+        });
+        if let Some(earlier) = earlier {
+            upstream.succeed(earlier);
         }
+        upstream
     }
 
-    /// Carries on from the upstream that a reload replaces, if the way to the gateway is the same. What was learned stays
-    /// known, and the first payment after a change of certificate finds a connection ready.
-    pub fn succeed(self: &Arc<Self>, earlier: &Self) {
-        if (&self.config.url, &self.config.egress_proxy, self.config.protocol)
-            != (&earlier.config.url, &earlier.config.egress_proxy, earlier.config.protocol)
-        {
-            return;
-        }
+    /// Carries on from an upstream that had the same way to the gateway. What was learned stays known, and the first
+    /// payment after a change of certificate finds a connection ready.
+    fn succeed(self: &Arc<Self>, earlier: &Self) {
         self.pool.inherit(&earlier.pool);
         for (worker, earlier) in earlier.workers.iter().enumerate() {
             if let Some(runtime) = earlier.runtime.get() {
@@ -109,23 +113,25 @@ impl Upstream {
     }
 
     /// Opens a connection, unless another becomes free first, or another call is opening one that they can share.
-    /// If the call is in a moving queue of handshakes, it gives up at `leaves_queue_at`.
+    /// The call's `timeout` runs from `start` to `deadline`.
     pub async fn connect(
         self: &Arc<Self>,
         worker: usize,
         mut version: Version,
-        leaves_queue_at: Moment,
+        start: Moment,
         deadline: Moment,
     ) -> Result<Lease, ConnectFailure> {
         self.start_keeper(worker, &Handle::current());
         let openings = &self.workers[worker].http2_openings;
         let mut opening = None;
+        let mut wait = self.begin_wait(start, deadline);
         while matches!(version, Version::Http2 | Version::Negotiated) && opening.is_none() {
             let vacancy = openings.lock().vacancy();
             match vacancy {
                 Vacancy::Open(waiters) => opening = Some(Opening { openings, waiters }),
                 Vacancy::Await(mut other) => {
-                    let _ = clock::before(deadline, other.changed()).await.ok_or(ConnectFailure::Timeout)?;
+                    wait.is_queued = true;
+                    let _ = self.handshakes.behind_others(wait, other.changed()).await?;
                     other.borrow().map_or(Ok(()), Err)?;
                     if version == Version::Negotiated && self.lacks_http2() {
                         version = Version::Http1;
@@ -133,10 +139,10 @@ impl Upstream {
                     if let Some(lease) = self.pooled(worker, version) {
                         return Ok(lease);
                     }
+                    wait.arrived = clock::now();
                 }
             }
         }
-        let wait = self.handshakes.arrive(leaves_queue_at, deadline);
         if version == Version::Http1 {
             return self.connect_http1(worker, wait).await;
         }
@@ -242,6 +248,11 @@ impl Upstream {
 
     pub(super) fn is_opening_http2(&self, worker: usize) -> bool {
         !self.workers[worker].http2_openings.lock().is_empty()
+    }
+
+    pub(super) fn begin_wait(&self, call_start: Moment, call_deadline: Moment) -> ConnectWait {
+        let (connect_timeout, is_queued) = (self.config.connect_timeout, self.handshakes.have_queue());
+        ConnectWait { call_start, call_deadline, arrived: clock::now(), connect_timeout, is_queued }
     }
 
     /// Opens a connection within the time that `wait` allows. A failure is logged as `event`.

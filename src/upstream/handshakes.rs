@@ -33,29 +33,35 @@ pub struct Handshake<'a> {
     _counted: Arc<()>,
 }
 
-impl Handshakes {
-    pub fn new(connect_timeout: Duration) -> Self {
-        Self {
-            permits: Arc::new(Semaphore::new(MOST_AT_ONCE)),
-            under_way: Arc::default(),
-            progress: Mutex::new(HandshakeProgress::new(connect_timeout)),
-        }
+impl Default for Handshakes {
+    fn default() -> Self {
+        Self { permits: Arc::new(Semaphore::new(MOST_AT_ONCE)), under_way: Arc::default(), progress: Mutex::default() }
     }
+}
 
+impl Handshakes {
     pub fn count(&self) -> usize {
         Arc::strong_count(&self.under_way) - 1
     }
 
-    /// Starts the wait of a call that needs a new connection. The call leaves a moving queue at `leaves_queue_at`.
-    pub fn arrive(&self, leaves_queue_at: Moment, call_deadline: Moment) -> ConnectWait {
-        let is_queued = self.count() >= SHORTEST_QUEUE || self.permits.available_permits() == 0;
-        ConnectWait { arrived: clock::now(), call_deadline, leaves_queue_at: is_queued.then_some(leaves_queue_at) }
+    /// Returns whether a handshake that began now would be in a queue.
+    pub fn have_queue(&self) -> bool {
+        self.count() >= SHORTEST_QUEUE || self.permits.available_permits() == 0
+    }
+
+    /// Waits for `step`, which ends when handshakes of other calls do.
+    pub async fn behind_others<T>(
+        &self,
+        wait: ConnectWait,
+        step: impl Future<Output = T>,
+    ) -> Result<T, ConnectFailure> {
+        // Every handshake is ahead of one that has yet to begin.
+        self.in_time(wait, Moment::MAX, pin!(step)).await
     }
 
     /// Waits for a permit to start an HTTP/1.1 handshake.
     pub async fn permit(&self, wait: ConnectWait) -> Result<OwnedSemaphorePermit, ConnectFailure> {
-        // Every handshake is ahead of one that has yet to begin.
-        let permit = self.in_time(wait, Moment::MAX, pin!(self.permits.clone().acquire_owned())).await?;
+        let permit = self.behind_others(wait, self.permits.clone().acquire_owned()).await?;
         permit.map_err(|_| ConnectFailure::Resources)
     }
 
@@ -74,7 +80,7 @@ impl Handshakes {
             let now = clock::now();
             let due = self.progress.lock().deadline(wait, began, now);
             if due <= now {
-                let is_moving = self.progress.lock().is_moving(wait, began, now);
+                let is_moving = self.progress.lock().moved_at(wait, began, now).is_some();
                 return Err(if is_moving { ConnectFailure::Queue } else { ConnectFailure::Timeout });
             }
             if let Some(output) = clock::before(due, &mut step).await {
@@ -89,7 +95,10 @@ impl Handshake<'_> {
     pub async fn step<T>(&self, stage: &'static str, step: impl Future<Output = T>) -> Result<T, ConnectError> {
         self.all.in_time(self.wait, self.began, pin!(step)).await.map_err(|failure| match failure {
             ConnectFailure::Queue => failure.because("half of the call's timeout passed in a queue of handshakes"),
-            _ => failure.because(stage),
+            _ => {
+                self.all.progress.lock().note_timeout();
+                failure.because(stage)
+            }
         })
     }
 
@@ -102,7 +111,7 @@ impl Handshake<'_> {
     /// that time says nothing about how far away the gateway is.
     pub fn succeed(self) -> Option<Duration> {
         let now = clock::now();
-        self.all.progress.lock().note_success(self.began, now);
-        self.wait.leaves_queue_at.is_none().then(|| now.saturating_sub(self.began))
+        self.all.progress.lock().note_success(self.wait, self.began, now);
+        (!self.wait.is_queued).then(|| now.saturating_sub(self.began))
     }
 }

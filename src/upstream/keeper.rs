@@ -38,7 +38,7 @@ pub async fn keep(upstream: Arc<Upstream>, worker: usize) {
             was_limited = is_limited;
             for (review, version) in reviews.iter().zip([Version::Http1, Version::Http2]) {
                 for _ in 0..review.spares {
-                    let wait = upstream.handshakes.arrive(Moment::MAX, Moment::MAX);
+                    let wait = upstream.begin_wait(clock::now(), Moment::MAX);
                     let opening = upstream.clone().open(version, wait, "cannot open a spare connection");
                     tokio::spawn(finish_spare(upstream.clone(), worker, version, opening));
                 }

@@ -1,9 +1,10 @@
 //! Crowds of calls and of connections. The default limits leave room for them, and idle or silent connections keep no
 //! payment out. `bench/run healthy` offers a sustained load.
 
-use std::thread::sleep;
+use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
+use crate::support::http2::{Http2Gateway, Setting};
 use crate::support::*;
 
 fn start(top: &str, rest: &str, shell: &str) -> (Gateway, Sidecar) {
@@ -110,7 +111,7 @@ fn queue_handshakes(gateway: &Gateway, pace: Duration) {
 }
 
 #[test]
-fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
+fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused_even_across_a_reload() {
     raise_descriptor_limit();
     let authority = Authority::generate();
     let gateway = Gateway::https(authority.server("localhost"));
@@ -120,34 +121,53 @@ fn a_batch_whose_handshakes_queue_at_the_gateway_is_not_refused() {
     gateway.always(Reply::status(201).after(&responses));
     let settings = "connect_timeout = '3500ms'\n[defaults]\nretry.max_attempts = 1\nbreaker.wait_on_silence = false";
     let sidecar = Sidecar::trusting(&authority, &gateway.url(), settings);
-    let calls: Vec<_> = (0..500).map(|_| sidecar.begin(charge("/", &[]))).collect();
+    let begin = |_| sidecar.begin(charge("/", &[]));
+    let mut calls: Vec<_> = (0..490).map(begin).collect();
+    wait_until("a full queue", || gateway.connections() >= 256);
+    assert!(sidecar.reload(&upstream(&gateway.url(), &format!("ca_file = 'ca.pem'\nidle_timeout = '1m'\n{settings}"))));
+    calls.extend((0..10).map(begin));
     gateway.wait_for_requests(500);
     responses.open();
     calls.into_iter().for_each(|mut call| assert_eq!(call.answer().status(), 201));
 }
 
-#[test]
-fn calls_leave_a_moving_queue_unsent_after_half_of_their_timeout_and_the_gateway_is_not_blamed() {
-    raise_descriptor_limit();
-    let (authority, responses) = (Authority::generate(), Gate::default());
-    let gateway = Gateway::https(authority.server("localhost"));
-    queue_handshakes(&gateway, Duration::from_millis(30));
-    gateway.always(Reply::status(201).after(&responses));
-    let settings = format!("{PATIENT}[defaults]\ntimeout = '8s'\n{NEVER_WAITS}");
-    let sidecar = Sidecar::trusting(&authority, &gateway.url(), &settings);
+/// Makes 300 payments, of which the gateway can take under half within half of their `timeout` of 8 s. It holds its
+/// responses until `respond` is called, and `sent` counts the payments that it has.
+#[track_caller]
+fn assert_the_last_leave_the_queue(sidecar: &Sidecar, sent: impl Fn() -> usize, respond: impl FnOnce()) {
     let calls: Vec<_> = (0..300).map(|_| sidecar.begin(charge("/", &[]))).collect();
-    wait_until("each call to be sent or refused", || {
-        gateway.requests().len() + sidecar.counts("gateway")[2] as usize == 300
-    });
-    responses.open();
+    wait_until("each call to be sent or refused", || sent() + sidecar.counts("gateway")[2] as usize == 300);
+    respond();
     let (paid, refused): (Vec<_>, Vec<_>) =
-        calls.into_iter().map(|mut call| call.answer()).partition(|answer| answer.status() == 201);
+        calls.into_iter().map(|mut call| call.answer()).partition(|answer| answer.status() == 200);
     for refusal in &refused {
-        assert_mentions(&assert_error(refusal, "overloaded", Some("gateway")), &["half of its route's timeout"]);
+        let sentence = assert_error(refusal, "overloaded", Some("gateway"));
+        assert_mentions(&sentence, &["still behind", "timeout, which is 8s."]);
     }
     assert!(paid.len() >= 32 && refused.len() >= 100, "{} paid, {} refused", paid.len(), refused.len());
     assert_eq!(sidecar.counts("gateway"), [paid.len() as u64, 0, refused.len() as u64, 0]);
-    assert_eq!(sidecar.post("/").status(), 201);
+    assert_eq!(sidecar.post("/").status(), 200);
+}
+
+#[test]
+fn calls_leave_a_moving_queue_unsent_after_half_of_their_timeout_and_the_gateway_is_not_blamed() {
+    raise_descriptor_limit();
+    let settings = format!("{PATIENT}[defaults]\ntimeout = '8s'\n{NEVER_WAITS}");
+    scope(|scope| {
+        scope.spawn(|| {
+            let gateway = Http2Gateway::http();
+            gateway.announce(Setting::MaxStreams, 4);
+            gateway.accept_one_in(Duration::from_millis(120));
+            let sidecar = Sidecar::start(&gateway.url(), &format!("protocol = 'http2'\n{settings}"));
+            assert_the_last_leave_the_queue(&sidecar, || gateway.heads().len(), || gateway.echo());
+        });
+        let (authority, responses) = (Authority::generate(), Gate::default());
+        let gateway = Gateway::https(authority.server("localhost"));
+        queue_handshakes(&gateway, Duration::from_millis(30));
+        gateway.always(Reply::status(200).after(&responses));
+        let sidecar = Sidecar::trusting(&authority, &gateway.url(), &settings);
+        assert_the_last_leave_the_queue(&sidecar, || gateway.requests().len(), || responses.open());
+    });
 }
 
 #[test]

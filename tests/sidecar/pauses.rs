@@ -55,6 +55,19 @@ fn a_gateway_that_hangs_up_on_a_frozen_sidecar_is_not_blamed() {
 }
 
 #[test]
+fn a_handshake_that_the_gateway_gave_up_on_in_a_pause_is_made_again() {
+    let (authority, gives_up) = (Authority::generate(), Gate::default());
+    let gateway = Gateway::https(authority.server("localhost"));
+    let mut first = Some(Reply::default().wait(&gives_up).reset());
+    gateway.on_accept(move || first.take().unwrap_or_default());
+    let sidecar = Sidecar::trusting(&authority, &gateway.url(), "[defaults.retry]\nmax_attempts = 1");
+    let mut call = sidecar.begin(charge("/", &[]));
+    wait_until("a connection", || gateway.connections() == 1);
+    pause(&sidecar, 1500, || gives_up.open());
+    assert_eq!((call.answer().status(), sidecar.counts("gateway")), (200, [1, 0, 0, 0]));
+}
+
+#[test]
 fn a_hold_ends_by_the_time_of_day() {
     let gateway = Gateway::http();
     let sidecar = Sidecar::start(&gateway.url(), "");

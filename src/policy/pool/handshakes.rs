@@ -8,62 +8,70 @@ use std::time::Duration;
 
 use crate::policy::Moment;
 
+/// The balance of successes and timeouts stays within this distance of zero, so that it follows the latest handshakes.
+const MOST_BALANCE: i8 = 8;
+
 /// One call's wait for a connection.
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectWait {
-    pub arrived: Moment,
-    /// The call's `timeout` ends at this moment.
+    /// The call's `timeout` began to run at this moment, which is the same for all of its attempts.
+    pub call_start: Moment,
     pub call_deadline: Moment,
-    /// If the call is behind many other handshakes, it gives up at this moment even while they succeed. A payment that
-    /// was sent later could end in doubt for lack of time, whereas one that gives up is known to be unsent.
-    pub leaves_queue_at: Option<Moment>,
+    /// This wait began at this moment.
+    pub arrived: Moment,
+    pub connect_timeout: Duration,
+    /// The call is behind many other handshakes, or has had to wait for another call's.
+    pub is_queued: bool,
 }
 
-/// The handshakes with one gateway that have succeeded lately.
+/// How the latest handshakes with one gateway have ended.
+#[derive(Default)]
 pub struct HandshakeProgress {
-    connect_timeout: Duration,
     /// This maps the moment at which a handshake began to the moment at which it succeeded. Both rise from one entry to
     /// the next, because a success replaces those of the handshakes that began after it.
     successes: BTreeMap<Moment, Moment>,
+    /// A success adds one, and a timeout takes one away. Below zero, the gateway is losing handshakes, and those that
+    /// are under way are not a queue.
+    balance: i8,
 }
 
 impl HandshakeProgress {
-    pub fn new(connect_timeout: Duration) -> Self {
-        Self { connect_timeout, successes: BTreeMap::new() }
-    }
-
-    pub fn note_success(&mut self, began: Moment, now: Moment) {
+    pub fn note_success(&mut self, wait: ConnectWait, began: Moment, now: Moment) {
+        self.balance = MOST_BALANCE.min(self.balance + 1);
         self.successes.split_off(&began);
         self.successes.insert(began, now);
         while let Some(oldest) = self.successes.first_entry()
-            && *oldest.get() + self.connect_timeout <= now
+            && *oldest.get() + wait.connect_timeout <= now
         {
             oldest.remove();
         }
     }
 
-    /// Returns whether a handshake that began at `began` is in a moving queue. If it gives up, the gateway is not to blame.
-    pub fn is_moving(&self, wait: ConnectWait, began: Moment, now: Moment) -> bool {
-        wait.leaves_queue_at.is_some() && self.recent_success_ahead(began, now).is_some()
+    pub fn note_timeout(&mut self) {
+        self.balance = (-MOST_BALANCE).max(self.balance - 1);
     }
 
     /// Returns when to ask again about a handshake that began at `began`. If that is not after `now`, its time is up.
     pub fn deadline(&self, wait: ConnectWait, began: Moment, now: Moment) -> Moment {
-        let usual = wait.call_deadline.min(wait.arrived + self.connect_timeout);
-        let Some(leaves_at) = wait.leaves_queue_at else { return usual };
-        match self.recent_success_ahead(began, now) {
-            Some(ended) => leaves_at.min(ended + self.connect_timeout),
+        let usual = wait.call_deadline.min(wait.arrived + wait.connect_timeout);
+        // A payment that was sent after this could end in doubt for lack of time. One that gives up is known to be unsent.
+        let halfway = wait.call_start + wait.call_deadline.saturating_sub(wait.call_start) / 2;
+        match self.moved_at(wait, began, now) {
+            Some(moved) => halfway.min(moved + wait.connect_timeout),
             // The queue may have begun to move by then.
-            None if now < leaves_at => usual.min(leaves_at),
+            None if wait.is_queued && now < halfway => usual.min(halfway),
             None => usual,
         }
     }
 
-    /// Returns the latest success within `connect_timeout` of a handshake that began no later than `began`. Newer
-    /// handshakes don't count, so one that is lost fails on time.
-    fn recent_success_ahead(&self, began: Moment, now: Moment) -> Option<Moment> {
+    /// Returns when the queue ahead of a handshake that began at `began` last moved, or `None` if it is not in a moving
+    /// queue. A call that gives up in a moving queue doesn't count against the gateway.
+    ///
+    /// Newer handshakes don't count as movement, so one that is lost fails on time.
+    pub fn moved_at(&self, wait: ConnectWait, began: Moment, now: Moment) -> Option<Moment> {
         let (_, &ended) = self.successes.range(..=began).next_back()?;
-        (now < ended + self.connect_timeout).then_some(ended)
+        let is_recent = wait.call_start < ended && now < ended + wait.connect_timeout;
+        (wait.is_queued && is_recent && self.balance >= 0).then_some(ended)
     }
 }
 
@@ -74,53 +82,63 @@ mod tests {
     use super::*;
 
     const TIMEOUT: Duration = Duration::from_secs(3);
+    /// These handshakes begin before second 10, and succeed after it.
+    const MOVING: [(u64, u64); 5] = [(5, 11), (6, 13), (7, 15), (8, 17), (9, 19)];
 
     fn at(seconds: u64) -> Moment {
         Moment::from_secs(seconds)
     }
 
-    /// Plays a call that starts a handshake at second 10, beside others that begin and succeed at the given seconds.
-    /// Returns the second at which it gives up, and whether its queue was moving.
-    fn give_up(call_deadline: u64, leaves_queue_at: Option<u64>, successes: &[(u64, u64)]) -> (u64, bool) {
-        let wait =
-            ConnectWait { arrived: at(10), call_deadline: at(call_deadline), leaves_queue_at: leaves_queue_at.map(at) };
-        let (mut progress, mut due) = (HandshakeProgress::new(TIMEOUT), wait.arrived);
-        for now in (0..).map(at) {
-            for &(began, _) in successes.iter().filter(|&&(_, ended)| at(ended) == now) {
-                progress.note_success(at(began), now);
-            }
-            if now >= due {
-                due = progress.deadline(wait, wait.arrived, now);
-            }
-            if now >= due {
-                return (now.as_secs(), progress.is_moving(wait, wait.arrived, now));
-            }
-        }
-        unreachable!()
+    /// Returns the wait of a call that joins a queue at second 10, and whose `timeout` runs between the given seconds.
+    fn queued(start: u64, deadline: u64) -> ConnectWait {
+        let (call_start, call_deadline) = (at(start), at(deadline));
+        ConnectWait { call_start, call_deadline, arrived: at(10), connect_timeout: TIMEOUT, is_queued: true }
     }
 
-    const MOVING: [(u64, u64); 5] = [(5, 11), (6, 13), (7, 15), (8, 17), (9, 19)];
+    /// Plays a handshake that never ends, after some have timed out, and beside others that begin and succeed at the
+    /// given seconds. Returns the second at which the call gives up, and whether its queue was moving.
+    fn give_up(wait: ConnectWait, timeouts: usize, successes: &[(u64, u64)]) -> (u64, bool) {
+        let (mut progress, mut due, mut now) = (HandshakeProgress::default(), wait.arrived, Moment::ZERO);
+        for _ in 0..timeouts {
+            progress.note_timeout();
+        }
+        while now < due {
+            now += at(1);
+            for &(began, _) in successes.iter().filter(|&&(_, ended)| at(ended) == now) {
+                progress.note_success(wait, at(began), now);
+            }
+            if now == due {
+                due = progress.deadline(wait, wait.arrived, now);
+            }
+        }
+        (now.as_secs(), progress.moved_at(wait, wait.arrived, now).is_some())
+    }
 
     #[test]
     fn a_call_outside_a_queue_has_connect_timeout_whatever_other_handshakes_do() {
-        assert_eq!(give_up(40, None, &MOVING), (13, false));
-        assert_eq!(give_up(12, None, &MOVING), (12, false));
+        assert_eq!(give_up(ConnectWait { is_queued: false, ..queued(10, 40) }, 0, &MOVING), (13, false));
+        assert_eq!(give_up(ConnectWait { is_queued: false, ..queued(10, 12) }, 0, &MOVING), (12, false));
     }
 
     #[test]
     fn a_queued_call_waits_until_the_handshakes_ahead_of_it_stop_succeeding() {
-        assert_eq!(give_up(40, Some(25), &MOVING), (22, false));
-        assert_eq!(give_up(40, Some(25), &[(8, 9)]), (13, false));
-        assert_eq!(give_up(40, Some(25), &[(11, 12), (12, 14)]), (13, false));
+        assert_eq!(give_up(queued(10, 40), 0, &MOVING), (22, false));
+        assert_eq!(give_up(queued(10, 40), 0, &[(11, 12), (12, 14)]), (13, false));
     }
 
     #[test]
-    fn a_call_leaves_a_moving_queue_at_its_limit_and_a_dead_gateway_still_gets_the_blame() {
-        assert_eq!(give_up(22, Some(16), &MOVING), (16, true));
-        assert_eq!(give_up(14, Some(12), &MOVING), (12, true));
-        assert_eq!(give_up(14, Some(12), &[]), (13, false));
-        // A retry may arrive after the limit.
-        assert_eq!(give_up(14, Some(9), &[(8, 9)]), (10, true));
+    fn a_call_leaves_a_moving_queue_halfway_through_its_timeout_even_on_a_retry() {
+        assert_eq!(give_up(queued(10, 22), 0, &MOVING), (16, true));
+        assert_eq!(give_up(queued(10, 14), 0, &MOVING), (12, true));
+        assert_eq!(give_up(queued(4, 14), 0, &[(8, 9)]), (10, true));
+    }
+
+    #[test]
+    fn a_gateway_that_has_died_or_loses_most_handshakes_gets_the_blame() {
+        assert_eq!(give_up(queued(10, 12), 0, &[(8, 9)]), (12, false));
+        assert_eq!(give_up(queued(10, 14), 0, &[]), (13, false));
+        assert_eq!(give_up(queued(10, 22), 300, &MOVING), (13, false));
+        assert_eq!(give_up(queued(10, 22), 1, &MOVING), (16, true));
     }
 
     proptest! {
@@ -130,13 +148,13 @@ mod tests {
         fn only_successes_that_no_longer_matter_are_forgotten(
             steps in prop::collection::vec((0..3u64, 0..8u64, 0..8u64), 1..60),
         ) {
-            let (mut progress, mut all, mut now) = (HandshakeProgress::new(TIMEOUT), Vec::new(), at(20));
+            let (mut progress, mut all, mut now) = (HandshakeProgress::default(), Vec::new(), at(20));
             for (pause, took, age) in steps {
                 now += at(pause);
-                progress.note_success(now - at(took), now);
+                progress.note_success(queued(0, 999), now - at(took), now);
                 all.push((now - at(took), now));
                 let ahead = all.iter().filter(|&&(began, ended)| began <= now - at(age) && now < ended + TIMEOUT);
-                prop_assert_eq!(progress.recent_success_ahead(now - at(age), now), ahead.map(|&(_, ended)| ended).max());
+                prop_assert_eq!(progress.moved_at(queued(0, 999), now - at(age), now), ahead.map(|&(_, ended)| ended).max());
                 prop_assert!(progress.successes.values().all(|&ended| now < ended + TIMEOUT));
             }
         }

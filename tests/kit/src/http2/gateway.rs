@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use rustls::ServerConfig;
@@ -24,6 +25,7 @@ type Script = Arc<dyn Fn(Stream) + Send + Sync>;
 
 #[derive(Default)]
 struct State {
+    accept_pause: Duration,
     settings: Vec<(Setting, u32)>,
     script: Option<Script>,
     waiting: VecDeque<Stream>,
@@ -64,6 +66,8 @@ impl Http2Gateway {
         let shared = state.clone();
         let acceptor = Acceptor::start(port.listen(), move |socket| {
             let (tls, state) = (tls.clone(), shared.clone());
+            let pause = state.lock().accept_pause;
+            thread::sleep(pause);
             thread::spawn(move || serve(socket, tls, &state));
         });
         Self { _acceptor: acceptor, port, has_tls, state }
@@ -71,6 +75,11 @@ impl Http2Gateway {
 
     pub fn url(&self) -> String {
         if self.has_tls { format!("https://localhost:{}", self.port.address.port()) } else { self.port.url() }
+    }
+
+    /// Makes the gateway take this long over each new connection, one after another.
+    pub fn accept_one_in(&self, pause: Duration) {
+        self.state.lock().accept_pause = pause;
     }
 
     /// Adds to the SETTINGS of connections that are yet to come.
