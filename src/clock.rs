@@ -82,7 +82,7 @@ pub fn start_heartbeat() -> std::io::Result<()> {
                 std::thread::park();
             } else {
                 IS_ASLEEP.store(false, SeqCst);
-                HORIZON.store((now + 2 * HEARTBEAT).as_nanos() as u64, Release);
+                HORIZON.store(horizon_after(now), Release);
                 std::thread::sleep(HEARTBEAT);
             }
         }
@@ -90,6 +90,10 @@ pub fn start_heartbeat() -> std::io::Result<()> {
     let heartbeat = crate::threads::spawn_vital("heartbeat", beat)?;
     HEARTBEAT_THREAD.get_or_init(|| heartbeat.thread().clone());
     Ok(())
+}
+
+fn horizon_after(now: Moment) -> u64 {
+    (now + 2 * HEARTBEAT).as_nanos() as u64
 }
 
 /// Makes the clock notice pauses until this is dropped. Hold one while timing a gateway, a caller or a disk.
@@ -102,6 +106,8 @@ impl PauseWatch {
             && IS_ASLEEP.swap(false, SeqCst)
             && let Some(heartbeat) = HEARTBEAT_THREAD.get()
         {
+            // A pause may begin before the heartbeat gets a turn on the CPU, so the first horizon is set here.
+            HORIZON.compare_exchange(u64::MAX, horizon_after(now()), Release, Acquire).ok();
             heartbeat.unpark();
         }
         Self(())
