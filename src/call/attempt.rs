@@ -26,7 +26,7 @@ use crate::policy::pool::Loss;
 use crate::policy::retry::Conditions;
 use crate::route::Route;
 use crate::telemetry::trace::{SpanEnd, Wait};
-use crate::upstream::{Lease, LeaseOrigin, UpstreamBody};
+use crate::upstream::{Lease, LeaseOrigin, UpstreamBody, Version};
 
 /// This many refused HTTP/2 streams don't count as attempts. A gateway that restarts refuses every stream that is on
 /// its way, which is more than the retry budget has room for.
@@ -184,16 +184,25 @@ async fn connect(call: &mut Call, route: &Route, request: &mut OutgoingRequest) 
     call.trace.wait(Wait::Connect);
     let version = call.upstream_version(route);
     call.caller.proxy.make_room_to_connect(version.connection_memory());
-    let start = request.deadline.saturating_sub(route.config.timeout);
-    let mut lease = loop {
+    let lease = loop {
         let began = clock::read();
-        match route.upstream.connect(call.caller.worker, version, start, request.deadline).await {
-            // The gateway may have given up on the handshake while breakerd itself was frozen, so it gets another chance.
-            Err(_) if clock::read().paused_since(began).as_millis() > 100 => {}
+        match connect_once(call.caller.worker, route, version, request.deadline).await {
+            // The gateway may have given up on the connection while breakerd itself was frozen, so it gets another chance.
+            // A time limit needs no such allowance, because its clock stands still in a pause.
+            Err(error)
+                if !matches!(error.kind, ErrorKind::ConnectTimedOut | ErrorKind::QueuedToConnect)
+                    && clock::read().paused_since(began).as_millis() > 100 => {}
             connected => break connected?,
         }
     };
     call.trace.end_wait();
+    request.waited_until(clock::now());
+    Ok(lease)
+}
+
+async fn connect_once(worker: usize, route: &Route, version: Version, deadline: Moment) -> Result<Lease, Error> {
+    let start = deadline.saturating_sub(route.config.timeout);
+    let mut lease = route.upstream.connect(worker, version, start, deadline).await?;
     // If we find the connection closed now, we know that the close came before the request.
     if lease.origin().is_new_connection()
         && let Lease::Http1(lease) = &mut lease
@@ -206,7 +215,6 @@ async fn connect(call: &mut Call, route: &Route, request: &mut OutgoingRequest) 
         }
         return Err(ErrorKind::ClosedAtOnce.into());
     }
-    request.waited_until(clock::now());
     Ok(lease)
 }
 

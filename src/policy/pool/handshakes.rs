@@ -8,8 +8,10 @@ use std::time::Duration;
 
 use crate::policy::Moment;
 
-/// The balance of successes and timeouts stays within this distance of zero, so that it follows the latest handshakes.
-const MOST_BALANCE: i8 = 8;
+/// The balance of successes and timeouts stays within these bounds, so that it follows the latest handshakes. The upper
+/// one lets a working gateway lose the first handshakes of a batch, which are not in a queue and get no more time.
+const LEAST_BALANCE: i8 = -8;
+const MOST_BALANCE: i8 = 64;
 
 /// One call's wait for a connection.
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +50,7 @@ impl HandshakeProgress {
     }
 
     pub fn note_timeout(&mut self) {
-        self.balance = (-MOST_BALANCE).max(self.balance - 1);
+        self.balance = LEAST_BALANCE.max(self.balance - 1);
     }
 
     /// Returns when to ask again about a handshake that began at `began`. If that is not after `now`, its time is up.
