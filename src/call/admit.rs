@@ -9,9 +9,9 @@ use super::request::OutgoingRequest;
 use super::request_body::RequestBody;
 use super::signals::Signal;
 use super::state::Call;
-use crate::policy::Moment;
 use crate::policy::breaker::{CallIdentity, Step};
 use crate::policy::memory::{GATEWAY_SIDE, ORDINARY};
+use crate::policy::{Moment, halfway};
 use crate::route::Route;
 use crate::telemetry::trace::Wait;
 use crate::upstream::Version;
@@ -33,7 +33,7 @@ pub async fn admit(
 
     let mut now = clock::now();
     request.deadline = call.caller.proxy.deadline(route.config.timeout, now).ok_or(ErrorKind::Stopping)?;
-    let latest = rate_limit::halfway(request.deadline, now);
+    let latest = halfway(request.deadline, now);
     // The token comes before the permit, or the breaker would take this wait for the gateway's latency.
     if !route.rate_limits.is_empty() {
         call.trace.wait(Wait::RateLimit);

@@ -17,13 +17,13 @@ use super::state::Call;
 use crate::clock;
 use crate::http::payload::Payload;
 use crate::memory::Reservation;
-use crate::policy::Moment;
 use crate::policy::code::Code;
 use crate::policy::delivery::Relay;
 use crate::policy::health::CallOutcome;
 use crate::policy::memory::{LARGE_RESPONSE, ORDINARY, Priority};
 use crate::policy::pool::Loss;
 use crate::policy::retry::Conditions;
+use crate::policy::{Moment, halfway};
 use crate::route::Route;
 use crate::telemetry::trace::{SpanEnd, Wait};
 use crate::upstream::{Lease, LeaseOrigin, UpstreamBody, Version};
@@ -88,7 +88,7 @@ fn reserve_to_keep(result: &Result<HeldResponse, Error>) -> Option<Reservation> 
 
 async fn attempt_once(call: &mut Call, route: &Route, request: &mut OutgoingRequest) -> Result<HeldResponse, Error> {
     let started = request.now;
-    let latest = rate_limit::halfway(request.deadline, started);
+    let latest = halfway(request.deadline, started);
     let mut booked = None;
     // This loop replaces a connection that provably did not process the request, which costs no attempt.
     loop {
@@ -281,7 +281,7 @@ async fn wait_to_retry(call: &mut Call, route: &Route, request: &OutgoingRequest
     tokio::time::sleep(wait).await;
     call.trace.wait(Wait::RateLimit);
     let now = clock::now();
-    let now = rate_limit::take_tokens(route, rate_limit::halfway(request.deadline, now), now).await.ok()?;
+    let now = rate_limit::take_tokens(route, halfway(request.deadline, now), now).await.ok()?;
     (!call.caller_has_left() && route.may_retry(permit, now)).then_some(now)
 }
 

@@ -67,9 +67,3 @@ pub fn give_back(limits: &[Arc<Mutex<RateLimit>>], now: Moment) {
         limit.lock().give_back(now);
     }
 }
-
-/// Returns the moment by which an attempt must stop waiting in breakerd: halfway to its deadline. If it waited longer,
-/// the gateway could be blamed for a timeout although it had little of the time.
-pub fn halfway(deadline: Moment, now: Moment) -> Moment {
-    now + deadline.saturating_sub(now) / 2
-}

@@ -11,6 +11,7 @@ use super::state::Call;
 use super::{checks, rate_limit};
 use crate::clock;
 use crate::journal::{KeyRules, Refusal};
+use crate::policy::halfway;
 use crate::policy::outcome::WriteOutcome;
 use crate::route::Route;
 use crate::telemetry::trace::Wait;
@@ -52,7 +53,7 @@ async fn record_claim(call: &mut Call, route: &Route, request: &OutgoingRequest)
     let proxy = call.caller.proxy.clone();
     let journal = &proxy.journal;
     // The gateway is left at least half of the route's timeout.
-    let latest = rate_limit::halfway(request.deadline, request.now);
+    let latest = halfway(request.deadline, request.now);
     let mut is_timed = true;
     while let Some(write) = call.write.clone() {
         let result = {

@@ -11,6 +11,7 @@ pub mod flow_control;
 mod generations;
 pub mod gossip;
 pub mod grpc;
+pub mod handshakes;
 pub mod health;
 pub mod keep;
 pub mod limiter;
@@ -35,6 +36,12 @@ pub type Moment = std::time::Duration;
 /// Returns the first multiple of `period` after `now`.
 pub fn next_multiple(period: std::time::Duration, now: Moment) -> Moment {
     now + period - Moment::from_nanos((now.as_nanos() % period.as_nanos()) as u64)
+}
+
+/// Returns the moment by which an attempt must stop waiting in breakerd: halfway to its deadline. If it waited longer,
+/// the gateway could be blamed for a timeout although it had little of the time.
+pub fn halfway(deadline: Moment, now: Moment) -> Moment {
+    now + deadline.saturating_sub(now) / 2
 }
 
 /// Property tests try the same cases on every run. `PROPTEST_CASES` asks for more.

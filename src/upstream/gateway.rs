@@ -22,7 +22,8 @@ use super::pool::{Pool, Waited};
 use crate::clock;
 use crate::config::{Protocol, UpstreamConfig};
 use crate::policy::Moment;
-use crate::policy::pool::{ConnectWait, Loss};
+use crate::policy::handshakes::ConnectWait;
+use crate::policy::pool::Loss;
 
 /// A call that is opening a connection may have to pass over those that become idle, but only for this long. That is less
 /// than the time for which any idle connection is trusted, so the one that it passed over is still there.
@@ -113,7 +114,9 @@ impl Upstream {
     }
 
     /// Opens a connection, unless another becomes free first, or another call is opening one that they can share.
-    /// The call's `timeout` runs from `start` to `deadline`.
+    ///
+    /// `start` and `deadline` are the moments at which the route's `timeout` begins and ends for this call. A call that is
+    /// in a moving queue of handshakes gives up halfway between them.
     pub async fn connect(
         self: &Arc<Self>,
         worker: usize,
@@ -269,7 +272,7 @@ impl Upstream {
                 match self.connector.connect(&self.config, version, counted, &handshake).await {
                     Err(error) => error,
                     Ok(connected) => {
-                        if let Some(took) = handshake.succeed() {
+                        if let Some(took) = handshake.note_success() {
                             self.pool.note_handshake(connected.version(), took);
                         }
                         return Ok(connected);

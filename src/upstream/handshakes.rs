@@ -1,4 +1,4 @@
-//! The handshakes that are under way with one gateway. `policy/pool/handshakes.rs` decides how long each may take.
+//! The handshakes that are under way with one gateway. `policy/handshakes.rs` decides how long each may take.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,7 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::error::{ConnectError, ConnectFailure};
 use crate::clock;
 use crate::policy::Moment;
-use crate::policy::pool::{ConnectWait, HandshakeProgress};
+use crate::policy::handshakes::{ConnectWait, HandshakeProgress};
 
 /// Calls start at most this many HTTP/1.1 handshakes at once. A batch could otherwise start so many that the gateway
 /// has no time for the connections that are open.
@@ -109,7 +109,7 @@ impl Handshake<'_> {
 
     /// Notes the success, and returns how long the handshake took. For one that was queued it returns `None`, because
     /// that time says nothing about how far away the gateway is.
-    pub fn succeed(self) -> Option<Duration> {
+    pub fn note_success(self) -> Option<Duration> {
         let now = clock::now();
         self.all.progress.lock().note_success(self.wait, self.began, now);
         (!self.wait.is_queued).then(|| now.saturating_sub(self.began))

@@ -65,8 +65,8 @@ fn an_http2_connection_is_replaced_with_no_request_and_no_ping() {
 
 #[test]
 fn no_payment_is_written_to_a_connection_that_the_gateway_is_closing() {
-    // breakerd allows a close as long as a handshake to arrive. These times are long so that a machine that stalls for
-    // most of a second doesn't delay a close by more than that.
+    // breakerd assumes that a gateway's close reaches it within the time of one handshake. The handshake here is slow, so
+    // that this still holds if the machine stalls for most of a second.
     const HANDSHAKE: Duration = Duration::from_millis(1400);
     const IDLE_LIMIT: Duration = Duration::from_secs(3);
     let authority = &Authority::generate();

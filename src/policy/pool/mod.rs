@@ -7,7 +7,6 @@
 //! All moments here are uptimes, because a connection goes on ageing at the gateway while breakerd is paused.
 
 mod connection;
-mod handshakes;
 mod idle_limit;
 mod lifetimes;
 mod spares;
@@ -19,7 +18,6 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 pub use connection::{ConnectionAge, Idleness, Pooled};
-pub use handshakes::{ConnectWait, HandshakeProgress};
 use idle_limit::ASSUMED;
 use lifetimes::Lifetimes;
 use spares::{Backoff, Spares};

@@ -6,20 +6,20 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::policy::Moment;
+use super::{Moment, halfway};
 
 /// The balance of successes and timeouts stays within these bounds, so that it follows the latest handshakes. The upper
 /// one lets a working gateway lose the first handshakes of a batch, which are not in a queue and get no more time.
 const LEAST_BALANCE: i8 = -8;
 const MOST_BALANCE: i8 = 64;
 
-/// One call's wait for a connection.
+/// The times that decide how long one attempt of a call may wait for a new connection to the gateway.
 #[derive(Clone, Copy, Debug)]
 pub struct ConnectWait {
     /// The call's `timeout` began to run at this moment, which is the same for all of its attempts.
     pub call_start: Moment,
     pub call_deadline: Moment,
-    /// This wait began at this moment.
+    /// The attempt began to wait for a connection at this moment. Outside a moving queue, `connect_timeout` counts from here.
     pub arrived: Moment,
     pub connect_timeout: Duration,
     /// The call is behind many other handshakes, or has had to wait for another call's.
@@ -32,8 +32,8 @@ pub struct HandshakeProgress {
     /// This maps the moment at which a handshake began to the moment at which it succeeded. Both rise from one entry to
     /// the next, because a success replaces those of the handshakes that began after it.
     successes: BTreeMap<Moment, Moment>,
-    /// A success adds one, and a timeout takes one away. Below zero, the gateway is losing handshakes, and those that
-    /// are under way are not a queue.
+    /// Each handshake that succeeds adds one to this, and each that times out takes one away. A negative balance means
+    /// that the gateway is losing handshakes. Calls then get no extra time, and their failures count against it.
     balance: i8,
 }
 
@@ -57,11 +57,11 @@ impl HandshakeProgress {
     pub fn deadline(&self, wait: ConnectWait, began: Moment, now: Moment) -> Moment {
         let usual = wait.call_deadline.min(wait.arrived + wait.connect_timeout);
         // A payment that was sent after this could end in doubt for lack of time. One that gives up is known to be unsent.
-        let halfway = wait.call_start + wait.call_deadline.saturating_sub(wait.call_start) / 2;
+        let leaves_at = halfway(wait.call_deadline, wait.call_start);
         match self.moved_at(wait, began, now) {
-            Some(moved) => halfway.min(moved + wait.connect_timeout),
+            Some(moved) => leaves_at.min(moved + wait.connect_timeout),
             // The queue may have begun to move by then.
-            None if wait.is_queued && now < halfway => usual.min(halfway),
+            None if wait.is_queued && now < leaves_at => usual.min(leaves_at),
             None => usual,
         }
     }
